@@ -1,0 +1,136 @@
+"""Settings with every default decided and every checkpoint found: what an engine is built from."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import hub
+from .draft import BUNDLED_HEAD, Eagle3Config, read_eagle3_config
+from .errors import ConfigError
+from .model import ModelConfig, read_eos_token_ids, read_model_config
+from .settings import DEFAULT_MODEL, Settings
+from .shape import LONE_ROOT, TreeShape
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_SHAPES = {"cuda": TreeShape(5, 4, 16), "cpu": TreeShape(4, 4, 12)}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the machine that runs a rank offers."""
+
+    has_gpu: bool
+    has_cpu_bfloat16: bool
+
+
+@dataclass(frozen=True)
+class Draft:
+    folder: Path
+    config: Eagle3Config
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    settings: Settings
+    folder: Path
+    model: ModelConfig
+    eos_token_ids: frozenset[int]
+    draft: Draft | None
+    shape: TreeShape
+    device: str
+    dtype: str
+    context_length: int
+    max_running_requests: int
+    chunked_prefill_size: int
+
+    @property
+    def model_name(self) -> str:
+        return self.settings.served_model_name or self.settings.model_path
+
+
+def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
+    """Check everything that a config file can tell, and only then download the weights."""
+    if settings.device == "cuda" and not hardware.has_gpu:
+        raise ConfigError("--device is cuda, but torch sees no GPU")
+    on_gpu = hardware.has_gpu and settings.device != "cpu"
+    device = "cuda" if on_gpu else "cpu"
+
+    patterns = hub.METADATA_FILES + (["*.py"] if settings.trust_remote_code else [])
+    folder = hub.fetch(settings.model_path, patterns, settings.revision, settings.download_dir)
+    model = read_model_config(folder)
+    context_length = settings.context_length or model.max_positions
+    if context_length > model.max_positions:
+        raise ConfigError(
+            f"--context-length is {context_length}, but the model has {model.max_positions}"
+        )
+
+    draft = _find_draft(settings, model)
+    shape = _shape(settings, _DEFAULT_SHAPES[device]) if draft else LONE_ROOT
+    if any(window is not None and window <= shape.depth for window in model.windows):
+        raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
+
+    if settings.load_format != "dummy":
+        # A snapshot's folder is named after its commit: the weights match the config just read.
+        hub.fetch(settings.model_path, hub.WEIGHT_FILES, folder.name, settings.download_dir)
+    chunk_size = settings.chunked_prefill_size or (4096 if on_gpu else 512)
+    return EngineConfig(
+        settings=settings,
+        folder=folder,
+        model=model,
+        eos_token_ids=read_eos_token_ids(folder),
+        draft=draft,
+        shape=shape,
+        device=device,
+        dtype=_dtype(settings, model, on_gpu, hardware),
+        context_length=context_length,
+        max_running_requests=settings.max_running_requests or (256 if on_gpu else 64),
+        chunked_prefill_size=context_length if chunk_size == -1 else chunk_size,
+    )
+
+
+def _find_draft(settings: Settings, target: ModelConfig) -> Draft | None:
+    if settings.speculative_algorithm == "NONE":
+        return None
+    if name := settings.speculative_draft_model_path:
+        patterns = ["config.json"]
+        if settings.load_format != "dummy":
+            patterns += [*hub.WEIGHT_FILES, "model.safetensors.index.json", "pytorch_model.bin"]
+        folder = hub.fetch(name, patterns, None, settings.download_dir)
+    elif settings.model_path.lower() == DEFAULT_MODEL.lower():
+        folder = BUNDLED_HEAD
+    elif settings.speculative_algorithm or any(_shape_flags(settings)):
+        raise ConfigError(
+            f"speculation on {settings.model_path} needs --speculative-draft-model-path: the "
+            f"bundled head is for {DEFAULT_MODEL}, and `outrider train-draft` makes others"
+        )
+    else:
+        return None
+    return Draft(folder, read_eagle3_config(folder, target))
+
+
+def _shape_flags(settings: Settings) -> tuple[int | None, int | None, int | None]:
+    return (
+        settings.speculative_num_steps,
+        settings.speculative_eagle_topk,
+        settings.speculative_num_draft_tokens,
+    )
+
+
+def _shape(settings: Settings, default: TreeShape) -> TreeShape:
+    depth, topk, size = _shape_flags(settings)
+    shape = TreeShape.fit(
+        default.depth if depth is None else depth, topk or default.topk, size or default.size
+    )
+    if size not in (None, shape.size):
+        logger.warning("This depth and top-k give trees of %d nodes, not %d", shape.size, size)
+    return shape
+
+
+def _dtype(settings: Settings, model: ModelConfig, on_gpu: bool, hardware: Hardware) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    if on_gpu:
+        return model.dtype if model.dtype in ("float16", "float32") else "bfloat16"
+    # Without instructions for them, 16-bit products are several times slower than float32.
+    return "bfloat16" if model.dtype == "bfloat16" and hardware.has_cpu_bfloat16 else "float32"

@@ -1,0 +1,119 @@
+"""What the user asks for. Each field is a flag, a YAML key and an argument of `Engine`."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from .errors import ConfigError, explain
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+class ModelSettings(BaseModel):
+    """Which model, and where it runs: what serving and training share."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True
+    )
+
+    model_path: str = Field(DEFAULT_MODEL, min_length=1, description="a folder or a hub name")
+    revision: str | None = Field(None, description="the model's branch, tag or commit on the hub")
+    download_dir: str | None = Field(None, description="where hub downloads are kept")
+    trust_remote_code: bool = Field(False, description="let a tokenizer run its own code")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="of weights and KV"
+    )
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="auto takes a GPU if any")
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError(explain(error, as_flags=True)) from None
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _resolve_alias(cls, name: Any) -> Any:
+        return _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name
+
+
+class Settings(ModelSettings):
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="dummy fills the weights at random, for benchmarks"
+    )
+
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
+    port: int = Field(30000, ge=1, le=65535, description="the port to listen on")
+    served_model_name: str | None = Field(None, description="the model's name in the API")
+
+    context_length: int | None = Field(
+        None, ge=2, description="the most tokens in a request, prompt and output together"
+    )
+    page_size: int = Field(16, ge=1, description="tokens in a KV page")
+    mem_fraction_static: float = Field(
+        0.88, gt=0, le=1, description="the share of memory for weights, KV, graphs and buffers"
+    )
+    max_total_tokens: int | None = Field(None, ge=2, description="a cap on the KV pool")
+    max_running_requests: int | None = Field(
+        None, ge=1, description="the most requests in a batch (256 on a GPU, 64 on a CPU)"
+    )
+    chunked_prefill_size: int | None = Field(
+        None, description="prompt tokens in a step (4096 on a GPU, 512 on a CPU); -1 for no limit"
+    )
+    disable_radix_cache: bool = Field(False, description="do not reuse the KV of earlier prefixes")
+    disable_cuda_graph: bool = Field(False, description="launch every kernel from Python")
+
+    speculative_algorithm: Literal["NONE", "EAGLE3"] | None = Field(
+        None, description="by default EAGLE3 where there is a head, else NONE"
+    )
+    speculative_draft_model_path: str | None = Field(
+        None, min_length=1, description="the head: a folder or a hub name"
+    )
+    speculative_num_steps: int | None = Field(None, ge=0, description="the tree's depth")
+    speculative_eagle_topk: int | None = Field(None, ge=1, description="nodes expanded at a depth")
+    speculative_num_draft_tokens: int | None = Field(
+        None, ge=1, description="nodes verified in a step, with the root"
+    )
+
+    @field_validator("speculative_algorithm", mode="before")
+    @classmethod
+    def _ignore_case(cls, name: Any) -> Any:
+        return name.upper() if isinstance(name, str) else name
+
+    @field_validator("chunked_prefill_size")
+    @classmethod
+    def _positive_or_unlimited(cls, size: int | None) -> int | None:
+        if size is not None and size < 1 and size != -1:
+            raise ValueError("must be positive, or -1 for no limit")
+        return size
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """The fields of a YAML file, whose keys are flag names with dashes or underscores."""
+    try:
+        # Given bytes, the parser detects UTF-16 and byte-order marks itself.
+        raw = path.read_bytes()
+        document, values = yaml.compose(raw, yaml.SafeLoader), yaml.safe_load(raw)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must map flag names to values, as in `port: 30000`")
+
+    names = [_field_name(key.value) for key, _ in document.value]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"{path} sets {name.replace('_', '-')} twice")
+    return {_field_name(key): value for key, value in values.items()}
+
+
+def _field_name(key: object) -> str:
+    name = str(key).lstrip("-").replace("-", "_")
+    return "model_path" if name == "model" else name

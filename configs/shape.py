@@ -1,0 +1,71 @@
+"""The shape of a speculation tree."""
+
+from dataclasses import dataclass
+
+from .errors import ConfigError
+
+MAX_TREE_SLOTS = 64  # a node's ancestors are the bits of one int64
+MAX_TOPK = 16
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    """Keep the `topk` best nodes at each of `depth` levels, then the `size` best of all."""
+
+    depth: int
+    topk: int
+    size: int  # counts the root
+
+    @classmethod
+    def fit(cls, depth: int, topk: int, size: int) -> "TreeShape":
+        """The shape that the three flags mean, without levels or nodes it could never fill."""
+        if topk == 1:
+            size = depth + 1  # as in SGLang, the depth of a chain decides
+        depth = min(depth, size - 1)
+        if depth == 0:
+            return LONE_ROOT
+        if topk > MAX_TOPK:
+            raise ConfigError(f"--speculative-eagle-topk is {topk}; the most is {MAX_TOPK}")
+        shape = cls(depth, topk, min(size, cls(depth, topk, size).num_candidates))
+        if shape.size > MAX_TREE_SLOTS:
+            raise ConfigError(
+                f"the tree would have {shape.size} nodes, and the most is {MAX_TREE_SLOTS}: "
+                "lower --speculative-num-draft-tokens or --speculative-num-steps"
+            )
+        if shape.num_draft_slots > MAX_TREE_SLOTS:
+            raise ConfigError(
+                "--speculative-eagle-topk x (--speculative-num-steps - 1) is "
+                f"{shape.num_draft_slots}; the most is {MAX_TREE_SLOTS}"
+            )
+        return shape
+
+    @property
+    def max_run(self) -> int:
+        """The most tokens that one step commits."""
+        return self.depth + 1
+
+    @property
+    def num_candidates(self) -> int:
+        """Nodes that drafting scores, the root among them."""
+        return 1 + self.topk + (self.depth - 1) * self.topk**2
+
+    @property
+    def num_draft_slots(self) -> int:
+        """KV slots that drafting writes past the committed tokens."""
+        return self.topk * max(self.depth - 1, 0)
+
+    @property
+    def reach(self) -> int:
+        """KV slots that one step may write past the length it starts from."""
+        return max(self.size, self.max_run + self.num_draft_slots)
+
+    @property
+    def lookahead(self) -> int:
+        """The same for two steps in flight."""
+        return self.max_run + self.reach
+
+    def __str__(self) -> str:
+        return f"({self.depth},{self.topk},{self.size})"
+
+
+LONE_ROOT = TreeShape(depth=0, topk=0, size=1)
