@@ -1,0 +1,23 @@
+"""Every operation has a Triton kernel for the GPU and a torch twin for the CPU.
+
+This folder has no __init__.py on purpose: with one, it would hide Hugging Face's `kernels`
+package from any process started in the repository root, and transformers would fail to import.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Op(Generic[P, R]):
+    """Picks an implementation by the device of the first argument, which is always a tensor."""
+
+    def __init__(self, kernel: Callable[P, R], twin: Callable[P, R]) -> None:
+        self.kernel = kernel
+        self.twin = twin
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        return (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it comes before any import of ours.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests import tiny
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A tiny random Llama with a byte-level tokenizer."""
+    return tiny.save_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def head(tmp_path_factory, target):
+    """A head for `target` that is right often enough to exercise deep paths and siblings."""
+    return tiny.save_trained_head(tmp_path_factory.mktemp("head"), target)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The default model. A host without a network names a local copy in this variable."""
+    return os.environ.get("OUTRIDER_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from outrider.kernels import attention
+from outrider.kernels.attention import attend
+from outrider.kernels.paging import locate
+from tests.kernels.harness import assert_twins_agree, random_segments, random_tree
+
+
+def prefill(page_size):
+    return random_segments([0, 150, 7], [70, 5, 1], page_size, offset=3)
+
+
+def verify(page_size):
+    return random_segments([1, 200], [7, 7], page_size, random_tree(2, 7).ancestors.flatten())
+
+
+def widest_tree(page_size):
+    return random_segments([61], [64], page_size, random_tree(1, 64).ancestors.flatten())
+
+
+def draft(page_size):
+    ancestors = random_tree(2, 12).ancestors[:, 8:].flatten()
+    return random_segments([60, 130], [4, 4], page_size, ancestors, num_earlier=8)
+
+
+def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None):
+    num_heads, num_kv_heads, head_dim = heads
+    queries = torch.randn(int(segments.starts[-1]), num_heads, head_dim).to(dtype)
+    # What the pool has never been given may be anything, NaN included.
+    kv = torch.full((2, num_slots, num_kv_heads, head_dim), torch.nan, dtype=dtype)
+    for span in segments.spans:
+        kv[:, span.key_slots] = torch.randn_like(kv[:, span.key_slots])
+    assert_twins_agree(attend, queries, kv, segments, window, torch.zeros_like(queries))
+
+
+@pytest.fixture(params=[1, 24], ids=["whole", "split"])
+def _splitting(request, monkeypatch):
+    monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_GPU", request.param * 4)
+
+
+@pytest.mark.usefixtures("_splitting")
+@pytest.mark.parametrize("layout", [prefill, verify, widest_tree, draft])
+def test_attention(dtype, layout):
+    check(*layout(16), dtype)
+
+
+@pytest.mark.parametrize("page_size", [1, 5])
+def test_any_page_size_and_head_size(page_size):
+    check(*verify(page_size), torch.float16, heads=(2, 2, 24))
+
+
+@pytest.mark.usefixtures("_splitting")
+@pytest.mark.parametrize("layout", [prefill, verify])
+def test_sliding_window(layout):
+    check(*layout(16), torch.float16, window=20)
+
+
+@pytest.mark.parametrize("layout", [prefill, verify, widest_tree, draft])
+def test_locate(layout):
+    segments, _ = layout(5)
+    blank = torch.full((int(segments.starts[-1]),), -1)
+    assert_twins_agree(locate, blank.int(), blank, segments)

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from outrider.kernels.activation import silu_mul
+from outrider.kernels.norm import add_rms_norm
+from outrider.kernels.rope import HeadNorms, rope_and_store
+from tests.kernels.harness import assert_twins_agree
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_rms_norm(dtype, width, has_residual):
+    x, residual = torch.randn(2, 3, width).to(dtype)
+    weight = torch.randn(width).to(dtype)
+    assert_twins_agree(add_rms_norm, x, residual if has_residual else None, weight, 1e-5)
+
+
+def test_silu_mul(dtype):
+    assert_twins_agree(silu_mul, torch.randn(3, 2 * 1536).to(dtype) * 3)
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "has_norms"), [(9, 3, 64, False), (16, 4, 80, True)]
+)
+def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, has_norms):
+    qkv = torch.randn(5, num_heads + 2 * num_kv_heads, head_dim).to(dtype)
+    angles = torch.randn(50, head_dim // 2) * 9
+    cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
+    kv = torch.randn(2, 20, num_kv_heads, head_dim).to(dtype)
+    norms = HeadNorms(*torch.rand(2, head_dim).to(dtype), 1e-6) if has_norms else None
+    positions, slots = torch.randint(50, (5,)).int(), torch.randperm(20)[:5]
+    assert_twins_agree(rope_and_store, qkv, positions, slots, cos_sin, kv, norms)
