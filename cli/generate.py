@@ -1,0 +1,52 @@
+"""Answer prompts in this process, without a server."""
+
+import argparse
+import json
+import sys
+
+from ..configs.errors import RequestError
+from ..configs.sampling import SamplingParams
+from ..configs.settings import Settings
+from .flags import add_flags, read_flags
+
+_SAMPLING_FLAGS = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "sampling_seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="by default, standard input")
+    parser.add_argument("--prompt", action="append", default=[], help="one more prompt")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--json", action="store_true", help="print `/generate`'s form, one a line")
+    sampling = parser.add_argument_group("sampling, as in `/generate`'s sampling_params")
+    for name in _SAMPLING_FLAGS:
+        default = SamplingParams.model_fields[name].default
+        sampling.add_argument(
+            "--" + name.replace("_", "-"), metavar="X", help=f"default: {default}"
+        )
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+    sampling.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
+    add_flags(parser, Settings)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = read_flags(arguments, Settings)
+    given = {name: getattr(arguments, name) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos")}
+    params = SamplingParams.parse({name: v for name, v in given.items() if v is not None})
+    prompts = arguments.prompts + arguments.prompt or [_read_standard_input()]
+    from ..cluster.engine import Engine
+
+    with Engine(**settings.model_dump(exclude_unset=True)) as engine:
+        if arguments.raw or not engine.has_chat_template:
+            results = engine.generate(prompts, params, progress=len(prompts) > 1)
+        else:
+            conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            results = engine.chat(conversations, params, progress=len(prompts) > 1)
+    for result in results:
+        print(json.dumps(result, ensure_ascii=False) if arguments.json else result["text"])
+
+
+def _read_standard_input() -> str:
+    prompt = "" if sys.stdin.isatty() else sys.stdin.read().strip()
+    if not prompt:
+        raise RequestError("give a prompt as an argument or on standard input")
+    return prompt

@@ -1,0 +1,1 @@
+"""The HTTP API: OpenAI routes and SGLang routes."""

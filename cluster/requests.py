@@ -1,0 +1,27 @@
+"""What goes into the scheduler and what comes out. Tokens only: text stays on the API side."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ..workers.messages import Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Request(Struct, frozen=True, array_like=True, tag="request"):
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    max_length: int  # of the prompt and the output together
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class Output(Struct, frozen=True, array_like=True):
+    """The tokens that one step added to a request."""
+
+    id: str
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    num_cached_tokens: int
+    num_verify_steps: int  # so far

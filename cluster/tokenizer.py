@@ -1,0 +1,98 @@
+"""The model's tokenizer and chat template."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import ConfigError, RequestError
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+Message = dict[str, Any]
+
+
+class Tokenizer:
+    """A folder without tokenizer files still serves token ids, whose text is empty."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        self._backend: Any = None
+        self._bytes: dict[int, bytes] = {}
+        self.special_ids: frozenset[int] = frozenset()
+        self.eos_token_ids: frozenset[int] = frozenset()
+        if any((folder / name).exists() for name in _TOKENIZER_FILES):
+            self._backend = backend = _load(folder, trust_remote_code)
+            added = (id_ for id_, token in backend.added_tokens_decoder.items() if token.special)
+            self.special_ids = frozenset([*backend.all_special_ids, *added])
+            self.eos_token_ids = frozenset({backend.eos_token_id} - {None})
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._backend and self._backend.chat_template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if self._backend is None:
+            raise RequestError("this model has no tokenizer: give token ids")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds a lone surrogate, which is not text") from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render_chat(self, messages: list[Message]) -> str:
+        """The conversation as text, up to where the assistant's answer starts."""
+        if not self.has_chat_template:
+            raise RequestError("this model has no chat template: send a plain prompt")
+        try:
+            return self._backend.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"the chat template refused these messages: {error}") from None
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text. It may be only part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token) if self._backend else b""
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
+        name = self._backend.convert_ids_to_tokens(token)
+        if name is None:
+            return b""  # models pad their vocabulary past the tokenizer's
+        # Decoded after another token, since some decoders drop a text's leading space.
+        anchor, before = self._anchor
+        text = self._decode([*anchor, token])[len(before) :]
+        if "\ufffd" not in text or "\ufffd" in name:
+            return text.encode()
+        if fallback := _BYTE_FALLBACK.fullmatch(name):
+            return bytes.fromhex(fallback[1])
+        return bytes(_byte_level_value(character) for character in name)
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        tokens = self.encode("a", add_special_tokens=False)
+        return tokens, self._decode(tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each format has errors of its own
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from None
+
+
+def _byte_level_value(character: str) -> int:
+    """Byte-level vocabularies spell the bytes that do not print as U+0100 and up, in order."""
+    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return ord(character) if ord(character) < 0x100 else unprintable[ord(character) - 0x100]

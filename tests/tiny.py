@@ -1,0 +1,109 @@
+"""Tiny random checkpoints."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from outrider.cluster import Engine
+from outrider.configs.model import read_model_config
+from outrider.configs.training import TrainingSettings
+from outrider.workers.training.data import Conversation
+from outrider.workers.training.export import save_head
+from outrider.workers.training.head import TrainableHead
+from outrider.workers.training.trainer import TrainedHead, head_config, train_head
+
+EOS = 256
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+
+
+def save_tokenizer(folder):
+    """One token a byte, so that random output is full of split and broken characters."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def save_target(folder, family="Llama", tokenizer=True, shard_size="1GB", **overrides):
+    sizes = {
+        "vocab_size": 260,
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": EOS if tokenizer else None,
+    }
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes | overrides)
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    # The last token decides most of the next and the context the rest, so that a head learns
+    # quickly to be often right, yet a fault in attention changes the output.
+    for name, parameter in model.named_parameters():
+        scale = 1 if "embed" in name else 0.03 if "o_proj" in name or "down_proj" in name else 0.2
+        parameter.data.normal_(1 if "norm" in name else 0, scale)
+        if "lm_head" in name:
+            parameter.data *= 2
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        save_tokenizer(folder)
+    return folder
+
+
+def save_trained_head(folder, target):
+    engine = Engine(model_path=str(target), device="cpu", dtype="float32")
+    starts = prompts(*[3] * 192)
+    params = [
+        {"max_new_tokens": 29, "temperature": n % 2, "sampling_seed": n, "ignore_eos": True}
+        for n in range(len(starts))
+    ]
+    answers = engine.generate(input_ids=starts, sampling_params=params)
+    conversations = [
+        Conversation(s + a["output_ids"], 3) for s, a in zip(starts, answers, strict=True)
+    ]
+    settings = TrainingSettings(
+        output=str(folder), epochs=8, batch_tokens=384, learning_rate=1e-2, draft_vocab_size=240
+    )
+    save_head(train_head(engine._config, conversations, settings), folder)
+    return folder
+
+
+def edited_copy(source, folder, tensors=None, **fields):
+    """A checkpoint with other config fields or tensors. A tensor given as None is left out."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    edited = load_file(source / "model.safetensors") | (tensors or {})
+    save_file(
+        {name: x for name, x in edited.items() if x is not None}, folder / "model.safetensors"
+    )
+    return folder
+
+
+def prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(EOS, (length,), generator=generator).tolist() for length in lengths]
+
+
+def save_random_head(folder, target):
+    config = head_config(read_model_config(target), draft_vocab_size=None)
+    folder.mkdir()
+    torch.manual_seed(0)
+    save_head(
+        TrainedHead(config, TrainableHead(config), torch.arange(config.draft_vocab_size), []),
+        folder,
+    )
+    return folder

@@ -1,0 +1,123 @@
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from outrider.configs.errors import ConfigError
+from outrider.configs.model import read_model_config
+from outrider.kernels.paging import PageTable, Segments
+from outrider.workers.batch import Batch
+from outrider.workers.group import Group
+from outrider.workers.models.decoder import Decoder
+from outrider.workers.models.layers import Source
+from outrider.workers.weights import Checkpoint
+from tests import tiny
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TOKENS = tiny.prompts(90)[0]
+STRETCH = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("Llama", {}),
+    "tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "40KB"}),
+    "biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3 rope": (
+        "Llama",
+        {
+            "rope_parameters": STRETCH
+            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        },
+    ),
+    "linear rope": (
+        "Llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "mistral": ("Mistral", {"sliding_window": None}),
+    "mistral window": ("Mistral", {"sliding_window": 20}),
+    "qwen2": ("Qwen2", {}),
+    "qwen2 window": (
+        "Qwen2",
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
+    ),
+    "qwen3": ("Qwen3", {}),
+    "qwen3 yarn": ("Qwen3", {"rope_parameters": STRETCH | {"rope_type": "yarn"}}),
+}
+
+
+def run(folder, group, dtype=torch.float32, device=DEVICE, taps=()):
+    """Logits and streams for TOKENS, in two chunks on shuffled pages."""
+    source = Source(read_model_config(folder), Checkpoint(folder, device, dtype), group)
+    model = Decoder(source, len(TOKENS))
+    kv = model.kv_layout.allocate(96, device)
+
+    def int32(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    table, outputs = PageTable(int32([[3, 0, 5, 1, 4, 2]]), 16), []
+    for start, end in ((0, 53), (53, len(TOKENS))):
+        count = end - start
+        batch = Batch.locate(
+            count, Segments(table, int32([0]), int32([0, count]), int32([start]), count)
+        )
+        hidden, streams = model(int32(TOKENS[start:end]), batch, kv, taps)
+        outputs.append([model.head.logits(hidden), *streams])
+    return [torch.cat(parts).float().cpu() for parts in zip(*outputs, strict=True)]
+
+
+@torch.no_grad()
+def reference(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor([TOKENS]), output_hidden_states=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_streams_equal_transformers(name, tmp_path):
+    family, overrides = MODELS[name]
+    tiny.save_target(tmp_path, family, tokenizer=False, **overrides)
+    expected = reference(tmp_path)
+    logits, *streams = run(tmp_path, Group(), taps=(0, 2, 3))
+    torch.testing.assert_close(logits, expected.logits[0], atol=1e-4, rtol=1e-5)
+    for stream, tap in zip(streams, (0, 2, 3), strict=True):
+        torch.testing.assert_close(stream, expected.hidden_states[tap][0], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
+def test_half_precision_is_close(target, dtype, tolerance):
+    expected = reference(target).logits[0]
+    assert (run(target, Group(), dtype)[0] - expected).norm() / expected.norm() < tolerance
+
+
+def run_rank(rank, folder, expected):
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=3)
+    (logits,) = run(folder, Group(dist.group.WORLD), device=torch.device("cpu"))
+    dist.destroy_process_group()
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_three_ranks_split_two_kv_heads(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    tiny.save_target(tmp_path, tokenizer=False, attention_bias=True, mlp_bias=True)
+    torch.multiprocessing.spawn(run_rank, (tmp_path, reference(tmp_path).logits[0]), nprocs=3)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"model.norm.weight": None}, "lacks the tensor norm.weight"),
+        ({"model.norm.weight": torch.ones(5)}, r"norm.weight .* has shape \[5\]"),
+        ({"model.layers.9.mlp.up_proj.weight": torch.ones(5)}, "no use for: layers.9.mlp.up_proj"),
+    ],
+)
+def test_a_wrong_tensor_is_named(target, tmp_path, tensors, cause):
+    with pytest.raises(ConfigError, match=cause):
+        run(tiny.edited_copy(target, tmp_path, tensors), Group())
+
+
+def test_a_cut_off_or_missing_shard_is_named(tmp_path):
+    tiny.save_target(tmp_path, tokenizer=False, shard_size="200KB")
+    shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ConfigError, match=f"{shard.name} is cut off"):
+        run(tmp_path, Group())
+    shard.unlink()
+    with pytest.raises(ConfigError, match=f"{shard.name} is missing"):
+        run(tmp_path, Group())

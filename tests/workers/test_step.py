@@ -1,0 +1,158 @@
+"""The step under a scripted drafter, so that a test decides what is accepted."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from outrider.kernels.tree import Tree
+from outrider.workers.inputs import StepInputs, StepSize
+from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan
+from tests import tiny
+from tests.engines import GREEDY, SEEDED, make_engine
+
+PROMPT = tiny.prompts(13)[0]
+
+
+class Script:
+    """Drafts `tokens` as the last of `topk` siblings at every depth."""
+
+    taps = (0,)
+
+    def __init__(self, tokens):
+        self.tokens = [*tokens, *[0] * 64]
+
+    def catch_up(self, progress, kv):
+        return progress.last
+
+    def propose(self, state, roots, shape, kv):
+        rows = [
+            self._tree(*root, shape)
+            for root in zip(roots.tokens.tolist(), roots.positions.tolist(), strict=True)
+        ]
+        tokens, parents, ancestors = (
+            torch.tensor(x, device=state.device) for x in zip(*rows, strict=True)
+        )
+        return Tree(tokens.int(), parents.int(), ancestors)
+
+    def _tree(self, root, position, shape):
+        tokens, parents, ancestors = [root], [-1], [1]
+        for depth in range(1, shape.depth + 1):
+            parent = len(tokens) - 1
+            for offset in reversed(range(shape.topk)):
+                ancestors.append(ancestors[parent] | 1 << len(tokens))
+                tokens.append((self.tokens[position + depth] + offset) % 260)
+                parents.append(parent)
+        return tokens, parents, ancestors
+
+
+def scripted(target, head, tokens, **settings):
+    engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
+    engine._worker.step = replace(engine._worker.step, drafter=Script(tokens))
+    return engine
+
+
+def first_rows_kv(engine, length):
+    step = engine._worker.step
+    return step.pool.target[
+        :, :, step.rows.table.slots(0, torch.arange(length, device=step.rows.device))
+    ]
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return make_engine(target, disable_radix_cache=True)
+
+
+@pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_the_last_sibling_at_every_depth(target, head, plain, page_size, params):
+    expected = plain.generate(input_ids=PROMPT, sampling_params=params)["output_ids"]
+    engine = scripted(target, head, PROMPT + expected, page_size=page_size)
+    result = engine.generate(input_ids=PROMPT, sampling_params=params)
+    assert result["output_ids"] == expected
+    assert result["meta_info"]["spec_verify_ct"] == 8  # 39 tokens after the first, 5 at a time
+    length = len(PROMPT) + 39
+    torch.testing.assert_close(
+        first_rows_kv(engine, length), first_rows_kv(plain, length), atol=1e-4, rtol=0
+    )
+
+
+def summary(result):
+    meta = result["meta_info"]
+    return result["text"], result["output_ids"], meta["finish_reason"], meta["completion_tokens"]
+
+
+def test_stopping_in_mid_run(target, head, plain):
+    tokens = plain.generate(input_ids=PROMPT, sampling_params=SEEDED)["output_ids"]
+    engine, stop = scripted(target, head, PROMPT + tokens), tokens[8]
+    assert tokens.index(stop) == 8
+    for limit in range(1, 14):
+        params = SEEDED | {"max_new_tokens": limit, "stop_token_ids": [stop]}
+        result = engine.generate(input_ids=PROMPT, sampling_params=params)
+        assert summary(result) == summary(plain.generate(input_ids=PROMPT, sampling_params=params))
+        assert result["output_ids"] == tokens[: min(limit, 9)]
+        assert result["meta_info"]["finish_reason"]["type"] == ("stop" if limit >= 9 else "length")
+
+
+def test_a_drafted_end_token_that_is_rejected(target, head, plain):
+    params = GREEDY | {"ignore_eos": False}
+    expected = plain.generate(input_ids=PROMPT, sampling_params=params)
+    assert len(expected["output_ids"]) > 10
+    engine = scripted(target, head, [tiny.EOS] * 60)
+    assert summary(engine.generate(input_ids=PROMPT, sampling_params=params)) == summary(expected)
+
+
+def five_rows(worker):
+    """Prefills five rows with four pages each, and returns the plan that decodes them."""
+    rows = [6, 1, 4, 0, 3]
+    joins = [Join(row, Sampling(seed=row, temperature=row % 2)) for row in rows]
+    grants = [Grant(row, 0, list(range(4 * row + 1, 4 * row + 5))) for row in rows]
+    chunks = [Chunk(row, 0, tiny.prompts(5 + row, seed=row)[0], None) for row in rows]
+    worker.launch(StepPlan(0, joins, grants, [], chunks)).result()
+    return StepPlan(1, [], [], rows, [])
+
+
+@pytest.mark.gpu
+def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
+    worker = make_engine(target, head)._worker
+    eager = make_engine(target, head, disable_cuda_graph=True)._worker
+    worker.graphs = [g for g in worker.graphs if g.size.num_trees == 8]
+    pools = (worker.step.pool.target, worker.step.pool.draft)
+    with torch.inference_mode():
+        for pool in pools:
+            pool.normal_()
+    plan = five_rows(worker)
+    before = [pool.clone() for pool in pools]
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        launched = worker.launch(plan)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert launched.size == StepSize(8)
+    assert launched.result() == eager.launch(five_rows(eager)).result()
+    for pool, old in zip(pools, before, strict=True):
+        pages = set(
+            ((pool != old).any(0).any(0).flatten(1).any(1).nonzero() // 16).flatten().tolist()
+        )
+        assert {(page - 1) // 4 for page in pages - {SCRATCH_PAGE}} == set(plan.tree_rows)
+
+
+def test_padding_changes_no_result(target, head):
+    class Padded:
+        """Stands in for a graph: the same step at a larger size."""
+
+        size = StepSize(8, 7, 64, 64)
+
+        def __call__(self, packed):
+            return step(StepInputs.unpack(packed.to(step.rows.device), self.size))
+
+    padded, exact = (make_engine(target, head, disable_cuda_graph=True)._worker for _ in range(2))
+    step, padded.graphs = padded.step, [Padded()]
+    plan = five_rows(padded)
+    five_rows(exact)
+    for _ in range(4):
+        launched = padded.launch(plan)
+        assert launched.size == Padded.size
+        assert launched.result() == exact.launch(plan).result()

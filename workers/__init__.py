@@ -1,0 +1,1 @@
+"""Everything that holds tensors: models, drafters, the KV pool and the step."""

@@ -1,0 +1,1 @@
+"""Drafters: they catch up with the target and propose the next tree."""

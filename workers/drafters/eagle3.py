@@ -1,0 +1,120 @@
+"""An EAGLE-3 head that drafts EAGLE-2's dynamic tree.
+
+The head's entry at position t reads the target's features at t and the token at t + 1, and predicts
+the token at t + 2. Past the committed tokens there are no features, so it reads its own output.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...configs.draft import Eagle3Config
+from ...configs.errors import ConfigError
+from ...configs.shape import TreeShape
+from ...kernels.paging import Segments
+from ...kernels.sample import best_tokens
+from ...kernels.tree import Candidates, Tree, grow, select
+from ..batch import Batch, even_starts
+from ..group import Group
+from ..models.decoder import Decoder
+from ..models.layers import Attention, GatedMLP, RMSNorm, Source, Vocabulary
+from ..models.rotary import rotary_table
+from ..pool import KVLayout
+from ..weights import RandomWeights, Weights
+from .base import Progress, Roots
+
+
+class Eagle3:
+    def __init__(
+        self,
+        config: Eagle3Config,
+        weights: Weights,
+        group: Group,
+        target: Decoder,
+        num_positions: int,
+    ) -> None:
+        source, width = Source(config.layer, weights, group), config.layer.hidden_size
+        target_width = target.embedding.weight.shape[1]
+        name = "layers.0" if "layers.0.hidden_norm.weight" in weights else "midlayer"
+        # Heads often declare fewer positions than their target has, and work beyond them.
+        cos_sin = rotary_table(config.layer, num_positions, weights.device)
+
+        self.taps = config.taps
+        self.fc = weights.read("fc.weight", (width, len(config.taps) * target_width))
+        self.token_norm = RMSNorm(source, f"{name}.input_layernorm")
+        self.hidden_norm = RMSNorm(source, f"{name}.hidden_norm")
+        self.attention = Attention(source, f"{name}.self_attn", 2 * width, cos_sin, window=None)
+        self.mlp_norm = RMSNorm(source, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMLP(source, f"{name}.mlp")
+        self.norm = RMSNorm(source, "norm")
+
+        self.embedding, self.head = target.embedding, target.head
+        if "embed_tokens.weight" in weights or width != target_width:
+            self.embedding = Vocabulary(source, "embed_tokens", config.layer.vocab_size)
+        is_reduced = config.draft_vocab_size != config.layer.vocab_size
+        if "lm_head.weight" in weights or width != target_width or is_reduced:
+            self.head = Vocabulary(source, "lm_head", config.draft_vocab_size)
+        self.vocabulary = _read_vocabulary(config, weights) if is_reduced else None
+        weights.check_all_read("t2d", "d2t")
+        self.kv_layout = KVLayout(
+            1, self.attention.num_kv_heads, config.layer.head_dim, weights.dtype
+        )
+
+    def catch_up(self, progress: Progress, kv: Tensor) -> Tensor:
+        hidden = F.linear(progress.features, self.fc)
+        output = self._layer(progress.next_tokens, hidden, progress.batch, kv)
+        return output.index_select(0, progress.last)
+
+    def propose(self, state: Tensor, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
+        candidates = Candidates.empty(len(roots.rows), shape, state.device)
+        # Each guess is made with the noise that the target will sample with at that position.
+        children = self._children(state, roots.rows, roots.positions + 1, roots, shape)
+        frontier = grow(*children, None, 0, candidates)
+
+        starts = even_starts(roots.rows, shape.topk)
+        node_rows = roots.rows.repeat_interleave(shape.topk)
+        for level in range(1, shape.depth):
+            nodes = Segments(
+                roots.table,
+                roots.rows,
+                starts,
+                prefix_lengths=roots.positions,
+                max_queries=shape.topk,
+                ancestors=frontier.ancestors.flatten(),
+                num_earlier=(level - 1) * shape.topk,
+            )
+            batch = Batch.locate(len(node_rows), nodes)
+            parent_states = state.index_select(0, frontier.sources.flatten())
+            state = self._layer(frontier.tokens.flatten(), parent_states, batch, kv)
+            children = self._children(state, node_rows, batch.positions + 2, roots, shape)
+            frontier = grow(*children, frontier, level, candidates)
+        return select(roots.tokens, candidates, shape)
+
+    def logits(self, state: Tensor) -> Tensor:
+        """[num_tokens, hidden_size] -> [num_tokens, draft_vocab_size]"""
+        return self.head.logits(self.norm(state)[0])
+
+    def _layer(self, tokens: Tensor, hidden: Tensor, batch: Batch, kv: Tensor) -> Tensor:
+        embedded = self.embedding.embed(tokens)
+        joined = torch.cat([self.token_norm(embedded)[0], self.hidden_norm(hidden)[0]], dim=1)
+        x, stream = self.mlp_norm(self.attention(joined, batch, kv[0]), hidden)
+        return self.mlp(x) + stream
+
+    def _children(
+        self, state: Tensor, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
+    ) -> tuple[Tensor, Tensor]:
+        logits = self.logits(state)
+        return best_tokens(
+            logits, rows, positions, roots.sampling, shape.topk, vocabulary=self.vocabulary
+        )
+
+
+def _read_vocabulary(config: Eagle3Config, weights: Weights) -> Tensor:
+    """The target's id for each of the draft's. The checkpoint stores the difference."""
+    tokens = torch.arange(config.draft_vocab_size, device=weights.device)
+    if not isinstance(weights, RandomWeights):
+        tokens += weights.read("d2t", (config.draft_vocab_size,)).long()
+    in_range = 0 <= tokens.min() <= tokens.max() < config.layer.vocab_size
+    if not in_range or len(tokens.unique()) < len(tokens):
+        raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
+    return tokens.int()

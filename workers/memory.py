@@ -1,0 +1,98 @@
+"""How many KV pages fit, once weights, graphs and the largest step are counted."""
+
+import logging
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from ..configs.engine import EngineConfig
+from ..configs.errors import ConfigError
+from .graphs import idle_inputs
+from .inputs import StepInputs, StepSize
+from .messages import Capacity
+from .step import Step
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+_MAX_POOL_TOKENS = 2**24
+# A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
+_DEFAULT_CPU_POOL_BYTES = GIB
+_BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def largest_step(config: EngineConfig) -> StepSize:
+    rows, tokens = config.max_running_requests, config.chunked_prefill_size
+    return StepSize(rows, 1, tokens, tokens)
+
+
+def working_bytes(config: EngineConfig, step: Step, graph_sizes: Sequence[StepSize]) -> int:
+    """Memory for activations and graphs: measured on a GPU, where running out is fatal."""
+    size = largest_step(config)
+    if config.device == "cpu":
+        model, num_nodes = config.model, size.num_trees * config.shape.size
+        activations = (num_nodes + size.num_chunk_tokens) * 4 * model.intermediate_size
+        return 4 * (activations + 4 * num_nodes * model.vocab_size)
+    try:
+        num_bytes = _peak_bytes(step, size)
+        if graph_sizes:
+            num_bytes += _peak_bytes(step, graph_sizes[-1]) + _BYTES_PER_GRAPH * len(graph_sizes)
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the largest step does not fit on the GPU: {_remedy(config)}") from None
+    return num_bytes
+
+
+def _peak_bytes(step: Step, size: StepSize) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    step(StepInputs.unpack(idle_inputs(size, step), size))
+    return torch.cuda.max_memory_reserved() - before
+
+
+def fit_pool(
+    config: EngineConfig, total_bytes: int, weight_bytes: int, work_bytes: int, slot_bytes: int
+) -> Capacity:
+    """A request of the full `max_length` always has room for its trees as well."""
+    settings, lookahead = config.settings, config.shape.lookahead
+    page_size, fraction = settings.page_size, settings.mem_fraction_static
+    spare_bytes = int(fraction * total_bytes) - weight_bytes - work_bytes
+    num_pages = spare_bytes // (slot_bytes * page_size) - 1  # one is the scratch page
+
+    max_tokens = min(settings.max_total_tokens or _MAX_POOL_TOKENS, _MAX_POOL_TOKENS)
+    if config.device == "cpu" and not (
+        settings.max_total_tokens or "mem_fraction_static" in settings.model_fields_set
+    ):
+        max_tokens = min(
+            max(_DEFAULT_CPU_POOL_BYTES // slot_bytes, config.context_length), max_tokens
+        )
+    num_pages = min(num_pages, -(-(max_tokens + lookahead) // page_size))
+
+    max_length = min(num_pages * page_size - lookahead, max_tokens, config.context_length)
+    if max_length < 2:
+        needed = weight_bytes + work_bytes + (config.context_length + lookahead) * slot_bytes
+        raise ConfigError(
+            f"no room for KV: --mem-fraction-static {fraction} allows "
+            f"{fraction * total_bytes / GIB:.2f} of {total_bytes / GIB:.2f} GiB, the weights take "
+            f"{weight_bytes / GIB:.2f} and the largest step {work_bytes / GIB:.2f}. One full context "
+            f"would fit in {needed / GIB:.2f} GiB. Raise that flag, or {_remedy(config)}"
+        )
+    if max_length < config.context_length:
+        logger.warning("The KV pool limits a request to %d tokens", max_length)
+    return Capacity(num_pages, max_length)
+
+
+def _remedy(config: EngineConfig) -> str:
+    return (
+        f"lower --max-running-requests (now {config.max_running_requests}), "
+        f"--speculative-num-draft-tokens (now {config.shape.size}) "
+        f"or --chunked-prefill-size (now {config.chunked_prefill_size})"
+    )

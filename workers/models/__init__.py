@@ -1,0 +1,1 @@
+"""Target models, built from shared layers."""

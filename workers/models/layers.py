@@ -1,0 +1,144 @@
+"""The layers that targets and drafts share. Each reads its own shard when it is built."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...configs.model import ModelConfig
+from ...kernels.activation import silu_mul
+from ...kernels.attention import attend
+from ...kernels.norm import add_rms_norm
+from ...kernels.rope import HeadNorms, rope_and_store
+from ..batch import Batch
+from ..group import Group
+from ..weights import ALL, Weights
+
+
+@dataclass(frozen=True)
+class Source:
+    """What every layer of one model is built from."""
+
+    config: ModelConfig
+    weights: Weights
+    group: Group
+
+
+class RMSNorm:
+    def __init__(self, source: Source, name: str) -> None:
+        self.weight = source.weights.read(f"{name}.weight", (source.config.hidden_size,))
+        self.eps = source.config.norm_eps
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum."""
+        return add_rms_norm(x, residual, self.weight, self.eps)
+
+
+class ColumnLinear:
+    """Projections of one input, fused. A rank computes its own slice of each one's output."""
+
+    def __init__(
+        self, source: Source, outputs: Sequence[tuple[str, int, slice]], width: int, bias: bool
+    ) -> None:
+        read = source.weights.read
+        self.weight = torch.cat([read(f"{n}.weight", (size, width), s) for n, size, s in outputs])
+        self.bias = None
+        if bias:
+            self.bias = torch.cat([read(f"{n}.bias", (size,), s) for n, size, s in outputs])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class RowLinear:
+    """A projection back to the residual stream, from a rank's own slice of the input."""
+
+    def __init__(self, source: Source, name: str, width: int, shard: slice, bias: bool) -> None:
+        hidden_size, self.group = source.config.hidden_size, source.group
+        self.weight = source.weights.read(f"{name}.weight", (hidden_size, width), ALL, shard)
+        self.bias = source.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
+        if self.group.rank > 0:
+            self.bias = None  # the sum over ranks must hold it once
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.group.all_reduce(F.linear(x, self.weight, self.bias))
+
+
+class Attention:
+    def __init__(
+        self, source: Source, name: str, width: int, cos_sin: Tensor, window: int | None
+    ) -> None:
+        config = source.config
+        self.head_dim, self.cos_sin, self.window = config.head_dim, cos_sin, window
+        heads, kv_heads = source.group.shard_heads(config.num_heads, config.num_kv_heads)
+        self.num_kv_heads = kv_heads.stop - kv_heads.start
+        queries = (config.num_heads * self.head_dim, self._columns(heads))
+        keys = (config.num_kv_heads * self.head_dim, self._columns(kv_heads))
+        outputs = [
+            (f"{name}.q_proj", *queries),
+            (f"{name}.k_proj", *keys),
+            (f"{name}.v_proj", *keys),
+        ]
+        self.qkv = ColumnLinear(source, outputs, width, config.qkv_bias)
+        self.output = RowLinear(source, f"{name}.o_proj", *queries, config.output_bias)
+        self.head_norms = None
+        if config.qk_norm:
+            query, key = (
+                source.weights.read(f"{name}.{norm}.weight", (self.head_dim,))
+                for norm in ("q_norm", "k_norm")
+            )
+            self.head_norms = HeadNorms(query, key, config.norm_eps)
+
+    def _columns(self, heads: slice) -> slice:
+        return slice(heads.start * self.head_dim, heads.stop * self.head_dim)
+
+    def __call__(
+        self,
+        x: Tensor,  # [num_tokens, width]
+        batch: Batch,
+        kv: Tensor,  # [2, num_slots, num_kv_heads, head_dim]
+    ) -> Tensor:
+        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
+        queries = rope_and_store(
+            qkv, batch.positions, batch.slots, self.cos_sin, kv, self.head_norms
+        )
+        attended = queries.new_empty(queries.shape)  # [num_tokens, num_heads, head_dim]
+        for segments in batch.parts:
+            attend(queries, kv, segments, self.window, attended)
+        return self.output(attended.flatten(1))
+
+
+class GatedMLP:
+    def __init__(self, source: Source, name: str) -> None:
+        config = source.config
+        inner = (config.intermediate_size, source.group.shard(config.intermediate_size))
+        outputs = [(f"{name}.gate_proj", *inner), (f"{name}.up_proj", *inner)]
+        self.gate_up = ColumnLinear(source, outputs, config.hidden_size, config.mlp_bias)
+        self.down = RowLinear(source, f"{name}.down_proj", *inner, config.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(silu_mul(self.gate_up(x)))
+
+
+class Vocabulary:
+    """A vector for each token, sharded by token: an embedding, an output head, or both if tied."""
+
+    def __init__(self, source: Source, name: str, size: int) -> None:
+        self.size, self.group = size, source.group
+        self.shard = source.group.shard(size)
+        shape = (size, source.config.hidden_size)
+        self.weight = source.weights.read(f"{name}.weight", shape, self.shard)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[num_tokens] -> [num_tokens, hidden_size]"""
+        if self.group.size == 1:
+            return F.embedding(tokens, self.weight)
+        local = tokens - self.shard.start
+        is_local = (local >= 0) & (local < len(self.weight))
+        return self.group.all_reduce(F.embedding(local * is_local, self.weight) * is_local[:, None])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[num_tokens, hidden_size] -> [num_tokens, size]"""
+        return self.group.gather_columns(F.linear(hidden, self.weight), self.size)

@@ -1,0 +1,31 @@
+"""The KV pool. It knows the layout of an entry, and nothing of requests."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return self.num_layers * 2 * self.num_kv_heads * self.head_dim * self.dtype.itemsize
+
+    def allocate(self, num_slots: int, device: torch.device) -> Tensor:
+        """Left unwritten: a slot is read only after a write, and a CPU pays only for those used."""
+        shape = (self.num_layers, 2, num_slots, self.num_kv_heads, self.head_dim)
+        return torch.empty(shape, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class KVPool:
+    """The draft has its own entries under the target's slot numbers."""
+
+    target: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    draft: Tensor | None

@@ -1,0 +1,71 @@
+"""What the device remembers about each running request, so that a plan need not repeat it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.paging import PageTable
+from ..kernels.tree import Tree
+from ..kernels.truncate import SamplingTable
+from .messages import SCRATCH_PAGE, Grant, Join
+
+
+def stage(values: Sequence, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host values in memory from which a copy to `device` does not wait for the step before."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+class Rows:
+    """One row for each running request, and a last one, `scratch`, for padding."""
+
+    def __init__(
+        self, num_rows: int, max_index: int, page_size: int, tree_size: int, device: torch.device
+    ) -> None:
+        def column(fill: float, dtype: torch.dtype, *width: int) -> Tensor:
+            return torch.full((num_rows + 1, *width), fill, dtype=dtype, device=device)
+
+        self.device = device
+        self.scratch = num_rows
+        max_pages = -(-max_index // page_size)
+        self.table = PageTable(column(SCRATCH_PAGE, torch.int32, max_pages), page_size)
+        self.lengths = column(0, torch.int32)  # committed KV entries: the position of the root
+        self.sampling = SamplingTable(
+            seeds=column(0, torch.int64),
+            temperatures=column(0, torch.float32),
+            top_ks=column(0, torch.int32),
+            top_ps=column(1, torch.float32),
+            min_ps=column(0, torch.float32),
+        )
+        self.trees = Tree(
+            tokens=column(0, torch.int32, tree_size),
+            parents=column(-1, torch.int32, tree_size),
+            ancestors=column(1, torch.int64, tree_size) << torch.arange(tree_size, device=device),
+        )
+
+    def join(self, joins: Sequence[Join]) -> None:
+        if not joins:
+            return
+        rows = self._upload([join.row for join in joins], torch.int64)
+        samplings = (join.sampling for join in joins)
+        fields = zip(
+            *((s.seed, s.temperature, s.top_k, s.top_p, s.min_p) for s in samplings), strict=True
+        )
+        for column, values in zip(self.sampling, fields, strict=True):
+            column.index_copy_(0, rows, self._upload(values, column.dtype))
+
+    def grant(self, grants: Sequence[Grant]) -> None:
+        if not grants:
+            return
+        entries: list[int] = []
+        pages: list[int] = []
+        for grant in grants:
+            start = grant.row * self.table.pages.shape[1] + grant.start
+            entries += range(start, start + len(grant.pages))
+            pages += grant.pages
+        self.table.pages.view(-1).index_copy_(
+            0, self._upload(entries, torch.int64), self._upload(pages, torch.int32)
+        )
+
+    def _upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
+        return stage(values, dtype, self.device).to(self.device, non_blocking=True)

@@ -1,0 +1,37 @@
+"""Writes a trained head in SpecForge's layout, which SGLang and vLLM read too."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from .trainer import TrainedHead
+
+
+def save_head(head: TrainedHead, folder: Path) -> None:
+    layer, vocabulary = head.config.layer, head.vocabulary
+    tensors = {name: x.to("cpu", torch.bfloat16) for name, x in head.module.tensors().items()}
+    tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
+    tensors["t2d"] = torch.isin(torch.arange(layer.vocab_size), vocabulary)
+    config = {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "torch_dtype": "bfloat16",
+        "num_hidden_layers": 1,
+        "hidden_size": layer.hidden_size,
+        "intermediate_size": layer.intermediate_size,
+        "hidden_act": "silu",
+        "num_attention_heads": layer.num_heads,
+        "num_key_value_heads": layer.num_kv_heads,
+        "head_dim": layer.head_dim,
+        "rms_norm_eps": layer.norm_eps,
+        "rope_theta": layer.rope["rope_theta"],
+        "max_position_embeddings": layer.max_positions,
+        "vocab_size": layer.vocab_size,
+        "draft_vocab_size": len(vocabulary),
+        "tie_word_embeddings": False,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in head.config.taps]},
+    }
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

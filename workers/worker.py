@@ -1,0 +1,92 @@
+"""One rank: it takes plans, and launches steps without waiting for them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..configs.engine import EngineConfig
+from . import memory
+from .graphs import MAX_GRAPH_CHUNK_TOKENS, capture, graph_sizes
+from .group import Group
+from .inputs import StepInputs, StepSize, pack
+from .loading import load_models
+from .messages import StepPlan, StepResult
+from .pool import KVPool
+from .rows import Rows, stage
+from .step import Step
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    plan: StepPlan
+    size: StepSize
+    max_run: int
+    output: Tensor  # on the host, once `copied` has passed
+    copied: torch.cuda.Event | None
+
+    def is_done(self) -> bool:
+        return self.copied is None or self.copied.query()
+
+    def result(self) -> StepResult:
+        if self.copied is not None:
+            self.copied.synchronize()
+        values, num_trees = self.output.tolist(), self.size.num_trees
+        end_of_runs = num_trees * (1 + self.max_run)
+        starts = range(num_trees, end_of_runs, self.max_run)
+        lengths = values[: len(self.plan.tree_rows)]
+        runs = [values[start : start + n] for start, n in zip(starts, lengths, strict=False)]
+        return StepResult(self.plan.step, runs, values[end_of_runs:][: len(self.plan.chunks)])
+
+
+class Worker:
+    @torch.inference_mode()
+    def __init__(self, config: EngineConfig, group: Group) -> None:
+        self.device = device = torch.device(config.device)
+        page_size, shape = config.settings.page_size, config.shape
+        total_bytes = memory.free_bytes(device)
+        # The scratch row needs indices too, for as many tokens as a step can be padded with.
+        longest = max(config.context_length, config.chunked_prefill_size, MAX_GRAPH_CHUNK_TOKENS)
+        max_index = longest + shape.lookahead
+        target, drafter, weight_bytes = load_models(config, group, max_index)
+        rows = Rows(config.max_running_requests, max_index, page_size, shape.size, device)
+
+        def step_with(num_pages: int) -> Step:
+            num_slots = (num_pages + 1) * page_size
+            draft_kv = drafter.kv_layout.allocate(num_slots, device) if drafter else None
+            pool = KVPool(target.kv_layout.allocate(num_slots, device), draft_kv)
+            return Step(target, drafter, shape, rows, pool)
+
+        sizes = []
+        if device.type == "cuda" and not config.settings.disable_cuda_graph:
+            sizes = graph_sizes(config.max_running_requests, config.chunked_prefill_size)
+        work_bytes = memory.working_bytes(config, step_with(0), sizes)
+        if device.type == "cuda":
+            weight_bytes = total_bytes - memory.free_bytes(device)  # with tables and libraries
+        slot_bytes = sum(model.kv_layout.bytes_per_slot for model in (target, drafter) if model)
+        self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
+        self.step = step_with(self.capacity.num_pages)
+        self.graphs = capture(self.step, sizes) if sizes else []
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        rows = self.step.rows
+        rows.join(plan.joins)
+        rows.grant(plan.grants)
+
+        size = StepSize.of(plan.tree_rows, plan.chunks)
+        graph = next((graph for graph in self.graphs if graph.size.holds(size)), None)
+        size = graph.size if graph else size
+        packed = stage(
+            pack(plan.tree_rows, plan.chunks, size, rows.scratch), torch.int32, self.device
+        )
+        if graph:
+            output = graph(packed)
+        else:
+            output = self.step(StepInputs.unpack(packed.to(self.device, non_blocking=True), size))
+
+        copied = None
+        if output.is_cuda:
+            output, copied = output.to("cpu", non_blocking=True), torch.cuda.Event()
+            copied.record()
+        return LaunchedStep(plan, size, self.step.shape.max_run, output, copied)
