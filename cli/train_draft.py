@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = read_flags(arguments, TrainingSettings)
     folder = _prepare_output(Path(settings.output).expanduser())
-    from ..cluster.corpus import write_conversations
+    from ..cluster.corpus import MAX_PROMPT_TOKENS, write_conversations
     from ..cluster.engine import Engine
     from ..cluster.tokenizer import Tokenizer
     from ..workers.loading import detect_hardware
@@ -36,7 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
     config = resolve(Settings.parse(target), detect_hardware())
     tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
     logger.info("Writing %d prompts, and then their answers", settings.num_conversations)
-    with Engine(**target, max_running_requests=_CONVERSATIONS_AT_ONCE[config.device]) as engine:
+    rows = _CONVERSATIONS_AT_ONCE[config.device]
+    tokens = rows * (2 * MAX_PROMPT_TOKENS + settings.max_answer_tokens)
+    with Engine(**target, max_running_requests=rows, max_total_tokens=tokens) as engine:
         conversations = write_conversations(engine, tokenizer, settings, config.context_length)
 
     num_tokens = sum(len(c.tokens) - c.prompt_length for c in conversations)
@@ -45,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     save_head(head, folder)
     accuracies = ", ".join(f"{accuracy:.1%}" for accuracy in head.accuracies)
     (folder / "README.md").write_text(
-        f"# EAGLE-3 head for {settings.model_path}\n\nMade by:\n\n```sh\n{_command(settings)}\n```\n\n"
+        f"# EAGLE-3 head for {settings.model_path}\n\n"
+        f"Made by:\n\n```sh\n{_command(settings)}\n```\n\n"
         f"The model wrote the {len(conversations):,} training conversations itself ({num_tokens:,} "
         f"answer tokens).\nOn those held out, the head's first guess is the model's argmax this "
         f"often, by draft step:\n{accuracies}.\n"

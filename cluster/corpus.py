@@ -13,7 +13,7 @@ from ..workers.training.data import Conversation
 from .engine import Engine
 from .tokenizer import Tokenizer
 
-_MAX_PROMPT_TOKENS = 160
+MAX_PROMPT_TOKENS = 160
 _PLACEHOLDER = "\x00user\x00"
 # Left alone, a model asks the same few kinds of question. Half the prompts start with one of these.
 _OPENERS = """
@@ -41,7 +41,7 @@ def write_conversations(
     ]
 
     starts = [tokenizer.encode(before_user + text, add_special_tokens=False) for text in openers]
-    asked = _generate(engine, starts, [0.9] * len(starts), _MAX_PROMPT_TOKENS, rng)
+    asked = _generate(engine, starts, [0.9] * len(starts), MAX_PROMPT_TOKENS, rng)
     questions = dict.fromkeys(
         (opener + result["text"]).strip() for opener, result in zip(openers, asked, strict=True)
     )

@@ -116,7 +116,7 @@ class Engine:
                     if completion.finish_reason:
                         yield completion
         except BaseException:
-            # Ctrl-C can land between a plan and its launch. Starting afresh keeps the engine usable.
+            # Ctrl-C can land between a plan and its launch. A fresh start keeps us usable.
             self._scheduler = Scheduler(self._scheduler.limits, self._config.shape)
             self._launched.clear()
             raise

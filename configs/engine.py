@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import hub
 from .draft import BUNDLED_HEAD, Eagle3Config, read_eagle3_config
@@ -47,6 +48,22 @@ class EngineConfig:
     @property
     def model_name(self) -> str:
         return self.settings.served_model_name or self.settings.model_path
+
+    def effective_settings(self) -> dict[str, Any]:
+        """The flags, with the values that were chosen for those left open."""
+        return self.settings.model_dump() | {
+            "served_model_name": self.model_name,
+            "device": self.device,
+            "dtype": self.dtype,
+            "context_length": self.context_length,
+            "max_running_requests": self.max_running_requests,
+            "chunked_prefill_size": self.chunked_prefill_size,
+            "speculative_algorithm": "EAGLE3" if self.draft else "NONE",
+            "speculative_draft_model_path": str(self.draft.folder) if self.draft else None,
+            "speculative_num_steps": self.shape.depth,
+            "speculative_eagle_topk": self.shape.topk,
+            "speculative_num_draft_tokens": self.shape.size,
+        }
 
 
 def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:

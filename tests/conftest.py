@@ -26,9 +26,3 @@ def target(tmp_path_factory):
 def head(tmp_path_factory, target):
     """A head for `target` that is right often enough to exercise deep paths and siblings."""
     return tiny.save_trained_head(tmp_path_factory.mktemp("head"), target)
-
-
-@pytest.fixture(scope="session")
-def real_model():
-    """The default model. A host without a network names a local copy in this variable."""
-    return os.environ.get("OUTRIDER_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

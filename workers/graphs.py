@@ -14,7 +14,7 @@ _CHUNK_TOKENS = (64, 128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
 
 
 def graph_sizes(max_rows: int, max_chunk_tokens: int) -> list[StepSize]:
-    """Fine steps for decoding, which is most of the time; coarse ones where prompts are mixed in."""
+    """Finely spaced for decoding, which is most of the time; coarsely for steps with prompts."""
     fine, coarse = {1, max_rows}, {0, max_rows}
     for power in (2**exponent for exponent in range(1, max_rows.bit_length())):
         quarters = range(4) if power >= 16 else (0, 2)

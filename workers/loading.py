@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from ..configs.engine import EngineConfig, Hardware
-from ..configs.errors import ConfigError
 from .drafters.base import Drafter
 from .drafters.eagle3 import Eagle3
 from .group import Group
+from .memory import explain_shortage
 from .models.decoder import Decoder
 from .models.layers import Source
 from .weights import Checkpoint, RandomWeights, Weights
@@ -26,13 +26,11 @@ def load_models(
     weights = _open_weights(config, config.folder)
     # Opened before the target loads, so that a damaged head is reported at once.
     draft_weights = _open_weights(config, config.draft.folder) if config.draft else None
-    try:
+    with explain_shortage("the weights", "free it, or choose a smaller --dtype or model"):
         target = Decoder(Source(config.model, weights, group), num_positions)
         if config.draft is None or draft_weights is None or config.shape.depth == 0:
             return target, None, weights.num_bytes
         drafter = Eagle3(config.draft.config, draft_weights, group, target, num_positions)
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"the weights of {config.model_name} do not fit on the GPU") from None
     return target, drafter, weights.num_bytes + draft_weights.num_bytes
 
 

@@ -1,7 +1,8 @@
 """How many KV pages fit, once weights, graphs and the largest step are counted."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -20,6 +21,15 @@ _MAX_POOL_TOKENS = 2**24
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
 _BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
+_LIBRARY_BYTES = GIB // 2  # loaded kernels, cuBLAS's workspaces and the rows' tables
+
+
+@contextmanager
+def explain_shortage(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the GPU has too little free memory for {what}: {remedy}") from None
 
 
 def free_bytes(device: torch.device) -> int:
@@ -41,12 +51,10 @@ def working_bytes(config: EngineConfig, step: Step, graph_sizes: Sequence[StepSi
         model, num_nodes = config.model, size.num_trees * config.shape.size
         activations = (num_nodes + size.num_chunk_tokens) * 4 * model.intermediate_size
         return 4 * (activations + 4 * num_nodes * model.vocab_size)
-    try:
-        num_bytes = _peak_bytes(step, size)
+    with explain_shortage("the largest step", _remedy(config)):
+        num_bytes = _LIBRARY_BYTES + _peak_bytes(step, size)
         if graph_sizes:
             num_bytes += _peak_bytes(step, graph_sizes[-1]) + _BYTES_PER_GRAPH * len(graph_sizes)
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"the largest step does not fit on the GPU: {_remedy(config)}") from None
     return num_bytes
 
 
@@ -82,8 +90,9 @@ def fit_pool(
         raise ConfigError(
             f"no room for KV: --mem-fraction-static {fraction} allows "
             f"{fraction * total_bytes / GIB:.2f} of {total_bytes / GIB:.2f} GiB, the weights take "
-            f"{weight_bytes / GIB:.2f} and the largest step {work_bytes / GIB:.2f}. One full context "
-            f"would fit in {needed / GIB:.2f} GiB. Raise that flag, or {_remedy(config)}"
+            f"{weight_bytes / GIB:.2f} and the largest step {work_bytes / GIB:.2f}. "
+            f"One full context would fit in {needed / GIB:.2f} GiB. "
+            f"Raise that flag, or {_remedy(config)}"
         )
     if max_length < config.context_length:
         logger.warning("The KV pool limits a request to %d tokens", max_length)

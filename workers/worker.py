@@ -61,12 +61,11 @@ class Worker:
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
             sizes = graph_sizes(config.max_running_requests, config.chunked_prefill_size)
         work_bytes = memory.working_bytes(config, step_with(0), sizes)
-        if device.type == "cuda":
-            weight_bytes = total_bytes - memory.free_bytes(device)  # with tables and libraries
         slot_bytes = sum(model.kv_layout.bytes_per_slot for model in (target, drafter) if model)
         self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
-        self.step = step_with(self.capacity.num_pages)
-        self.graphs = capture(self.step, sizes) if sizes else []
+        with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
+            self.step = step_with(self.capacity.num_pages)
+            self.graphs = capture(self.step, sizes) if sizes else []
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from .trainer import TrainedHead
 
@@ -33,5 +33,6 @@ def save_head(head: TrainedHead, folder: Path) -> None:
         "tie_word_embeddings": False,
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in head.config.taps]},
     }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # Not `save_file`, which makes a file that only its owner can read.
+    (folder / "model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

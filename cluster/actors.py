@@ -1,0 +1,96 @@
+"""The router and the ranks as Ray actors. Ray places and supervises them, and carries no token."""
+
+import gc
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ..configs.engine import EngineConfig
+from ..configs.errors import OutriderError
+from ..workers.messages import Capacity
+from .router import Router, Status
+from .scheduler import Limits, Scheduler
+from .wire import Endpoints
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    role: str
+    rank: int
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What came of starting the ranks."""
+
+    capacity: Capacity
+    ranks: list[RankInfo]
+
+
+@ray.remote
+class RankActor:
+    def load(self, config: EngineConfig, rank: int, num_threads: int) -> tuple[RankInfo, Capacity]:
+        # Imported here, so that the router's process stays free of torch.
+        import torch
+
+        from ..workers.group import Group
+        from ..workers.worker import Worker
+
+        torch.set_num_threads(num_threads)  # Ray would leave it one
+        self._worker = Worker(config, Group())
+        info = RankInfo("target", rank, ray.util.get_node_ip_address(), os.getpid())
+        return info, self._worker.capacity
+
+    def run(self, endpoints: Endpoints) -> None:
+        from .rank import run_rank
+
+        gc.freeze()  # a full collection over torch's objects would take as long as many steps
+        run_rank(self._worker, endpoints)
+
+
+@ray.remote(num_cpus=0, max_concurrency=8)
+class RouterActor:
+    """Owns the ranks, which end when it does. `run` and `watch` each keep one of its threads."""
+
+    def start(self, config: EngineConfig, endpoints: Endpoints, num_threads: int) -> Layout:
+        num_gpus = int(config.device == "cuda")
+        group = placement_group([{"CPU": 1, "GPU": num_gpus}])
+        self._rank: Any = RankActor.options(  # type: ignore[attr-defined]
+            num_cpus=1,
+            num_gpus=num_gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group),
+        ).remote()
+        info, capacity = outcome(self._rank.load.remote(config, 0, num_threads), "rank 0")
+        scheduler = Scheduler(Limits.of(config, capacity.num_pages), config.shape)
+        self._router = Router(scheduler, endpoints)
+        self._rank_loop = self._rank.run.remote(endpoints)
+        return Layout(capacity, [info])
+
+    def run(self) -> None:
+        gc.freeze()
+        self._router.run()
+
+    def watch(self) -> None:
+        """Raises when a rank fails."""
+        outcome(self._rank_loop, "rank 0")
+
+    def status(self) -> Status:
+        return self._router.status
+
+
+def outcome(call: Any, actor: str) -> Any:
+    """A remote call's result, or its failure as an error fit for the user."""
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, OutriderError):
+            raise error.cause from None
+        raise OutriderError(f"{actor} failed:\n{error.traceback_str}") from None
+    except ray.exceptions.RayError:
+        raise OutriderError(f"{actor} died; it may have been killed for lack of memory") from None

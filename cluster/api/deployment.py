@@ -1,0 +1,65 @@
+"""The API as a Ray Serve deployment."""
+
+from dataclasses import asdict
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from starlette.exceptions import HTTPException
+
+from ...configs.engine import EngineConfig
+from ...configs.errors import OutriderError
+from ..actors import Layout
+from ..completion import Intake
+from ..router import Status
+from ..tokenizer import Tokenizer
+from ..wire import Endpoints
+from .client import RouterClient, UnavailableError
+from .native import native_routes
+from .openai import openai_routes
+from .responses import error_response
+from .service import Service
+
+# Serve's default of 5 would cap the batch. Waiting belongs in the scheduler's queue.
+_MAX_OPEN_REQUESTS = 16_384
+
+
+@serve.deployment(max_ongoing_requests=_MAX_OPEN_REQUESTS, ray_actor_options={"num_cpus": 0})
+@serve.ingress()
+class ApiDeployment:
+    async def __init__(  # type: ignore[misc]
+        self, config: EngineConfig, layout: Layout, endpoints: Endpoints, router: Any
+    ) -> None:
+        tokenizer = Tokenizer(config.folder, config.settings.trust_remote_code)
+        self._router = router
+        self._service = Service(
+            config,
+            Intake(config, tokenizer, layout.capacity.max_length),
+            RouterClient(endpoints),
+            [asdict(rank) for rank in layout.ranks],
+            self._router_status,
+        )
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        # FastAPI's documentation pages would make a browser load scripts from elsewhere.
+        app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
+        app.include_router(openai_routes(self._service))
+        app.include_router(native_routes(self._service))
+        for kind in (OutriderError, HTTPException):
+            app.add_exception_handler(kind, error_response)
+        return app
+
+    async def refuse_new_requests(self) -> int:
+        """Returns how many are still open."""
+        self._service.client.refusal = "the server is shutting down"
+        return self._service.client.num_open_requests
+
+    async def fail_open_requests(self, reason: str) -> None:
+        self._service.client.fail_open_requests(reason)
+
+    async def _router_status(self) -> Status:
+        try:
+            return await self._router.status.remote()
+        except ray.exceptions.RayError:
+            raise UnavailableError("the router is not answering") from None

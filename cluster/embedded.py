@@ -1,0 +1,59 @@
+"""A private Ray for one server: it stays on loopback and leaves nothing behind."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+import psutil
+
+_LOOPBACK = "127.0.0.1"
+# A Ray head asks cloud metadata addresses where it runs, even with usage statistics off. A proxy
+# on a closed local port keeps those requests on this machine.
+_DEAD_PROXY = f"http://{_LOOPBACK}:9"
+CONTAINMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "http_proxy": _DEAD_PROXY,
+    "HTTP_PROXY": _DEAD_PROXY,
+    "no_proxy": f"{_LOOPBACK},localhost",
+    "NO_PROXY": f"{_LOOPBACK},localhost",
+    # Despite its name, this is what stops Ray from swapping loopback for an outside address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_TUNING = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    # Each of these threads would add a hand-over to every streamed chunk.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+}
+_OBJECT_STORE_BYTES = 128 * 2**20  # only HTTP bodies pass through it
+
+
+@contextlib.contextmanager
+def embedded_ray(num_gpus: int) -> Iterator[None]:
+    """Downloads must come first, since this changes the process's proxy settings."""
+    assert "ray" not in sys.modules, "Ray reads its environment when it is imported"
+    os.environ.update(_TUNING | dict(os.environ) | CONTAINMENT)
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            _node_ip_address=_LOOPBACK,
+            num_cpus=1,  # Ray keeps an idle process for each; only a rank asks for one
+            num_gpus=num_gpus,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+        )
+        yield
+    finally:
+        # Listed first: once their parents are gone, Ray's workers are no longer our descendants.
+        descendants = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=3)
