@@ -88,8 +88,9 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
 
     if settings.load_format != "dummy":
-        # A snapshot's folder is named after its commit: the weights match the config just read.
-        hub.fetch(settings.model_path, hub.WEIGHT_FILES, folder.name, settings.download_dir)
+        # Not by commit: given one, some hub clients need the network even when all is cached.
+        patterns += hub.WEIGHT_FILES
+        folder = hub.fetch(settings.model_path, patterns, settings.revision, settings.download_dir)
     chunk_size = settings.chunked_prefill_size or (4096 if on_gpu else 512)
     return EngineConfig(
         settings=settings,

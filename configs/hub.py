@@ -44,7 +44,7 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
         raise ConfigError(
             f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
         ) from None
-    except (errors.HfHubHTTPError, OSError) as error:
+    except Exception as error:  # the hub's HTTP library has its own types
         cause = " ".join(str(error.__cause__ or error).split())
         raise ConfigError(f"{name} is not a folder, and its download failed: {cause}") from None
 
