@@ -54,7 +54,7 @@ class RankActor:
         run_rank(self._worker, endpoints)
 
 
-@ray.remote(num_cpus=0, max_concurrency=8)
+@ray.remote(num_cpus=0, max_concurrency=8)  # type: ignore[call-overload]
 class RouterActor:
     """Owns the ranks, which end when it does. `run` and `watch` each keep one of its threads."""
 

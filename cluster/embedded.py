@@ -23,6 +23,7 @@ CONTAINMENT = {
 }
 _TUNING = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about itself
     # Each of these threads would add a hand-over to every streamed chunk.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",

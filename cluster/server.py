@@ -1,10 +1,10 @@
 """Starts the router, the ranks and the API on a running Ray, and sees them through to the end."""
 
+import asyncio
 import logging
 import signal
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,36 +20,22 @@ from .wire import Endpoints
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 60
-_FAREWELL_SECONDS = 2  # for open streams to be told why they end
+_ANSWER_SECONDS = 5
+_FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
 
 
 def run_server(config: EngineConfig, num_threads: int) -> None:
     """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if an actor fails."""
-    signals: list[int] = []
     # Until there are requests to drain, SIGTERM means the same as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="outrider-") as folder:
         api, router = _start(config, Endpoints.inside(Path(folder)), num_threads)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: signals.append(number))
-        loops = [router.run.remote(), router.watch.remote()]
-        logger.info("Outrider is ready at %s", _url(config))
-
-        reason = "the server is shutting down"
-        try:
-            _supervise(loops, until=lambda: bool(signals))
-            if signals == [signal.SIGTERM]:
-                logger.info("Finishing open requests; a second signal ends them at once")
-                deadline = time.monotonic() + DRAIN_SECONDS
-                _supervise(loops, lambda: _is_drained(api) or len(signals) > 1, deadline)
-        except OutriderError as error:
-            reason = str(error).partition("\n")[0]
-            raise
-        finally:
-            _close(api, reason)
+        asyncio.run(_supervise(api, router, _url(config)))
 
 
 def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tuple[Any, Any]:
+    # Serve would announce an address of its own, before ours can generate.
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     router = RouterActor.remote()  # type: ignore[attr-defined]
     starting = router.start.remote(config, endpoints, num_threads)
     quiet: Any = {"log_level": "WARNING", "enable_access_log": False}
@@ -68,22 +54,43 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
     return serve.run(app, name="outrider", logging_config=quiet), router
 
 
-def _supervise(loops: list[Any], until: Callable[[], bool], deadline: float = float("inf")) -> None:
-    while not until() and time.monotonic() < deadline:
-        for ended in ray.wait(loops, timeout=0.1)[0]:
+async def _supervise(api: Any, router: Any, url: str) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+    loops = [router.run.remote(), router.watch.remote()]
+    logger.info("Outrider is ready at %s", url)
+
+    async def check_loops() -> None:
+        for ended in ray.wait(loops, timeout=0)[0]:
             outcome(ended, "the router")
+        await asyncio.sleep(0.1)
 
-
-def _is_drained(api: Any) -> bool:
-    return api.refuse_new_requests.remote().result() == 0
-
-
-def _close(api: Any, reason: str) -> None:
+    reason = "the server is shutting down"
     try:
-        api.fail_open_requests.remote(reason).result(timeout_s=_FAREWELL_SECONDS)
-    except (TimeoutError, ray.exceptions.RayError):
-        return
-    time.sleep(0.3)  # the last chunks are still on their way through the proxy
+        while not signals:
+            await check_loops()
+        if signals == [signal.SIGTERM]:
+            logger.info("Finishing open requests; a second signal ends them at once")
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while signals == [signal.SIGTERM] and time.monotonic() < deadline:
+            if not await _ask(api.refuse_new_requests.remote()):
+                break
+            await check_loops()
+    except OutriderError as error:
+        reason = str(error).partition("\n")[0]
+        raise
+    finally:
+        await _ask(api.fail_open_requests.remote(reason))
+        await asyncio.sleep(_FLUSH_SECONDS)
+
+
+async def _ask(call: Any) -> Any:
+    """None if the API is gone, as it is when a signal went to the whole process group."""
+    try:
+        return await asyncio.wait_for(call, _ANSWER_SECONDS)
+    except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException):
+        return None
 
 
 def _url(config: EngineConfig) -> str:

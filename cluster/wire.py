@@ -48,4 +48,4 @@ class Channel(Generic[T]):
 
 
 def has_message(socket: zmq.Socket) -> bool:
-    return bool(socket.getsockopt(zmq.EVENTS) & zmq.POLLIN)  # type: ignore[operator]
+    return bool(socket.events & zmq.POLLIN)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_token, snapshot_download
+from huggingface_hub import close_session, errors, get_token, snapshot_download
 
 from .errors import ConfigError
 
@@ -34,7 +34,7 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
             )
         )
     except errors.GatedRepoError:
-        remedy = "your HF_TOKEN has no access" if get_token() else "set HF_TOKEN to get it"
+        remedy = "your HF_TOKEN has no access" if get_token() else "HF_TOKEN is not set"
         raise ConfigError(
             f"{name} is gated, and {remedy}: accept its terms at https://huggingface.co/{name}"
         ) from None
@@ -47,6 +47,8 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
     except Exception as error:  # the hub's HTTP library has its own types
         cause = " ".join(str(error.__cause__ or error).split())
         raise ConfigError(f"{name} is not a folder, and its download failed: {cause}") from None
+    finally:
+        close_session()  # a server should hold no connection to the outside
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class SamplingParams(BaseModel):
     top_k: TopK = -1  # -1 or 0: no limit
     min_p: MinP = 0.0
     sampling_seed: Seed | None = None
-    stop: tuple[str, ...] = Field((), max_length=MAX_STOP_STRINGS)
+    stop: tuple[str, ...] = Field(default=(), max_length=MAX_STOP_STRINGS)
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True

@@ -102,7 +102,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if values is None:
+    if document is None or values is None:
         return {}
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must map flag names to values, as in `port: 30000`")

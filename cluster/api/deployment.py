@@ -6,6 +6,7 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.serve._private import replica as serve_replica
 from starlette.exceptions import HTTPException
 
 from ...configs.engine import EngineConfig
@@ -25,12 +26,21 @@ from .service import Service
 _MAX_OPEN_REQUESTS = 16_384
 
 
+def _keep_replica_port_on_this_node() -> None:
+    """Serve opens a replica's internal gRPC port on every interface, and has no setting for it."""
+    add_port = getattr(serve_replica, "add_port_to_grpc_server", None)
+    if add_port is not None:
+        address = f"{ray.util.get_node_ip_address()}:0"
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
 @serve.deployment(max_ongoing_requests=_MAX_OPEN_REQUESTS, ray_actor_options={"num_cpus": 0})
 @serve.ingress()
 class ApiDeployment:
     async def __init__(  # type: ignore[misc]
         self, config: EngineConfig, layout: Layout, endpoints: Endpoints, router: Any
     ) -> None:
+        _keep_replica_port_on_this_node()
         tokenizer = Tokenizer(config.folder, config.settings.trust_remote_code)
         self._router = router
         self._service = Service(

@@ -48,8 +48,9 @@ class Teacher:
             torch.cat(streams, dim=1),
             labels,
             torch.where(found, best, -1),
+            text.writes_answer.flatten(),
         )
-        return Lesson(*(x.unflatten(0, text.tokens.shape) for x in flat), text.writes_answer)
+        return Lesson(*(x.unflatten(0, text.tokens.shape) for x in flat))
 
     def _prefill(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         (size, length), device = tokens.shape, tokens.device

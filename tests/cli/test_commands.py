@@ -1,0 +1,80 @@
+import io
+import json
+import socket
+
+import pytest
+from safetensors.torch import load_file
+
+from outrider.cli.main import main
+from tests.engines import GREEDY, make_engine
+
+
+def run(capsys, *words):
+    try:
+        code = main([str(word) for word in words])
+    except SystemExit as stop:
+        code = stop.code
+    return code, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("serve --no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("serve --port many", "--port: Input should be a valid integer"),
+        ("serve --page-size 0", "--page-size"),
+        ("serve --speculative-algorithm medusa", "'NONE' or 'EAGLE3'"),
+        ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
+        ("generate hi --model-path ./nowhere", "the folder ./nowhere does not exist"),
+        ("generate hi --temperature -1", "temperature"),
+        ("train-draft", "--output: Field required"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_failure(capsys, words, cause):
+    code, _, errors = run(capsys, *words.split())
+    assert code in (1, 2)
+    assert errors.startswith("outrider: error: ")
+    assert errors.count("\n") == 1
+    assert cause in errors
+
+
+def test_a_port_in_use(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        code, _, errors = run(capsys, "serve", "--port", port)
+    assert code == 1
+    assert f"port {port}: Address already in use" in errors
+
+
+def test_generate(capsys, monkeypatch, target):
+    engine = make_engine(target)
+    flags = f"--model {target} --dtype float32 --max-total-tokens 512 --temperature 0 --ignore-eos"
+    flags += " --max-new-tokens 40 --disable-cuda-graph --json"
+    _, printed, _ = run(capsys, "generate", "One", "Two", *flags.split())
+    expected = engine.chat([[{"role": "user", "content": text}] for text in ("One", "Two")], GREEDY)
+    assert [json.loads(line)["text"] for line in printed.strip().split("\n")] == [
+        r["text"] for r in expected
+    ]
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\n"))
+    _, printed, _ = run(capsys, "generate", "--raw", *flags.split())
+    assert json.loads(printed)["text"] == engine.generate("One", GREEDY)["text"]
+
+
+def test_train_draft_writes_a_head_that_serves_and_never_overwrites_one(capsys, target, tmp_path):
+    words = ["train-draft", "--model-path", target, "--output", tmp_path, "--num-conversations", 6]
+    words += ["--max-answer-tokens", 8, "--epochs", 1]
+    assert run(capsys, *words)[0] == 0
+    assert "--num-conversations 6" in (tmp_path / "README.md").read_text()
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert tensors["lm_head.weight"].shape == (65, 48)
+    assert tensors["t2d"].nonzero().flatten().tolist() == [
+        i + d for i, d in enumerate(tensors["d2t"].tolist())
+    ]
+    assert (
+        make_engine(target, tmp_path).generate("Hi", GREEDY)["meta_info"]["completion_tokens"] == 40
+    )
+
+    code, _, errors = run(capsys, *words)
+    assert code == 1
+    assert "already holds" in errors

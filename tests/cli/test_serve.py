@@ -1,0 +1,62 @@
+"""How a server starts and ends."""
+
+import os
+import signal
+
+import openai
+import psutil
+import pytest
+import torch
+
+from tests import tiny
+from tests.servers import Server
+
+
+def test_the_default_server_answers_and_ends_on_ctrl_c(tmp_path):
+    with Server(tmp_path) as server:
+        server.wait_until_ready()
+        chunks = server.client.chat.completions.create(
+            model="default",
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=30,
+            stream=True,
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+        assert server.info()["speculative_algorithm"] == "EAGLE3"
+        if not torch.cuda.is_available():
+            assert sum(p.memory_info().rss for p in server.processes()) < 6 * 2**30
+
+        os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
+        assert server.process.wait(30) == 0
+        assert server.processes() == []
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_dead_rank_ends_open_streams_and_the_server(tmp_path, target):
+    model = tiny.edited_copy(target, tmp_path / "model", max_position_embeddings=32768)
+    with Server(tmp_path, "--model-path", model, "--max-total-tokens", 32768) as server:
+        server.wait_until_ready()
+        chunks = server.client.completions.create(
+            model="default",
+            prompt="Hi",
+            max_tokens=30000,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        next(chunks)
+        psutil.Process(server.info()["ranks"][0]["pid"]).kill()
+        with pytest.raises(openai.APIError, match="rank 0 died"):
+            list(chunks)
+        assert server.process.wait(30) == 1
+        assert server.processes() == []
+        assert "outrider: error: rank 0 died" in server.log.read_text()
+
+
+def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
+    model = tiny.edited_copy(target, tmp_path / "model", {"model.norm.weight": None})
+    with Server(tmp_path, "--model-path", model) as server:
+        assert server.process.wait(240) == 1
+        log = server.log.read_text()
+        assert log.endswith(f"outrider: error: {model} lacks the tensor norm.weight\n")
+        assert "Traceback" not in log

@@ -1,0 +1,171 @@
+"""Seeded random traffic against a model of a rank that checks every KV entry it would read."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from outrider.cluster.requests import Request
+from outrider.cluster.scheduler import Limits, Scheduler
+from outrider.configs.shape import LONE_ROOT, TreeShape
+from outrider.workers.messages import SCRATCH_PAGE, Sampling, StepResult
+
+STOP = 0
+SHAPES = [LONE_ROOT, TreeShape(3, 1, 4), TreeShape(2, 4, 12), TreeShape(5, 4, 8)]
+
+
+def next_token(text, seed):
+    return hash((*text, seed % 2)) % 40
+
+
+def solo_run(request):
+    text = list(request.prompt)
+    while len(text) < request.max_length:
+        text.append(next_token(text, request.sampling.seed))
+        if text[-1] in request.stop_token_ids:
+            break
+    return text[len(request.prompt) :]
+
+
+class ModelRank:
+    """A slot holds the text that its entry depends on: the prefix and, for the draft, one more."""
+
+    def __init__(self, limits, shape, rng):
+        self.limits, self.shape, self.rng = limits, shape, rng
+        self.slots, self.tables, self.seeds, self.texts = {}, {}, {}, {}
+
+    def run(self, plan):
+        for join in plan.joins:
+            self.seeds[join.row], self.tables[join.row] = join.sampling.seed, []
+            self.texts[join.row] = None
+        for grant in plan.grants:
+            assert grant.start == len(self.tables[grant.row])
+            assert all(SCRATCH_PAGE < page <= self.limits.num_pages for page in grant.pages)
+            self.tables[grant.row] += grant.pages
+        rows = plan.tree_rows + [chunk.row for chunk in plan.chunks]
+        assert len(set(rows)) == len(rows)
+        assert max(rows) < self.limits.max_rows
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.max_chunk_tokens
+
+        runs = [self._decode(row) for row in plan.tree_rows]
+        result = StepResult(plan.step, runs, [self._prefill(chunk) for chunk in plan.chunks])
+        for row in rows:
+            text = self.texts[row]
+            for index in range(len(text) - 1):
+                assert self.slots[self._slot(row, index)] == text[: index + 2]
+        return result
+
+    def _decode(self, row):
+        text, start = self.texts[row], len(self.texts[row])
+        for _ in range(self.rng.randint(1, self.shape.max_run)):
+            text += (next_token(text, self.seeds[row]),)
+        self._write(row, start - 1, text, self.shape.reach)
+        return list(text[start:])
+
+    def _prefill(self, chunk):
+        prefix = self.slots[self._slot(chunk.row, chunk.start - 1)] if chunk.start else ()
+        assert prefix[chunk.start :] in ((), tuple(chunk.tokens[:1]))
+        text = (*prefix[: chunk.start], *chunk.tokens)
+        last = (
+            next_token(text, self.seeds[chunk.row])
+            if chunk.next_token is None
+            else chunk.next_token
+        )
+        self._write(
+            chunk.row, chunk.start, (*text, last), len(chunk.tokens) + self.shape.num_draft_slots
+        )
+        return last
+
+    def _write(self, row, start, text, reach):
+        self.texts[row] = text
+        for index in range(start, start + reach):
+            self.slots[self._slot(row, index)] = (
+                text[: index + 2] if index < len(text) - 1 else None
+            )
+
+    def _slot(self, row, index):
+        page, offset = divmod(index, self.limits.page_size)
+        return self.tables[row][page], offset
+
+
+def check_pages(scheduler):
+    counts = scheduler.allocator.counts()
+    assert counts.free + counts.cached + counts.held == counts.total
+    assert counts.held == len({page for a in scheduler.running.values() for page in a.pages})
+
+
+def simulate(seed):
+    rng, events = random.Random(seed), Counter()
+    shape, page_size = rng.choice(SHAPES), rng.choice([1, 3, 16])
+    num_pages = -(-(rng.choice([60, 120, 900]) + shape.lookahead) // page_size)
+    limits = Limits(
+        num_pages, page_size, rng.choice([1, 4, 16]), rng.choice([1, 7, 64]), rng.random() < 0.8
+    )
+    scheduler, rank = Scheduler(limits, shape), ModelRank(limits, shape, rng)
+
+    history = [[rng.randrange(40) for _ in range(40)]]
+    unsent, open_requests, received, results = 60, {}, {}, deque()
+    for _ in range(100_000):
+        while unsent and rng.random() < 0.2:
+            unsent -= 1
+            prompt = [*rng.choice(history)[: rng.randrange(45)], rng.randrange(40)]
+            stops = frozenset([STOP] if rng.random() < 0.5 else [])
+            request = Request(
+                str(unsent), prompt, Sampling(unsent), rng.randint(len(prompt) + 1, 60), stops
+            )
+            history.append(prompt + solo_run(request))
+            open_requests[request.id], received[request.id] = request, []
+            scheduler.add(request)
+        if received and rng.random() < 0.15:
+            victim = rng.choice(list(received))  # it may have finished already
+            if open_requests.pop(victim, None):
+                admission = scheduler.running.get(victim)
+                idle = "preempted" if received[victim] else "queued"
+                events[
+                    idle if not admission else "decoding" if admission.is_decoding else "prefill"
+                ] += 1
+            scheduler.abort(victim)
+        if plan := scheduler.schedule():
+            results.append(rank.run(plan))
+        if results and rng.random() < 0.6:
+            for output in scheduler.commit(results.popleft()):
+                request = open_requests[output.id]
+                received[output.id] += output.tokens
+                if output.finish_reason:
+                    assert received[output.id] == solo_run(open_requests.pop(output.id))
+                    stopped = output.tokens[-1] in request.stop_token_ids
+                    assert output.finish_reason == ("stop" if stopped else "length")
+                    events.update(
+                        [output.finish_reason, *["cache hit"] * (output.num_cached_tokens > 0)]
+                    )
+        check_pages(scheduler)
+        if not unsent and scheduler.is_idle:
+            assert not open_requests
+            assert scheduler.allocator.counts().held == 0
+            return events
+    pytest.fail(f"seed {seed} makes no progress")
+
+
+def test_random_traffic():
+    events = sum((simulate(seed) for seed in range(150)), Counter())
+    assert set(events) == {
+        "stop",
+        "length",
+        "cache hit",
+        "queued",
+        "prefill",
+        "decoding",
+        "preempted",
+    }
+
+
+def test_two_plans_are_in_flight_and_none_is_made_past_a_known_end():
+    scheduler = Scheduler(Limits(100, 4, 4, 64, True), LONE_ROOT)
+    scheduler.add(Request("a", [1, 2], Sampling(0), max_length=5))
+    assert scheduler.schedule().chunks
+    assert scheduler.schedule().tree_rows == [0]
+    assert scheduler.schedule() is None
+    scheduler.commit(StepResult(0, [], [7]))
+    assert scheduler.schedule().tree_rows == [0]
+    scheduler.commit(StepResult(1, [[8]], []))
+    assert scheduler.schedule() is None

@@ -1,0 +1,98 @@
+"""Runs `outrider serve` as a user would, on a free loopback port."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+
+COMMAND = [sys.executable, "-m", "outrider.cli"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, folder, *flags, command=COMMAND):
+        self.port, self.log = free_port(), folder / "server.log"
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self._seen = set()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", "--port", str(self.port), *map(str, flags)],
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.log.read_text()
+            return "is ready" in self.log.read_text()
+
+        wait_until(is_ready, 240)
+        self.processes()
+        return self
+
+    def processes(self):
+        """Those still alive, of all that the server has been seen to start."""
+        if self.process.poll() is None:
+            root = psutil.Process(self.process.pid)
+            self._seen |= {root, *root.children(recursive=True)}
+        alive = []
+        for process in self._seen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def call(self, path, body=None):
+        """The status, and the body as JSON if it is that. A `body` makes it a POST."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            response = urllib.request.urlopen(self.url + path, data, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            is_json = response.headers.get_content_type() == "application/json"
+            return response.status, json.loads(text) if is_json else text
+
+    def info(self):
+        return self.call("/server_info")[1]
+
+    def send(self, path, body):
+        """A connection with a request on it, to be closed at a moment of the test's choosing."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
