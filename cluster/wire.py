@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 import zmq
@@ -48,4 +48,4 @@ class Channel(Generic[T]):
 
 
 def has_message(socket: zmq.Socket) -> bool:
-    return bool(socket.events & zmq.POLLIN)
+    return bool(cast(int, socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
