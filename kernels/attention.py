@@ -6,6 +6,7 @@ programs as well, and a second kernel merges their partial results.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +14,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .dispatch import Op
+from .dispatch import Op, has_large_shared_memory
+from .overlap import hand_over, overlapped
 from .paging import Segments, load_slots, tree_depth
 
-_BLOCK_KEYS = 64
 _MAX_SPLITS = 32
 _PROGRAMS_TO_FILL_GPU = 256
 # Finite, so that a query that sees no key of a split gives a weight of 0 and not NaN.
 _NO_SCORE = tl.constexpr(-1e30)
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    keys: int
+    num_stages: int
+    num_warps: int
+    num_splits: int
 
 
 def _attend_torch(
@@ -124,7 +133,9 @@ def _attend_kernel(
     BLOCK_DIM: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     IS_TREE: tl.constexpr = ancestors_ptr is not None
     # Last tiles first: in a prefill they have the most keys.
     first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_PAIRS
@@ -201,7 +212,9 @@ def _merge_splits_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     head, query, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     num_heads, max_queries = tl.num_programs(0), tl.num_programs(1)
     token = tl.load(starts_ptr + segment) + query
@@ -219,6 +232,25 @@ def _merge_splits_kernel(
     tl.store(out_ptr + offsets, merged, dims < HEAD_DIM)
 
 
+def _tiling(queries: Tensor, num_pairs: int, num_runs: int) -> Tiling:
+    """For `num_runs` runs of (query, head) pairs. The numbers are the best on an H100."""
+    head_dim = queries.shape[2]
+
+    def splits(pairs: int, num_programs: int) -> int:
+        return max(min(num_programs // (triton.cdiv(num_pairs, pairs) * num_runs), _MAX_SPLITS), 1)
+
+    if queries.dtype == torch.float32 or head_dim > 128:  # larger tiles of these would spill
+        return Tiling(16, 32, 1, 4, splits(16, _PROGRAMS_TO_FILL_GPU))
+    if num_pairs > 16 and head_dim > 64 and has_large_shared_memory(queries.device):
+        # Deep pipelines, with one program on each multiprocessor.
+        if num_pairs >= 2048:
+            return Tiling(128, 64, 5, 8, 1)
+        if (num_splits := splits(64, _PROGRAMS_TO_FILL_GPU // 2)) > 1:
+            return Tiling(64, 64, 5, 4, num_splits)
+    pairs = 16 if num_pairs <= 16 else 64
+    return Tiling(pairs, 64, 3, 4, splits(pairs, _PROGRAMS_TO_FILL_GPU))
+
+
 def _attend_triton(
     queries: Tensor, kv: Tensor, segments: Segments, window: int | None, out: Tensor
 ) -> None:
@@ -226,12 +258,11 @@ def _attend_triton(
     num_kv_heads = kv.shape[2]
     group = num_heads // num_kv_heads
     block_dim = max(triton.next_power_of_2(head_dim), 16)
-    # float32 has no matrix units here, and large tiles of it spill.
-    is_wide = queries.dtype == torch.float32
-    block_pairs = 16 if is_wide or segments.max_queries * group <= 32 else 64
-    num_tiles = triton.cdiv(segments.max_queries * group, block_pairs)
-    num_programs = num_tiles * num_kv_heads * len(segments)
-    num_splits = max(min(_PROGRAMS_TO_FILL_GPU // num_programs, _MAX_SPLITS), 1)
+    tiling = _tiling(queries, segments.max_queries * group, len(segments) * num_kv_heads)
+    num_tiles, num_splits = (
+        triton.cdiv(segments.max_queries * group, tiling.pairs),
+        tiling.num_splits,
+    )
 
     partials, log_totals = out, None
     if num_splits > 1:
@@ -260,13 +291,23 @@ def _attend_triton(
         group,
         head_dim,
         block_dim,
-        block_pairs,
-        _BLOCK_KEYS // 2 if is_wide else _BLOCK_KEYS,
-        num_stages=1 if is_wide else 3,
+        tiling.pairs,
+        tiling.keys,
+        num_stages=tiling.num_stages,
+        num_warps=tiling.num_warps,
+        **overlapped(out),
     )
     if num_splits > 1:
         _merge_splits_kernel[(num_heads, segments.max_queries, len(segments))](
-            partials, log_totals, out, segments.starts, num_splits, head_dim, block_dim, _MAX_SPLITS
+            partials,
+            log_totals,
+            out,
+            segments.starts,
+            num_splits,
+            head_dim,
+            block_dim,
+            _MAX_SPLITS,
+            **overlapped(out),
         )
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import Op
+from .overlap import hand_over, overlapped
 
 
 def _add_rms_norm_torch(
@@ -38,7 +39,9 @@ def _add_rms_norm_kernel(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -60,7 +63,16 @@ def _add_rms_norm_triton(
     stream = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _add_rms_norm_kernel[(num_tokens,)](
-        x, residual, weight, out, stream, eps, width, block, num_warps=4 if block <= 2048 else 8
+        x,
+        residual,
+        weight,
+        out,
+        stream,
+        eps,
+        width,
+        block,
+        num_warps=4 if block <= 2048 else 8,
+        **overlapped(x),
     )
     return out, stream
 

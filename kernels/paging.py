@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import Op
+from .overlap import hand_over, overlapped
 
 _BLOCK = 64
 
@@ -119,7 +120,9 @@ def _locate_kernel(
     max_pages: int,
     PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     segment = tl.program_id(0)
     queries = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tokens = tl.load(starts_ptr + segment) + queries
@@ -149,6 +152,7 @@ def _locate_triton(positions: Tensor, slots: Tensor, segments: Segments) -> None
         segments.table.page_size,
         _BLOCK,
         num_warps=2,
+        **overlapped(slots),
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .dispatch import Op
 from .norm import add_rms_norm, rms_normalize
+from .overlap import hand_over, overlapped
 
 
 class HeadNorms(NamedTuple):
@@ -60,7 +61,9 @@ def _rope_and_store_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     HALF: tl.constexpr = HEAD_DIM // 2
     NUM_ROTATED: tl.constexpr = NUM_HEADS + NUM_KV_HEADS
     token = tl.program_id(0).to(tl.int64)
@@ -120,6 +123,7 @@ def _rope_and_store_triton(
         head_dim,
         block_heads,
         triton.next_power_of_2(head_dim // 2),
+        **overlapped(qkv),
     )
     return out
 

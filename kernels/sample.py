@@ -12,6 +12,7 @@ from torch import Tensor
 from .dispatch import Op
 from .noise import gumbel, gumbel_torch
 from .order import NO_KEY, largest_keys, pack_key, unpack_key
+from .overlap import hand_over, overlapped
 from .truncate import SamplingTable
 
 _BLOCK = 2048
@@ -60,7 +61,9 @@ def _best_of_block_kernel(
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_COUNT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     node, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns = block * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -94,7 +97,9 @@ def _merge_blocks_kernel(
     COUNT: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_COUNT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     node = tl.program_id(0)
     parts, entries = tl.arange(0, BLOCK_PARTS), tl.arange(0, BLOCK_PARTS * BLOCK_COUNT)
     log_totals = tl.load(
@@ -140,6 +145,7 @@ def _best_tokens_triton(
         count,
         _BLOCK,
         block_count,
+        **overlapped(logits),
     )
     tokens = logits.new_empty(num_nodes, count, dtype=torch.int32)
     log_probs = logits.new_empty(num_nodes, count, dtype=torch.float32)
@@ -154,6 +160,7 @@ def _best_tokens_triton(
         triton.next_power_of_2(num_parts),
         block_count,
         num_warps=1,
+        **overlapped(logits),
     )
     return tokens, log_probs
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..configs.shape import TreeShape
 from .dispatch import Op
 from .order import NO_KEY, largest_keys, pack_key, unpack_key
+from .overlap import hand_over, overlapped
 
 
 class Tree(NamedTuple):
@@ -102,7 +103,9 @@ def _grow_kernel(
     NUM_PARENTS: tl.constexpr,
     TOPK: tl.constexpr,
     BLOCK_TOPK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    hand_over(OVERLAP)
     row = tl.program_id(0)
     children = tl.arange(0, BLOCK_TOPK * BLOCK_TOPK)
     exists = children < NUM_PARENTS * TOPK
@@ -151,6 +154,7 @@ def _grow_triton(
         topk,
         triton.next_power_of_2(topk),
         num_warps=1,
+        **overlapped(tokens),
     )
     return grown
 

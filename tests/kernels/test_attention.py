@@ -45,6 +45,11 @@ def test_attention(dtype, layout):
     check(*layout(16), dtype)
 
 
+@pytest.mark.parametrize("num_queries", [8, 260], ids=["deep pipeline", "long prefill"])
+def test_the_tilings_for_wide_heads(num_queries):
+    check(*random_segments([300], [num_queries], 16), torch.float16, heads=(8, 1, 128))
+
+
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_any_page_size_and_head_size(page_size):
     check(*verify(page_size), torch.float16, heads=(2, 2, 24))

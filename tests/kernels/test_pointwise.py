@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from outrider.kernels.activation import silu_mul
+from outrider.kernels.linear import linear
 from outrider.kernels.norm import add_rms_norm
 from outrider.kernels.rope import HeadNorms, rope_and_store
 from tests.kernels.harness import assert_twins_agree
@@ -30,3 +31,19 @@ def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, has_norms):
     norms = HeadNorms(*torch.rand(2, head_dim).to(dtype), 1e-6) if has_norms else None
     positions, slots = torch.randint(50, (5,)).int(), torch.randperm(20)[:5]
     assert_twins_agree(rope_and_store, qkv, positions, slots, cos_sin, kv, norms)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 20, 64, 65])
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize(("num_outputs", "num_inputs"), [(144, 592), (48, 2064)])
+def test_linear(dtype, num_tokens, is_gated, num_outputs, num_inputs):
+    x, weight = torch.randn(num_tokens, num_inputs), torch.randn(num_outputs, num_inputs)
+    assert_twins_agree(linear, x.to(dtype), (weight / num_inputs**0.5).to(dtype), None, is_gated)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [3, 20, 64])
+@pytest.mark.parametrize("num_inputs", [576, 2048])
+def test_linear_with_many_outputs(num_tokens, num_inputs):
+    x, weight = torch.randn(num_tokens, num_inputs), torch.randn(5000, num_inputs)
+    assert_twins_agree(linear, x.bfloat16(), (weight / num_inputs**0.5).bfloat16())

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...configs.model import ModelConfig
-from ...kernels.activation import silu_mul
 from ...kernels.attention import attend
+from ...kernels.linear import linear
 from ...kernels.norm import add_rms_norm
+from ...kernels.paging import Segments
 from ...kernels.rope import HeadNorms, rope_and_store
 from ..batch import Batch
 from ..group import Group
@@ -48,8 +49,8 @@ class ColumnLinear:
         if bias:
             self.bias = torch.cat([read(f"{n}.bias", (size,), s) for n, size, s in outputs])
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
+        return linear(x, self.weight, self.bias, is_gated)
 
 
 class RowLinear:
@@ -63,7 +64,7 @@ class RowLinear:
             self.bias = None  # the sum over ranks must hold it once
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.group.all_reduce(F.linear(x, self.weight, self.bias))
+        return self.group.all_reduce(linear(x, self.weight, self.bias))
 
 
 class Attention:
@@ -100,12 +101,16 @@ class Attention:
         batch: Batch,
         kv: Tensor,  # [2, num_slots, num_kv_heads, head_dim]
     ) -> Tensor:
+        return self.attend(self.store(x, batch, kv), batch.parts, kv)
+
+    def store(self, x: Tensor, batch: Batch, kv: Tensor) -> Tensor:
+        """Writes keys and values. Returns the queries: [num_tokens, num_heads, head_dim]."""
         qkv = self.qkv(x).view(len(x), -1, self.head_dim)
-        queries = rope_and_store(
-            qkv, batch.positions, batch.slots, self.cos_sin, kv, self.head_norms
-        )
-        attended = queries.new_empty(queries.shape)  # [num_tokens, num_heads, head_dim]
-        for segments in batch.parts:
+        return rope_and_store(qkv, batch.positions, batch.slots, self.cos_sin, kv, self.head_norms)
+
+    def attend(self, queries: Tensor, parts: Sequence[Segments], kv: Tensor) -> Tensor:
+        attended = queries.new_empty(queries.shape)
+        for segments in parts:
             attend(queries, kv, segments, self.window, attended)
         return self.output(attended.flatten(1))
 
@@ -119,7 +124,7 @@ class GatedMLP:
         self.down = RowLinear(source, f"{name}.down_proj", *inner, config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(silu_mul(self.gate_up(x)))
+        return self.down(self.gate_up(x, is_gated=True))
 
 
 class Vocabulary:
@@ -141,4 +146,4 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[num_tokens, hidden_size] -> [num_tokens, size]"""
-        return self.group.gather_columns(F.linear(hidden, self.weight), self.size)
+        return self.group.gather_columns(linear(hidden, self.weight), self.size)
