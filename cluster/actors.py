@@ -11,9 +11,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..configs.engine import EngineConfig
 from ..configs.errors import OutriderError
-from ..workers.messages import Capacity
+from ..workers.messages import Capacity, StepCost
 from .router import Router, Status
 from .scheduler import Limits, Scheduler
+from .tuner import Tuner
 from .wire import Endpoints
 
 
@@ -35,17 +36,20 @@ class Layout:
 
 @ray.remote
 class RankActor:
-    def load(self, config: EngineConfig, rank: int, num_threads: int) -> tuple[RankInfo, Capacity]:
+    def load(
+        self, config: EngineConfig, rank: int, num_threads: int
+    ) -> tuple[RankInfo, Capacity, list[StepCost]]:
         # Imported here, so that the router's process stays free of torch.
         import torch
 
+        from ..workers.costs import step_costs
         from ..workers.group import Group
         from ..workers.worker import Worker
 
         torch.set_num_threads(num_threads)  # Ray would leave it one
         self._worker = Worker(config, Group())
         info = RankInfo("target", rank, ray.util.get_node_ip_address(), os.getpid())
-        return info, self._worker.capacity
+        return info, self._worker.capacity, step_costs(self._worker, config)
 
     def run(self, endpoints: Endpoints) -> None:
         from .rank import run_rank
@@ -66,8 +70,8 @@ class RouterActor:
             num_gpus=num_gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group),
         ).remote()
-        info, capacity = outcome(self._rank.load.remote(config, 0, num_threads), "rank 0")
-        scheduler = Scheduler(Limits.of(config, capacity.num_pages), config.shape)
+        info, capacity, costs = outcome(self._rank.load.remote(config, 0, num_threads), "rank 0")
+        scheduler = Scheduler(Limits.of(config, capacity.num_pages), Tuner(config.menu, costs))
         self._router = Router(scheduler, endpoints)
         self._rank_loop = self._rank.run.remote(endpoints)
         return Layout(capacity, [info])

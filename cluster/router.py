@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import zmq
 
+from ..configs.shape import TreeShape
 from ..workers.messages import StepResult
 from .pages import PageCounts
 from .requests import Output, Request
@@ -23,6 +24,9 @@ class Status:
     num_waiting: int
     num_steps: int
     num_preemptions: int
+    num_output_tokens: int
+    num_verify_steps: int
+    shape: TreeShape
     waiting_since: float | None  # for the ranks' next result
 
     @property
@@ -91,5 +95,8 @@ class Router:
             len(scheduler.waiting),
             scheduler.num_steps,
             scheduler.num_preemptions,
+            scheduler.num_output_tokens,
+            scheduler.num_verify_steps,
+            scheduler.tuner.shape,
             self._waiting_since,
         )

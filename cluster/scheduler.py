@@ -10,12 +10,14 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ..configs.engine import EngineConfig
-from ..configs.shape import TreeShape
 from ..workers.messages import Chunk, Grant, Join, StepPlan, StepResult
 from .pages import PageAllocator, extend_keys
 from .requests import FinishReason, Output, Request
+from .tuner import Tuner
 
 MAX_IN_FLIGHT = 2
+# Attending to this many keys takes about as long as the rest of a prompt token's work.
+_KEYS_PER_TOKEN = 8192
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Limits:
     max_rows: int
     max_chunk_tokens: int
     reuse_prefixes: bool
+    max_reach: int  # of any shape: it may change between the chunks of a prompt
 
     @classmethod
     def of(cls, config: EngineConfig, num_pages: int) -> "Limits":
@@ -34,6 +37,7 @@ class Limits:
             config.max_running_requests,
             config.chunked_prefill_size,
             reuse_prefixes=not config.settings.disable_radix_cache,
+            max_reach=config.menu.reach,
         )
 
 
@@ -98,15 +102,17 @@ class Flight:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, shape: TreeShape) -> None:
+    def __init__(self, limits: Limits, tuner: Tuner) -> None:
         self.limits = limits
-        self.shape = shape
+        self.tuner = tuner
         self.allocator = PageAllocator(limits.num_pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[str, Admission] = {}  # oldest first
         self.in_flight: deque[Flight] = deque()
         self.num_steps = 0
         self.num_preemptions = 0
+        self.num_output_tokens = 0
+        self.num_verify_steps = 0  # summed over requests
         self._free_rows = list(reversed(range(limits.max_rows)))
 
     @property
@@ -128,7 +134,10 @@ class Scheduler:
         """The next plan, or None if there is no work or enough is in flight."""
         if len(self.in_flight) >= MAX_IN_FLIGHT:
             return None
-        flight = Flight(StepPlan(self.num_steps, [], [], [], []), [], [])
+        if not (self.running or self.waiting):
+            return None
+        shape = self.tuner.choose(max(len(self.running), 1))
+        flight = Flight(StepPlan(self.num_steps, shape, [], [], [], []), [], [])
         num_preemptions = self.num_preemptions
         self._plan_trees(flight)
         self._plan_chunks(flight, may_admit=self.num_preemptions == num_preemptions)
@@ -141,11 +150,13 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         flight = self.in_flight.popleft()
         assert result.step == flight.plan.step
-        outputs = []
+        shape, outputs = flight.plan.shape, []
+        self.tuner.observe(shape, len(result.runs), sum(map(len, result.runs)))
         for admission, run in zip(flight.trees, result.runs, strict=True):
             if not admission.has_ended:
-                admission.length_bound -= self.shape.max_run - len(run)
+                admission.length_bound -= shape.max_run - len(run)
                 admission.sequence.num_verify_steps += 1
+                self.num_verify_steps += 1
                 outputs.append(self._commit_run(admission, run))
         for admission, chunk, token in zip(
             flight.chunks, flight.plan.chunks, result.chunk_tokens, strict=True
@@ -159,7 +170,7 @@ class Scheduler:
         return outputs
 
     def _plan_trees(self, flight: Flight) -> None:
-        reach, max_run = self.shape.reach, self.shape.max_run
+        reach, max_run = flight.plan.shape.reach, flight.plan.shape.max_run
         for admission in list(self.running.values()):
             if admission.has_ended or not admission.is_decoding or admission.is_sure_to_finish:
                 continue
@@ -194,12 +205,15 @@ class Scheduler:
                 if admission is None:
                     return
             start, tokens = admission.length_bound, admission.sequence.tokens
-            admission.length_bound = end = min(start + budget, admission.prefill_end)
+            # Streams wait for the chunk, so deep in a long prompt it is shorter.
+            price = 1 + start // _KEYS_PER_TOKEN if flight.trees else 1
+            end = min(start + max(budget // price, 1), admission.prefill_end)
+            admission.length_bound = end
             admission.num_runs_in_flight += admission.is_decoding
             next_token = None if admission.is_decoding else tokens[end]
             flight.chunks.append(admission)
             flight.plan.chunks.append(Chunk(admission.row, start, tokens[start:end], next_token))
-            budget -= end - start
+            budget = budget - (end - start) * price if admission.is_decoding else 0
 
     def _admit(self, plan: StepPlan) -> Admission | None:
         if not (self.waiting and self._free_rows):
@@ -208,9 +222,9 @@ class Scheduler:
         if self.limits.reuse_prefixes:
             extend_keys(sequence.page_keys, sequence.tokens, page_size)
         shared = self.allocator.match(sequence.page_keys)
-        num_new = self._pages_for(len(sequence.tokens) + self.shape.reach) - len(shared)
+        num_new = self._pages_for(len(sequence.tokens) + self.limits.max_reach) - len(shared)
         # Without some room for the others to grow, the newcomer would be preempted at once.
-        headroom = len(self.running) * self._pages_for(self.shape.lookahead)
+        headroom = len(self.running) * self._pages_for(plan.shape.reach)
         if self.allocator.cost(shared) + num_new + headroom > self.allocator.num_available:
             return None
 
@@ -233,6 +247,7 @@ class Scheduler:
     def _commit_run(self, admission: Admission, run: list[int]) -> Output:
         admission.num_runs_in_flight -= 1
         output = admission.sequence.commit(run)
+        self.num_output_tokens += len(output.tokens)
         self._publish(admission, len(admission.sequence.tokens) - 1)  # the last has no KV yet
         if output.finish_reason:
             self._evict(admission)

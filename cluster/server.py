@@ -47,7 +47,7 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
         config.model_name,
         config.device,
         config.dtype,
-        f"EAGLE3 at {config.shape}" if config.shape.depth else "no speculation",
+        f"EAGLE3 with {config.menu}" if config.menu.largest.depth else "no speculation",
         layout.capacity.num_pages * config.settings.page_size,
     )
     app = ApiDeployment.bind(config, layout, endpoints, router)  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """Settings with every default decided and every checkpoint found: what an engine is built from."""
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from .draft import BUNDLED_HEAD, Eagle3Config, read_eagle3_config
 from .errors import ConfigError
 from .model import ModelConfig, read_eos_token_ids, read_model_config
 from .settings import DEFAULT_MODEL, Settings
-from .shape import LONE_ROOT, TreeShape
+from .shape import LONE_ROOT, TUNING_SHAPES, Menu, TreeShape
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_SHAPES = {"cuda": TreeShape(5, 4, 16), "cpu": TreeShape(4, 4, 12)}
+_USUAL_SHAPE = TreeShape(5, 4, 16)
+# Self-tuning tries no step with more nodes: long before, each node costs a whole token's time.
+_MAX_TUNED_NODES = {"cuda": 2048, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class EngineConfig:
     model: ModelConfig
     eos_token_ids: frozenset[int]
     draft: Draft | None
-    shape: TreeShape
+    menu: Menu
     device: str
     dtype: str
     context_length: int
@@ -51,6 +54,7 @@ class EngineConfig:
 
     def effective_settings(self) -> dict[str, Any]:
         """The flags, with the values that were chosen for those left open."""
+        shape = self.menu.largest if self.menu.is_fixed else None
         return self.settings.model_dump() | {
             "served_model_name": self.model_name,
             "device": self.device,
@@ -60,9 +64,9 @@ class EngineConfig:
             "chunked_prefill_size": self.chunked_prefill_size,
             "speculative_algorithm": "EAGLE3" if self.draft else "NONE",
             "speculative_draft_model_path": str(self.draft.folder) if self.draft else None,
-            "speculative_num_steps": self.shape.depth,
-            "speculative_eagle_topk": self.shape.topk,
-            "speculative_num_draft_tokens": self.shape.size,
+            "speculative_num_steps": shape and shape.depth,
+            "speculative_eagle_topk": shape and shape.topk,
+            "speculative_num_draft_tokens": shape and shape.size,
         }
 
 
@@ -83,9 +87,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         )
 
     draft = _find_draft(settings, model)
-    shape = _shape(settings, _DEFAULT_SHAPES[device]) if draft else LONE_ROOT
-    if any(window is not None and window <= shape.depth for window in model.windows):
-        raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
+    max_rows = settings.max_running_requests or (256 if on_gpu else 64)
+    menu = _menu(settings, model, device, max_rows) if draft else Menu({LONE_ROOT: max_rows})
 
     if settings.load_format != "dummy":
         # Not by commit: given one, some hub clients need the network even when all is cached.
@@ -98,11 +101,11 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         model=model,
         eos_token_ids=read_eos_token_ids(folder),
         draft=draft,
-        shape=shape,
+        menu=menu,
         device=device,
         dtype=_dtype(settings, model, on_gpu, hardware),
         context_length=context_length,
-        max_running_requests=settings.max_running_requests or (256 if on_gpu else 64),
+        max_running_requests=max_rows,
         chunked_prefill_size=context_length if chunk_size == -1 else chunk_size,
     )
 
@@ -135,10 +138,21 @@ def _shape_flags(settings: Settings) -> tuple[int | None, int | None, int | None
     )
 
 
-def _shape(settings: Settings, default: TreeShape) -> TreeShape:
-    depth, topk, size = _shape_flags(settings)
+def _menu(settings: Settings, model: ModelConfig, device: str, max_rows: int) -> Menu:
+    window = min(filter(None, model.windows), default=math.inf)
+    if _shape_flags(settings) != (None, None, None):
+        shape = _fixed_shape(settings)
+        if shape.depth >= window:
+            raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
+        return Menu({shape: max_rows})
+    limits = {s: min(_MAX_TUNED_NODES[device] // s.size, max_rows) for s in TUNING_SHAPES}
+    return Menu({s: rows for s, rows in limits.items() if s.depth < window} | {LONE_ROOT: max_rows})
+
+
+def _fixed_shape(settings: Settings) -> TreeShape:
+    (depth, topk, size), usual = _shape_flags(settings), _USUAL_SHAPE
     shape = TreeShape.fit(
-        default.depth if depth is None else depth, topk or default.topk, size or default.size
+        usual.depth if depth is None else depth, topk or usual.topk, size or usual.size
     )
     if size not in (None, shape.size):
         logger.warning("This depth and top-k give trees of %d nodes, not %d", shape.size, size)

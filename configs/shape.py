@@ -59,13 +59,45 @@ class TreeShape:
         """KV slots that one step may write past the length it starts from."""
         return max(self.size, self.max_run + self.num_draft_slots)
 
-    @property
-    def lookahead(self) -> int:
-        """The same for two steps in flight."""
-        return self.max_run + self.reach
-
     def __str__(self) -> str:
         return f"({self.depth},{self.topk},{self.size})"
 
 
 LONE_ROOT = TreeShape(depth=0, topk=0, size=1)
+# What self-tuning chooses from. Each costs graphs at start-up, and the best shape is a broad peak.
+TUNING_SHAPES = (
+    LONE_ROOT,
+    TreeShape(1, 1, 2),
+    TreeShape(3, 1, 4),
+    TreeShape(4, 4, 8),
+    TreeShape(5, 4, 16),
+    TreeShape(6, 8, 32),
+    TreeShape(7, 8, 64),
+)
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The shapes that steps may have, each with the largest batch that it is used for."""
+
+    max_rows: dict[TreeShape, int]
+
+    @property
+    def is_fixed(self) -> bool:
+        return len(self.max_rows) == 1
+
+    @property
+    def largest(self) -> TreeShape:
+        return max(self.max_rows, key=lambda shape: shape.size)
+
+    @property
+    def reach(self) -> int:
+        return max(shape.reach for shape in self.max_rows)
+
+    @property
+    def lookahead(self) -> int:
+        """KV slots that two steps in flight may write past the committed ones."""
+        return max(shape.max_run for shape in self.max_rows) + self.reach
+
+    def __str__(self) -> str:
+        return str(self.largest) if self.is_fixed else f"a self-tuning shape, up to {self.largest}"

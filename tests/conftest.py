@@ -16,6 +16,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Step costs that were measured under test load must not reach the user's cache."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME  # which would move with the cache otherwise
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     """A tiny random Llama with a byte-level tokenizer."""

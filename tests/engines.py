@@ -7,6 +7,7 @@ SEEDED = GREEDY | {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "min_p": 0.01,
 
 
 def make_engine(target, head=None, shape=(4, 3, 10), **settings):
+    """With a head and no shape, it tunes itself."""
     settings = {
         "dtype": "float32",
         "max_running_requests": 8,
@@ -15,7 +16,9 @@ def make_engine(target, head=None, shape=(4, 3, 10), **settings):
     } | settings
     if head:
         flags = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
-        settings |= dict(zip(flags, shape, strict=True), speculative_draft_model_path=str(head))
+        settings |= dict(
+            zip(flags, shape or [None] * 3, strict=True), speculative_draft_model_path=str(head)
+        )
     return Engine(model_path=str(target), **settings)
 
 

@@ -77,7 +77,7 @@ def save_trained_head(folder, target):
     settings = TrainingSettings(
         output=str(folder), epochs=8, batch_tokens=384, learning_rate=1e-2, draft_vocab_size=240
     )
-    save_head(train_head(engine._config, conversations, settings), folder)
+    save_head(train_head(engine._runtime.config, conversations, settings), folder)
     return folder
 
 

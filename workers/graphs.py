@@ -6,26 +6,37 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..configs.shape import Menu
 from .inputs import StepInputs, StepSize, pack
 from .step import Step
 
 MAX_GRAPH_CHUNK_TOKENS = 1024  # past this the GPU is the slower side, and a graph gains little
-_CHUNK_TOKENS = (64, 128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
+_CHUNK_TOKENS = (128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
 
 
-def graph_sizes(max_rows: int, max_chunk_tokens: int) -> list[StepSize]:
-    """Finely spaced for decoding, which is most of the time; coarsely for steps with prompts."""
-    fine, coarse = {1, max_rows}, {0, max_rows}
+def decode_rows(max_rows: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40... Padding adds a quarter at most from 16 on."""
+    rows = {1, max_rows}
     for power in (2**exponent for exponent in range(1, max_rows.bit_length())):
         quarters = range(4) if power >= 16 else (0, 2)
-        fine |= {min(power + power * quarter // 4, max_rows) for quarter in quarters}
-        coarse.add(power)
-    sizes = [StepSize(rows) for rows in fine]
-    for tokens in _CHUNK_TOKENS:
-        sizes += (StepSize(rows, max(tokens // 64, 4), tokens, tokens) for rows in coarse)
-        if tokens > max_chunk_tokens:
-            break
-    return sorted(sizes, key=lambda size: (size.num_chunk_tokens, size.num_trees))
+        rows |= {min(power + power * quarter // 4, max_rows) for quarter in quarters}
+    return sorted(rows)
+
+
+def graph_sizes(menu: Menu, max_chunk_tokens: int) -> list[StepSize]:
+    """Smallest first. Steps with prompts are rarer than the others, so their sizes are coarser."""
+    sizes: list[StepSize] = []
+    for shape, max_rows in menu.max_rows.items():
+        sizes += (StepSize(shape, rows) for rows in decode_rows(max_rows))
+        powers = (2**exponent for exponent in range(max_rows.bit_length()))
+        coarse = {0, max_rows, *(rows for rows in powers if rows * shape.size >= 32)}
+        for tokens in _CHUNK_TOKENS:
+            sizes += (
+                StepSize(shape, rows, max(tokens // 64, 4), tokens, tokens) for rows in coarse
+            )
+            if tokens > max_chunk_tokens:
+                break
+    return sorted(sizes, key=lambda size: (size.num_tokens, size.num_chunk_tokens))
 
 
 def idle_inputs(size: StepSize, step: Step) -> Tensor:
@@ -53,13 +64,14 @@ def capture(step: Step, sizes: Sequence[StepSize]) -> list[StepGraph]:
     graphs = []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
+        # cuBLAS sets itself up for a stream at its first use, which a capture would not allow.
+        step(StepInputs.unpack(idle_inputs(sizes[-1], step), sizes[-1]))
         # Largest first, so that the others fit in the memory that it leaves free.
         for size in reversed(sizes):
             packed, graph = idle_inputs(size, step), torch.cuda.CUDAGraph()
-            inputs = StepInputs.unpack(packed, size)
-            step(inputs)  # compiles kernels, which cannot happen during a capture
-            graph.capture_begin(memory)
-            output = step(inputs)
+            # Relaxed, since kernels that are new to this size are compiled and loaded meanwhile.
+            graph.capture_begin(memory, capture_error_mode="relaxed")
+            output = step(StepInputs.unpack(packed, size))
             graph.capture_end()
             graphs.append(StepGraph(size, graph, packed, output))
     stream.synchronize()

@@ -6,31 +6,40 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from .messages import Chunk
+from ..configs.shape import TreeShape
+from .messages import Chunk, StepPlan
 
 TO_BE_SAMPLED = -1
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class StepSize:
     """Everything that the shapes of a step's tensors depend on."""
 
+    shape: TreeShape
     num_trees: int
     num_chunks: int = 0
     num_chunk_tokens: int = 0
     longest_chunk: int = 0
 
     @classmethod
-    def of(cls, tree_rows: Sequence[int], chunks: Sequence[Chunk]) -> "StepSize":
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        return cls(len(tree_rows), len(chunks), sum(lengths), max(lengths, default=0))
+    def of(cls, plan: StepPlan) -> "StepSize":
+        lengths = [len(chunk.tokens) for chunk in plan.chunks]
+        return cls(
+            plan.shape, len(plan.tree_rows), len(lengths), sum(lengths), max(lengths, default=0)
+        )
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_trees * self.shape.size + self.num_chunk_tokens
 
     def holds(self, other: "StepSize") -> bool:
         """Whether `other` can be padded to this size. Each padding chunk takes a token or more."""
         num_spare_chunks = self.num_chunks - other.num_chunks
         num_spare_tokens = self.num_chunk_tokens - other.num_chunk_tokens
         return (
-            other.num_trees <= self.num_trees
+            other.shape == self.shape
+            and other.num_trees <= self.num_trees
             and other.longest_chunk <= self.longest_chunk
             and (
                 0 < num_spare_chunks <= num_spare_tokens

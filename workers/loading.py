@@ -28,7 +28,7 @@ def load_models(
     draft_weights = _open_weights(config, config.draft.folder) if config.draft else None
     with explain_shortage("the weights", "free it, or choose a smaller --dtype or model"):
         target = Decoder(Source(config.model, weights, group), num_positions)
-        if config.draft is None or draft_weights is None or config.shape.depth == 0:
+        if config.draft is None or draft_weights is None or config.menu.largest.depth == 0:
             return target, None, weights.num_bytes
         drafter = Eagle3(config.draft.config, draft_weights, group, target, num_positions)
     return target, drafter, weights.num_bytes + draft_weights.num_bytes

@@ -39,20 +39,16 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def largest_step(config: EngineConfig) -> StepSize:
-    rows, tokens = config.max_running_requests, config.chunked_prefill_size
-    return StepSize(rows, 1, tokens, tokens)
-
-
 def working_bytes(config: EngineConfig, step: Step, graph_sizes: Sequence[StepSize]) -> int:
     """Memory for activations and graphs: measured on a GPU, where running out is fatal."""
-    size = largest_step(config)
+    tokens = config.chunked_prefill_size
+    sizes = [StepSize(s, rows, 1, tokens, tokens) for s, rows in config.menu.max_rows.items()]
     if config.device == "cpu":
-        model, num_nodes = config.model, size.num_trees * config.shape.size
-        activations = (num_nodes + size.num_chunk_tokens) * 4 * model.intermediate_size
+        model, num_nodes = config.model, max(size.num_tokens for size in sizes) - tokens
+        activations = (num_nodes + tokens) * 4 * model.intermediate_size
         return 4 * (activations + 4 * num_nodes * model.vocab_size)
     with explain_shortage("the largest step", _remedy(config)):
-        num_bytes = _LIBRARY_BYTES + _peak_bytes(step, size)
+        num_bytes = _LIBRARY_BYTES + max(_peak_bytes(step, size) for size in sizes)
         if graph_sizes:
             num_bytes += _peak_bytes(step, graph_sizes[-1]) + _BYTES_PER_GRAPH * len(graph_sizes)
     return num_bytes
@@ -70,7 +66,7 @@ def fit_pool(
     config: EngineConfig, total_bytes: int, weight_bytes: int, work_bytes: int, slot_bytes: int
 ) -> Capacity:
     """A request of the full `max_length` always has room for its trees as well."""
-    settings, lookahead = config.settings, config.shape.lookahead
+    settings, lookahead = config.settings, config.menu.lookahead
     page_size, fraction = settings.page_size, settings.mem_fraction_static
     spare_bytes = int(fraction * total_bytes) - weight_bytes - work_bytes
     num_pages = spare_bytes // (slot_bytes * page_size) - 1  # one is the scratch page
@@ -102,6 +98,6 @@ def fit_pool(
 def _remedy(config: EngineConfig) -> str:
     return (
         f"lower --max-running-requests (now {config.max_running_requests}), "
-        f"--speculative-num-draft-tokens (now {config.shape.size}) "
+        f"--speculative-num-draft-tokens (now {config.menu.largest.size}) "
         f"or --chunked-prefill-size (now {config.chunked_prefill_size})"
     )

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from ..configs.shape import TreeShape
+
 SCRATCH_PAGE = 0  # padding writes here; no request ever holds it
 
 
@@ -41,6 +43,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     """One whole speculative step. Lengths and trees are not here: they stay on the device."""
 
     step: int
+    shape: TreeShape  # of the trees that it verifies, cut down or padded, and of those it drafts
     joins: list[Join]
     grants: list[Grant]
     tree_rows: list[int]
@@ -58,3 +61,11 @@ class Capacity(Struct, frozen=True):
 
     num_pages: int  # without the scratch page
     max_length: int  # of a request: the context length, or less if the pool is small
+
+
+class StepCost(Struct, frozen=True, array_like=True):
+    """How long a decoding step takes for `num_rows` requests."""
+
+    shape: TreeShape
+    num_rows: int
+    seconds: float

@@ -40,8 +40,9 @@ class Rows:
         self.trees = Tree(
             tokens=column(0, torch.int32, tree_size),
             parents=column(-1, torch.int32, tree_size),
-            ancestors=column(1, torch.int64, tree_size) << torch.arange(tree_size, device=device),
+            ancestors=column(1, torch.int64, tree_size),
         )
+        self.prune(1)
 
     def join(self, joins: Sequence[Join]) -> None:
         if not joins:
@@ -66,6 +67,21 @@ class Rows:
         self.table.pages.view(-1).index_copy_(
             0, self._upload(entries, torch.int64), self._upload(pages, torch.int32)
         )
+
+    def advance(self, rows: Tensor, lengths: Tensor, trees: Tree | Tensor) -> None:
+        """Keeps each row's new length and its next tree, which may be just the root's token."""
+        rows = rows.long()
+        self.lengths.index_copy_(0, rows, lengths)
+        self.lengths[self.scratch :].zero_()  # padding must not grow
+        columns = trees if isinstance(trees, Tree) else [trees[:, None]]
+        for kept, new in zip(self.trees, columns, strict=False):
+            kept[:, : new.shape[1]].index_copy_(0, rows, new)
+
+    def prune(self, size: int) -> None:
+        """Turns the nodes from `size` on into padding: they are left from older trees."""
+        nodes = torch.arange(size, self.trees.parents.shape[1], device=self.device)
+        self.trees.parents[:, size:] = -1
+        self.trees.ancestors[:, size:] = 1 << nodes
 
     def _upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
         return stage(values, dtype, self.device).to(self.device, non_blocking=True)

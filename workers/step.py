@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..configs.shape import TreeShape
 from ..kernels.accept import Accepted, accept
 from ..kernels.compact import compact
 from ..kernels.paging import Segments
@@ -42,14 +41,14 @@ class Verified:
 class Outcome:
     accepted: Accepted
     after_chunks: Tensor  # [num_chunks]: the token after each, given or sampled
-    roots: Roots
+    last_tokens: Tensor  # [num_rows]: the next roots
+    lengths: Tensor  # [num_rows], after this step
 
 
 @dataclass(frozen=True)
 class Step:
     target: Decoder
     drafter: Drafter | None
-    shape: TreeShape
     rows: Rows
     pool: KVPool
 
@@ -57,15 +56,17 @@ class Step:
         """Returns each tree's run length, then the padded runs, then the token after each chunk."""
         verified = self.verify(inputs)
         outcome = self.decide(inputs, verified)
-        self.remember(outcome.roots, self.draft(inputs, verified, outcome))
+        trees = self.draft(inputs, verified, outcome)
+        self.rows.advance(inputs.rows, outcome.lengths, trees or outcome.last_tokens)
         accepted = outcome.accepted
         return torch.cat([accepted.lengths, accepted.tokens.flatten(), outcome.after_chunks])
 
     def verify(self, inputs: StepInputs) -> Verified:
         tree_rows, chunk_rows = inputs.rows.tensor_split([inputs.size.num_trees])
-        trees = Tree(*(column.index_select(0, tree_rows) for column in self.rows.trees))
+        width = inputs.size.shape.size
+        trees = Tree(*(column[:, :width].index_select(0, tree_rows) for column in self.rows.trees))
         lengths = self.rows.lengths.index_select(0, tree_rows)
-        batch = self._lay_out(inputs, lengths, self.shape.size, trees.ancestors.flatten())
+        batch = self._lay_out(inputs, lengths, width, trees.ancestors.flatten())
         tokens = _join(trees.tokens.flatten(), inputs.chunk_tokens)
         taps = self.drafter.taps if self.drafter else ()
         hidden, streams = self.target(tokens, batch, self.pool.target, taps)
@@ -85,57 +86,54 @@ class Step:
         cutoffs = find_cutoffs(logits, rows, sampling)
         sampled, _ = best_tokens(logits, rows, verified.positions, sampling, 1, cutoffs)
 
-        trees, num_nodes = verified.trees, verified.trees.tokens.numel()
-        accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, self.shape.max_run)
-        if self.shape.topk > 1:  # the accepted part of a chain is in place already
+        trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
+        accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, shape.max_run)
+        run_ends = accepted.tokens
+        if shape.depth > 0:
             slots = verified.batch.slots[:num_nodes].view_as(trees.tokens)
             compact(self.pool.target, slots, accepted)
+            run_ends = run_ends.gather(1, (accepted.lengths - 1).long()[:, None])
 
         given = inputs.chunk_next_tokens.index_select(0, _chunk_ends(inputs))
         after_chunks = torch.where(given == TO_BE_SAMPLED, sampled[num_nodes:, 0], given)
-        run_ends = accepted.tokens.gather(1, (accepted.lengths - 1).long()[:, None]).flatten()
-        roots = Roots(
-            rows=inputs.rows,
-            tokens=_join(run_ends, after_chunks),
-            positions=_join(verified.lengths + accepted.lengths, verified.positions[num_nodes:]),
-            table=self.rows.table,
-            sampling=sampling,
-        )
-        return Outcome(accepted, after_chunks, roots)
+        lengths = _join(verified.lengths + accepted.lengths, verified.positions[num_nodes:])
+        return Outcome(accepted, after_chunks, _join(run_ends.flatten(), after_chunks), lengths)
 
     def draft(self, inputs: StepInputs, verified: Verified, outcome: Outcome) -> Tree | None:
         if self.drafter is None or self.pool.draft is None:
             return None
         state = self.drafter.catch_up(self._progress(inputs, verified, outcome), self.pool.draft)
-        return self.drafter.propose(state, outcome.roots, self.shape, self.pool.draft)
-
-    def remember(self, roots: Roots, trees: Tree | None) -> None:
-        rows = roots.rows.long()
-        self.rows.lengths.index_copy_(0, rows, roots.positions)
-        self.rows.lengths[self.rows.scratch :].zero_()  # padding must not grow
-        for column, values in zip(self.rows.trees, trees or [roots.tokens[:, None]], strict=False):
-            column.index_copy_(0, rows, values)
+        shape, num_trees = inputs.size.shape, inputs.size.num_trees
+        if shape.depth == 0:
+            return None
+        run_starts = even_starts(outcome.accepted.lengths, shape.max_run)[:-1]
+        last_entries = _join(
+            run_starts + outcome.accepted.lengths - 1,
+            _chunk_ends(inputs) + num_trees * shape.max_run,
+        )
+        roots = Roots(
+            inputs.rows,
+            outcome.last_tokens,
+            outcome.lengths,
+            last_entries,
+            self.rows.table,
+            self.rows.sampling,
+        )
+        return self.drafter.propose(state, roots, shape, self.pool.draft)
 
     def _progress(self, inputs: StepInputs, verified: Verified, outcome: Outcome) -> Progress:
         """Each accepted path, padded to the longest possible run, and then the chunks."""
-        accepted, max_run = outcome.accepted, self.shape.max_run
-        num_nodes, chunk_ends = verified.trees.tokens.numel(), _chunk_ends(inputs)
-        tree_indices = torch.arange(len(accepted.nodes), device=chunk_ends.device)
-
-        features = torch.cat(verified.streams, dim=1)
-        path_nodes = accepted.nodes.add(tree_indices[:, None], alpha=self.shape.size).flatten()
+        accepted, shape = outcome.accepted, inputs.size.shape
+        batch, features = verified.batch, torch.cat(verified.streams, dim=1)
+        if shape.depth > 0:  # a lone root is its own path
+            tree_starts = even_starts(accepted.lengths, shape.size)[:-1, None]
+            on_paths = features.index_select(0, (tree_starts + accepted.nodes).flatten())
+            features = _join(on_paths, features[verified.trees.tokens.numel() :])
+            batch = self._lay_out(inputs, verified.lengths, shape.max_run, ancestors=None)
         chunk_next_tokens = inputs.chunk_next_tokens.index_copy(
-            0, chunk_ends.long(), outcome.after_chunks
+            0, _chunk_ends(inputs).long(), outcome.after_chunks
         )
-        return Progress(
-            batch=self._lay_out(inputs, verified.lengths, max_run, ancestors=None),
-            features=_join(features.index_select(0, path_nodes), features[num_nodes:]),
-            next_tokens=_join(accepted.tokens.flatten(), chunk_next_tokens),
-            last=_join(
-                (accepted.lengths - 1).add(tree_indices, alpha=max_run),
-                chunk_ends.long() + len(path_nodes),
-            ),
-        )
+        return Progress(batch, features, _join(accepted.tokens.flatten(), chunk_next_tokens))
 
     def _lay_out(
         self, inputs: StepInputs, lengths: Tensor, width: int, ancestors: Tensor | None

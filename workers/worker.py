@@ -21,7 +21,6 @@ from .step import Step
 class LaunchedStep:
     plan: StepPlan
     size: StepSize
-    max_run: int
     output: Tensor  # on the host, once `copied` has passed
     copied: torch.cuda.Event | None
 
@@ -32,8 +31,8 @@ class LaunchedStep:
         if self.copied is not None:
             self.copied.synchronize()
         values, num_trees = self.output.tolist(), self.size.num_trees
-        end_of_runs = num_trees * (1 + self.max_run)
-        starts = range(num_trees, end_of_runs, self.max_run)
+        end_of_runs = num_trees * (1 + self.size.shape.max_run)
+        starts = range(num_trees, end_of_runs, self.size.shape.max_run)
         lengths = values[: len(self.plan.tree_rows)]
         runs = [values[start : start + n] for start, n in zip(starts, lengths, strict=False)]
         return StepResult(self.plan.step, runs, values[end_of_runs:][: len(self.plan.chunks)])
@@ -43,42 +42,48 @@ class Worker:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, group: Group) -> None:
         self.device = device = torch.device(config.device)
-        page_size, shape = config.settings.page_size, config.shape
+        page_size, menu = config.settings.page_size, config.menu
         total_bytes = memory.free_bytes(device)
         # The scratch row needs indices too, for as many tokens as a step can be padded with.
         longest = max(config.context_length, config.chunked_prefill_size, MAX_GRAPH_CHUNK_TOKENS)
-        max_index = longest + shape.lookahead
+        max_index = longest + menu.lookahead
         target, drafter, weight_bytes = load_models(config, group, max_index)
-        rows = Rows(config.max_running_requests, max_index, page_size, shape.size, device)
+        rows = Rows(config.max_running_requests, max_index, page_size, menu.largest.size, device)
 
         def step_with(num_pages: int) -> Step:
             num_slots = (num_pages + 1) * page_size
             draft_kv = drafter.kv_layout.allocate(num_slots, device) if drafter else None
             pool = KVPool(target.kv_layout.allocate(num_slots, device), draft_kv)
-            return Step(target, drafter, shape, rows, pool)
+            return Step(target, drafter, rows, pool)
 
         sizes = []
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
-            sizes = graph_sizes(config.max_running_requests, config.chunked_prefill_size)
+            sizes = graph_sizes(menu, config.chunked_prefill_size)
         work_bytes = memory.working_bytes(config, step_with(0), sizes)
         slot_bytes = sum(model.kv_layout.bytes_per_slot for model in (target, drafter) if model)
         self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
             self.step = step_with(self.capacity.num_pages)
-            self.graphs = capture(self.step, sizes) if sizes else []
+            graphs = capture(self.step, sizes) if sizes else []
+        self.graphs = {
+            shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
+        }
+        self._drafted_size = 1  # of the trees that the rows hold
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
         rows = self.step.rows
         rows.join(plan.joins)
         rows.grant(plan.grants)
+        if plan.shape.size > self._drafted_size:
+            rows.prune(self._drafted_size)
+        self._drafted_size = plan.shape.size
 
-        size = StepSize.of(plan.tree_rows, plan.chunks)
-        graph = next((graph for graph in self.graphs if graph.size.holds(size)), None)
+        size = StepSize.of(plan)
+        graph = next((graph for graph in self.graphs[plan.shape] if graph.size.holds(size)), None)
         size = graph.size if graph else size
-        packed = stage(
-            pack(plan.tree_rows, plan.chunks, size, rows.scratch), torch.int32, self.device
-        )
+        values = pack(plan.tree_rows, plan.chunks, size, rows.scratch)
+        packed = stage(values, torch.int32, self.device)
         if graph:
             output = graph(packed)
         else:
@@ -88,4 +93,4 @@ class Worker:
         if output.is_cuda:
             output, copied = output.to("cpu", non_blocking=True), torch.cuda.Event()
             copied.record()
-        return LaunchedStep(plan, size, self.step.shape.max_run, output, copied)
+        return LaunchedStep(plan, size, output, copied)

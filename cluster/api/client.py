@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 
 import msgspec
@@ -12,6 +13,11 @@ from ...configs.errors import OutriderError
 from ..completion import Completion
 from ..requests import Output, Request
 from ..wire import Abort, Endpoints, open_socket
+
+# Serve passes each chunk through a Ray generator, which manages a few thousand a second. Streams
+# share this many; when steps are quicker, a chunk carries the text of several.
+_CHUNKS_PER_SECOND = 1500
+_MAX_PAUSE = 0.1
 
 
 class UnavailableError(OutriderError):
@@ -25,6 +31,7 @@ class Mailbox:
         self.texts: dict[int, str] = {}  # by choice
         self.failure: str | None = None
         self.has_news = asyncio.Event()
+        self.quiet_until = 0.0
 
 
 class RouterClient:
@@ -95,15 +102,18 @@ class RouterClient:
     async def _read(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Output])
         while True:
-            for output in decoder.decode(await self._socket.recv()):
+            # `recv` does not yield while messages wait, so a busy loop merges steps into one chunk.
+            outputs, now = decoder.decode(await self._socket.recv()), time.monotonic()
+            for output in outputs:
                 if output.id in self._unfinished:
-                    self._deliver(output)
-            await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
+                    self._deliver(output, now)
 
-    def _deliver(self, output: Output) -> None:
+    def _deliver(self, output: Output, now: float) -> None:
         completion, index, mailbox = self._unfinished[output.id]
         mailbox.texts[index] = mailbox.texts.get(index, "") + completion.extend(output)
-        mailbox.has_news.set()
+        if completion.finish_reason or now >= mailbox.quiet_until:
+            mailbox.quiet_until = now + min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)
+            mailbox.has_news.set()
         if completion.finish_reason:
             del self._unfinished[output.id]
             if not output.finish_reason:

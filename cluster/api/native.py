@@ -1,5 +1,6 @@
 """SGLang's routes: `/generate`, and the server's state."""
 
+from dataclasses import astuple
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -45,6 +46,9 @@ def native_routes(service: Service) -> APIRouter:
             "requests": {"running": status.num_running, "waiting": status.num_waiting},
             "num_steps": status.num_steps,
             "num_preemptions": status.num_preemptions,
+            "num_output_tokens": status.num_output_tokens,
+            "num_verify_steps": status.num_verify_steps,
+            "tree_shape": astuple(status.shape),
             "ranks": service.ranks,
         }
 

@@ -1,6 +1,7 @@
 """Speculation never changes the output, whatever else the engine is doing."""
 
 import itertools
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from outrider.configs.errors import ConfigError, OutriderError, RequestError
+from outrider.configs.shape import TUNING_SHAPES
 from tests import tiny
 from tests.engines import GREEDY, SEEDED, make_engine, output_ids, tokens_a_step
 
@@ -32,7 +34,7 @@ def solo_runs(plain):
 
 
 def assert_no_page_is_held(engine):
-    counts = engine._scheduler.allocator.counts()
+    counts = engine._runtime.scheduler.allocator.counts()
     assert (counts.held, counts.free + counts.cached) == (0, counts.total)
 
 
@@ -66,6 +68,21 @@ def test_any_shape_and_page_size_gives_plain_output(target, head, solo_runs, sha
     assert_no_page_is_held(engine)
 
 
+def test_a_shape_that_changes_at_every_step_gives_plain_output(
+    target, head, solo_runs, monkeypatch
+):
+    engine, rng = make_engine(target, head, shape=None, max_running_requests=6), random.Random(0)
+    monkeypatch.setattr(
+        engine._runtime.scheduler.tuner, "choose", lambda _: rng.choice(TUNING_SHAPES)
+    )
+    monkeypatch.setattr(engine._runtime.scheduler.tuner, "observe", lambda *_: None)
+    for _ in range(3):
+        results = engine.generate(input_ids=PROMPTS, sampling_params=MIXED)
+        assert output_ids(results) == solo_runs
+        assert tokens_a_step(results) > 1.2
+    assert_no_page_is_held(engine)
+
+
 def test_a_sliding_window_under_speculation(head, tmp_path):
     target = tiny.save_target(tmp_path, "Mistral", sliding_window=6)
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
@@ -84,7 +101,7 @@ def test_six_requests_in_a_pool_for_two(target, head, solo_runs, disable_radix_c
         target, head, page_size=4, max_total_tokens=140, disable_radix_cache=disable_radix_cache
     )
     assert output_ids(engine.generate(input_ids=PROMPTS, sampling_params=MIXED)) == solo_runs
-    assert engine._scheduler.num_preemptions > 0
+    assert engine._runtime.scheduler.num_preemptions > 0
     assert_no_page_is_held(engine)
 
 
@@ -181,19 +198,19 @@ def test_a_stop_string_ends_the_request(target, head, plain):
 def test_a_bad_request_is_refused_whole(plain, arguments, cause):
     with pytest.raises(RequestError, match=cause):
         plain.generate(**arguments)
-    assert plain._scheduler.is_idle
+    assert plain._runtime.scheduler.is_idle
 
 
 def test_an_interrupted_engine_works_again(target, head, solo_runs, monkeypatch):
     engine, calls = make_engine(target, head), itertools.count()
-    launch = engine._worker.launch
+    launch = engine._runtime.worker.launch
 
     def interrupted(plan):
         if next(calls) == 5:
             raise KeyboardInterrupt
         return launch(plan)
 
-    monkeypatch.setattr(engine._worker, "launch", interrupted)
+    monkeypatch.setattr(engine._runtime.worker, "launch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(input_ids=PROMPTS, sampling_params=MIXED)
     assert output_ids(engine.generate(input_ids=PROMPTS, sampling_params=MIXED)) == solo_runs

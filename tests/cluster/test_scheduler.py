@@ -7,10 +7,12 @@ import pytest
 
 from outrider.cluster.requests import Request
 from outrider.cluster.scheduler import Limits, Scheduler
-from outrider.configs.shape import LONE_ROOT, TreeShape
+from outrider.cluster.tuner import Tuner
+from outrider.configs.shape import LONE_ROOT, Menu, TreeShape
 from outrider.workers.messages import SCRATCH_PAGE, Sampling, StepResult
 
 STOP = 0
+PLAIN = Tuner(Menu({LONE_ROOT: 4}), [])
 SHAPES = [LONE_ROOT, TreeShape(3, 1, 4), TreeShape(2, 4, 12), TreeShape(5, 4, 8)]
 
 
@@ -30,11 +32,12 @@ def solo_run(request):
 class ModelRank:
     """A slot holds the text that its entry depends on: the prefix and, for the draft, one more."""
 
-    def __init__(self, limits, shape, rng):
-        self.limits, self.shape, self.rng = limits, shape, rng
+    def __init__(self, limits, rng):
+        self.limits, self.rng = limits, rng
         self.slots, self.tables, self.seeds, self.texts = {}, {}, {}, {}
 
     def run(self, plan):
+        self.shape = plan.shape
         for join in plan.joins:
             self.seeds[join.row], self.tables[join.row] = join.sampling.seed, []
             self.texts[join.row] = None
@@ -88,6 +91,12 @@ class ModelRank:
         return self.tables[row][page], offset
 
 
+class RandomTuner:
+    def __init__(self, shapes, rng):
+        self.choose = lambda num_rows: rng.choice(shapes)
+        self.observe = lambda *step: None
+
+
 def check_pages(scheduler):
     counts = scheduler.allocator.counts()
     assert counts.free + counts.cached + counts.held == counts.total
@@ -96,12 +105,18 @@ def check_pages(scheduler):
 
 def simulate(seed):
     rng, events = random.Random(seed), Counter()
-    shape, page_size = rng.choice(SHAPES), rng.choice([1, 3, 16])
-    num_pages = -(-(rng.choice([60, 120, 900]) + shape.lookahead) // page_size)
+    shapes, page_size = rng.sample(SHAPES, rng.choice([1, 3])), rng.choice([1, 3, 16])
+    menu = Menu(dict.fromkeys(shapes, 16))
+    num_pages = -(-(rng.choice([60, 120, 900]) + menu.lookahead) // page_size)
     limits = Limits(
-        num_pages, page_size, rng.choice([1, 4, 16]), rng.choice([1, 7, 64]), rng.random() < 0.8
+        num_pages,
+        page_size,
+        rng.choice([1, 4, 16]),
+        rng.choice([1, 7, 64]),
+        rng.random() < 0.8,
+        menu.reach,
     )
-    scheduler, rank = Scheduler(limits, shape), ModelRank(limits, shape, rng)
+    scheduler, rank = Scheduler(limits, RandomTuner(shapes, rng)), ModelRank(limits, rng)
 
     history = [[rng.randrange(40) for _ in range(40)]]
     unsent, open_requests, received, results = 60, {}, {}, deque()
@@ -160,7 +175,7 @@ def test_random_traffic():
 
 
 def test_two_plans_are_in_flight_and_none_is_made_past_a_known_end():
-    scheduler = Scheduler(Limits(100, 4, 4, 64, True), LONE_ROOT)
+    scheduler = Scheduler(Limits(100, 4, 4, 64, True, 1), PLAIN)
     scheduler.add(Request("a", [1, 2], Sampling(0), max_length=5))
     assert scheduler.schedule().chunks
     assert scheduler.schedule().tree_rows == [0]
@@ -169,3 +184,24 @@ def test_two_plans_are_in_flight_and_none_is_made_past_a_known_end():
     assert scheduler.schedule().tree_rows == [0]
     scheduler.commit(StepResult(1, [[8]], []))
     assert scheduler.schedule() is None
+
+
+def test_chunks_shrink_deep_in_a_prompt_only_while_a_stream_waits():
+    def chunk_sizes(*requests):
+        scheduler, sizes = Scheduler(Limits(5000, 16, 4, 4096, False, 1), PLAIN), []
+        for request in requests:
+            scheduler.add(request)
+        while sum(sizes) < 32000:
+            plan = scheduler.schedule()
+            sizes += (len(chunk.tokens) for chunk in plan.chunks)
+            scheduler.commit(
+                StepResult(plan.step, [[1]] * len(plan.tree_rows), [1] * len(plan.chunks))
+            )
+        return sizes
+
+    stream, long = (
+        Request("a", [1], Sampling(0), 999),
+        Request("b", [1] * 32768, Sampling(0), 32769),
+    )
+    assert set(chunk_sizes(long)) == {4096}
+    assert chunk_sizes(stream, long)[-1] == 1024

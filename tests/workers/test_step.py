@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from outrider.configs.shape import TreeShape
 from outrider.kernels.tree import Tree
 from outrider.workers.inputs import StepInputs, StepSize
 from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan
 from tests import tiny
 from tests.engines import GREEDY, SEEDED, make_engine
 
+SHAPE = TreeShape(4, 3, 10)
 PROMPT = tiny.prompts(13)[0]
 
 
@@ -23,7 +25,7 @@ class Script:
         self.tokens = [*tokens, *[0] * 64]
 
     def catch_up(self, progress, kv):
-        return progress.last
+        return progress.next_tokens
 
     def propose(self, state, roots, shape, kv):
         rows = [
@@ -48,12 +50,12 @@ class Script:
 
 def scripted(target, head, tokens, **settings):
     engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
-    engine._worker.step = replace(engine._worker.step, drafter=Script(tokens))
+    engine._runtime.worker.step = replace(engine._runtime.worker.step, drafter=Script(tokens))
     return engine
 
 
 def first_rows_kv(engine, length):
-    step = engine._worker.step
+    step = engine._runtime.worker.step
     return step.pool.target[
         :, :, step.rows.table.slots(0, torch.arange(length, device=step.rows.device))
     ]
@@ -109,15 +111,15 @@ def five_rows(worker):
     joins = [Join(row, Sampling(seed=row, temperature=row % 2)) for row in rows]
     grants = [Grant(row, 0, list(range(4 * row + 1, 4 * row + 5))) for row in rows]
     chunks = [Chunk(row, 0, tiny.prompts(5 + row, seed=row)[0], None) for row in rows]
-    worker.launch(StepPlan(0, joins, grants, [], chunks)).result()
-    return StepPlan(1, [], [], rows, [])
+    worker.launch(StepPlan(0, SHAPE, joins, grants, [], chunks)).result()
+    return StepPlan(1, SHAPE, [], [], rows, [])
 
 
 @pytest.mark.gpu
 def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
-    worker = make_engine(target, head)._worker
-    eager = make_engine(target, head, disable_cuda_graph=True)._worker
-    worker.graphs = [g for g in worker.graphs if g.size.num_trees == 8]
+    worker = make_engine(target, head)._runtime.worker
+    eager = make_engine(target, head, disable_cuda_graph=True)._runtime.worker
+    worker.graphs[SHAPE] = [g for g in worker.graphs[SHAPE] if g.size.num_trees == 8]
     pools = (worker.step.pool.target, worker.step.pool.draft)
     with torch.inference_mode():
         for pool in pools:
@@ -130,7 +132,7 @@ def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
         launched = worker.launch(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert launched.size == StepSize(8)
+    assert launched.size == StepSize(SHAPE, 8)
     assert launched.result() == eager.launch(five_rows(eager)).result()
     for pool, old in zip(pools, before, strict=True):
         pages = set(
@@ -143,13 +145,15 @@ def test_padding_changes_no_result(target, head):
     class Padded:
         """Stands in for a graph: the same step at a larger size."""
 
-        size = StepSize(8, 7, 64, 64)
+        size = StepSize(SHAPE, 8, 7, 64, 64)
 
         def __call__(self, packed):
             return step(StepInputs.unpack(packed.to(step.rows.device), self.size))
 
-    padded, exact = (make_engine(target, head, disable_cuda_graph=True)._worker for _ in range(2))
-    step, padded.graphs = padded.step, [Padded()]
+    padded, exact = (
+        make_engine(target, head, disable_cuda_graph=True)._runtime.worker for _ in range(2)
+    )
+    step, padded.graphs[SHAPE] = padded.step, [Padded()]
     plan = five_rows(padded)
     five_rows(exact)
     for _ in range(4):

@@ -1,7 +1,7 @@
 """What a drafter is. Verification, paging, sampling and graphs are not its concern."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from ...kernels.truncate import SamplingTable
 from ..batch import Batch
 from ..pool import KVLayout
 
+State = TypeVar("State")
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -20,7 +22,6 @@ class Progress:
     batch: Batch
     features: Tensor  # [num_tokens, num_taps * hidden_size]: the target's, at each entry
     next_tokens: Tensor  # [num_tokens]: the token after each entry
-    last: Tensor  # [num_rows]: each row's last real entry
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,19 @@ class Roots:
     rows: Tensor  # [num_rows] int32
     tokens: Tensor  # [num_rows] int32
     positions: Tensor  # [num_rows] int32, which is also the number of KV entries before it
+    last_entries: Tensor  # [num_rows]: where the entry before it is in the `Progress`
     table: PageTable
     sampling: SamplingTable
 
 
-class Drafter(Protocol):
+class Drafter(Protocol[State]):
     """Runs inside the step's CUDA graph: no host sync, and no shape that depends on a value."""
 
     taps: tuple[int, ...]  # the target's residual streams that it reads
     kv_layout: KVLayout
 
-    def catch_up(self, progress: Progress, kv: Tensor) -> Tensor:
-        """Writes its own KV for the new entries. Returns a state for `propose`: [num_rows, ...]."""
+    def catch_up(self, progress: Progress, kv: Tensor) -> State:
+        """Writes its own KV for the new entries. It is all that runs while speculation is off."""
 
-    def propose(self, state: Tensor, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
+    def propose(self, state: State, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
         """The next trees. It may use `shape.num_draft_slots` entries from each root's on."""

@@ -4,13 +4,15 @@ The head's entry at position t reads the target's features at t and the token at
 the token at t + 2. Past the committed tokens there are no features, so it reads its own output.
 """
 
+from typing import NamedTuple
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...configs.draft import Eagle3Config
 from ...configs.errors import ConfigError
 from ...configs.shape import TreeShape
+from ...kernels.linear import linear
 from ...kernels.paging import Segments
 from ...kernels.sample import best_tokens
 from ...kernels.tree import Candidates, Tree, grow, select
@@ -22,6 +24,13 @@ from ..models.rotary import rotary_table
 from ..pool import KVLayout
 from ..weights import RandomWeights, Weights
 from .base import Progress, Roots
+
+
+class Entries(NamedTuple):
+    """Entries whose KV is written, and whose output is yet to be computed."""
+
+    hidden: Tensor  # [num_tokens, hidden_size]
+    queries: Tensor  # [num_tokens, num_heads, head_dim]
 
 
 class Eagle3:
@@ -60,15 +69,18 @@ class Eagle3:
             1, self.attention.num_kv_heads, config.layer.head_dim, weights.dtype
         )
 
-    def catch_up(self, progress: Progress, kv: Tensor) -> Tensor:
-        hidden = F.linear(progress.features, self.fc)
-        output = self._layer(progress.next_tokens, hidden, progress.batch, kv)
-        return output.index_select(0, progress.last)
+    def catch_up(self, progress: Progress, kv: Tensor) -> Entries:
+        hidden = linear(progress.features, self.fc)
+        return self._store(progress.next_tokens, hidden, progress.batch, kv)
 
-    def propose(self, state: Tensor, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
-        candidates = Candidates.empty(len(roots.rows), shape, state.device)
+    def propose(self, state: Entries, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
+        # With one layer, only a row's last entry needs its output.
+        last = Entries(*(x.index_select(0, roots.last_entries) for x in state))
+        ends = Segments(roots.table, roots.rows, even_starts(roots.rows, 1), roots.positions - 1, 1)
+        output = self._finish(last, ends, kv)
         # Each guess is made with the noise that the target will sample with at that position.
-        children = self._children(state, roots.rows, roots.positions + 1, roots, shape)
+        children = self._children(output, roots.rows, roots.positions + 1, roots, shape)
+        candidates = Candidates.empty(len(roots.rows), shape, output.device)
         frontier = grow(*children, None, 0, candidates)
 
         starts = even_starts(roots.rows, shape.topk)
@@ -84,26 +96,32 @@ class Eagle3:
                 num_earlier=(level - 1) * shape.topk,
             )
             batch = Batch.locate(len(node_rows), nodes)
-            parent_states = state.index_select(0, frontier.sources.flatten())
-            state = self._layer(frontier.tokens.flatten(), parent_states, batch, kv)
-            children = self._children(state, node_rows, batch.positions + 2, roots, shape)
+            hidden = output.index_select(0, frontier.sources.flatten())
+            output = self._finish(
+                self._store(frontier.tokens.flatten(), hidden, batch, kv), nodes, kv
+            )
+            children = self._children(output, node_rows, batch.positions + 2, roots, shape)
             frontier = grow(*children, frontier, level, candidates)
         return select(roots.tokens, candidates, shape)
 
-    def logits(self, state: Tensor) -> Tensor:
+    def logits(self, output: Tensor) -> Tensor:
         """[num_tokens, hidden_size] -> [num_tokens, draft_vocab_size]"""
-        return self.head.logits(self.norm(state)[0])
+        return self.head.logits(self.norm(output)[0])
 
-    def _layer(self, tokens: Tensor, hidden: Tensor, batch: Batch, kv: Tensor) -> Tensor:
+    def _store(self, tokens: Tensor, hidden: Tensor, batch: Batch, kv: Tensor) -> Entries:
         embedded = self.embedding.embed(tokens)
         joined = torch.cat([self.token_norm(embedded)[0], self.hidden_norm(hidden)[0]], dim=1)
-        x, stream = self.mlp_norm(self.attention(joined, batch, kv[0]), hidden)
+        return Entries(hidden, self.attention.store(joined, batch, kv[0]))
+
+    def _finish(self, entries: Entries, segments: Segments, kv: Tensor) -> Tensor:
+        attended = self.attention.attend(entries.queries, [segments], kv[0])
+        x, stream = self.mlp_norm(attended, entries.hidden)
         return self.mlp(x) + stream
 
     def _children(
-        self, state: Tensor, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
+        self, output: Tensor, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
     ) -> tuple[Tensor, Tensor]:
-        logits = self.logits(state)
+        logits = self.logits(output)
         return best_tokens(
             logits, rows, positions, roots.sampling, shape.topk, vocabulary=self.vocabulary
         )
