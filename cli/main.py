@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..configs.errors import OutriderError
-from . import generate, serve, train_draft
+from . import bench, generate, serve, train_draft
 
-_COMMANDS = {"serve": serve, "generate": generate, "train-draft": train_draft}
+_COMMANDS = {"serve": serve, "generate": generate, "bench": bench, "train-draft": train_draft}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from outrider.cli.main import main
 from tests import tiny
 from tests.engines import SEEDED, make_engine
 from tests.servers import Server, wait_until
@@ -28,6 +29,9 @@ def server(tmp_path_factory, target, head):
     flags = f"--config flags.yaml --model-path {long_target} --dtype float32 --page-size 4"
     flags += f" --max-running-requests 64 --chunked-prefill-size 32 --max-total-tokens {CONTEXT}"
     flags += f" --speculative-algorithm EAGLE3 --speculative-draft-model-path {head}"
+    flags += (
+        " --speculative-num-steps 4 --speculative-eagle-topk 3 --speculative-num-draft-tokens 10"
+    )
     with Server(folder, *flags.split()) as server:
         yield server.wait_until_ready()
 
@@ -200,6 +204,15 @@ def test_a_seeded_request_in_a_crowd(server, plain):
     with ThreadPoolExecutor(24) as pool:
         texts = [reply.choices[0].text for reply in pool.map(ask, prompts)]
     assert texts == [r["text"] for r in plain.generate(input_ids=prompts, sampling_params=SEEDED)]
+
+
+def test_bench_against_the_server(server, tmp_path):
+    (tmp_path / "p").write_text('{"prompt": "Once"}\n{"turns": ["Hi"]}')
+    flags = f"--url {server.url}/v1 --prompts {tmp_path}/p --output {tmp_path}/out.json"
+    assert main(f"bench {flags} --concurrency 2 --max-new-tokens 30 --ignore-eos".split()) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert row["requests"] == 8
+    assert row["tokens a step"] > 1.2
 
 
 def test_every_socket_is_on_loopback_and_ray_is_contained(server):

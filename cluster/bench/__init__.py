@@ -1,0 +1,1 @@
+"""`outrider bench`: what a step costs, and how fast prompts are answered."""

@@ -1,0 +1,97 @@
+"""Prompts answered in this process."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from ...configs.bench import BenchSettings
+from ...configs.engine import EngineConfig
+from ...configs.sampling import SamplingParams
+from ...workers.roofline import memory_in_use
+from ..runtime import Runtime
+from ..tokenizer import Tokenizer
+from .prompts import Prompt
+from .timing import Row, Timing, summarize, workload
+
+
+def bench_locally(
+    config: EngineConfig, prompts: Sequence[Prompt], settings: BenchSettings
+) -> Iterator[Row]:
+    runtime = Runtime(config)
+    encoded = [_encode(runtime.intake.tokenizer, prompt) for prompt in prompts]
+    _answer(runtime, encoded[:1], 1, settings)  # warms up
+    for concurrency in settings.concurrency:
+        runtime.reset()  # so that no run finds an earlier one's prefixes
+        timings = _answer(runtime, workload(encoded, concurrency), concurrency, settings)
+        scheduler = runtime.scheduler
+        tokens_a_step = scheduler.num_output_tokens / max(scheduler.num_verify_steps, 1)
+        yield summarize(
+            "Outrider", concurrency, timings, tokens_a_step, memory_in_use(config.device)
+        )
+    if settings.with_transformers:
+        yield summarize("transformers", 1, _answer_with_transformers(config, encoded, settings))
+
+
+def _encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+
+
+def _answer(
+    runtime: Runtime, prompts: Sequence[list[int]], concurrency: int, settings: BenchSettings
+) -> list[Timing]:
+    shared = settings.model_dump(include=set(SamplingParams.model_fields))
+    unsent, timings, num_open = deque(prompts), dict[str, Timing](), 0
+    with tqdm(total=len(prompts), desc=f"{concurrency} at once", unit="prompt", leave=False) as bar:
+        while unsent or not runtime.scheduler.is_idle:
+            while unsent and num_open < concurrency:
+                params = SamplingParams(**shared, sampling_seed=len(timings))
+                completion = runtime.intake.open(unsent.popleft(), params)
+                timings[completion.request.id], num_open = Timing(), num_open + 1
+                runtime.submit(completion)
+            for completion in runtime.advance():
+                timing = timings[completion.request.id]
+                timing.mark()
+                if completion.finish_reason:
+                    timing.num_tokens, num_open = len(completion.tokens), num_open - 1
+                    bar.update()
+    return list(timings.values())
+
+
+class _Streamer:
+    """transformers hands a streamer the prompt, and then each token."""
+
+    def __init__(self) -> None:
+        self.timing = Timing(num_tokens=-1)
+
+    def put(self, _: Any) -> None:
+        self.timing.num_tokens += 1
+        if self.timing.num_tokens:
+            self.timing.mark()
+
+    def end(self) -> None:
+        pass
+
+
+def _answer_with_transformers(
+    config: EngineConfig, prompts: Sequence[list[int]], settings: BenchSettings
+) -> list[Timing]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model: Any = AutoModelForCausalLM.from_pretrained(config.folder, dtype=config.dtype)
+    model.to(config.device)
+    options: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens, "do_sample": False}
+    if settings.temperature:
+        sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
+        options |= sampling | {"do_sample": True}
+    if settings.ignore_eos:
+        options["eos_token_id"] = None
+
+    timings = []
+    for prompt in tqdm([prompts[0], *prompts], desc="transformers", unit="prompt", leave=False):
+        tokens, streamer = torch.tensor([prompt], device=config.device), _Streamer()
+        model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **options)
+        timings.append(streamer.timing)
+    return timings[1:]  # the first warmed up

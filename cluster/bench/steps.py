@@ -1,0 +1,98 @@
+"""The time of a decoding step by tree shape and batch size, beside its floor."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from ...configs.bench import BenchSettings
+from ...configs.engine import EngineConfig
+from ...configs.errors import ConfigError
+from ...configs.sampling import SamplingParams
+from ...configs.shape import Menu, TreeShape
+from ...workers import roofline
+from ..runtime import Runtime
+from .timing import Row
+
+_WARM_UP_STEPS = 32
+
+
+def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
+    shapes = settings.shapes or list(config.menu.max_rows)
+    if config.draft is None and any(shape.depth for shape in shapes):
+        raise ConfigError("--shapes needs --speculative-draft-model-path")
+    bandwidth = roofline.read_bandwidth(config.device)
+    total = len(shapes) * len(settings.concurrency) * settings.repeats
+    with tqdm(total=total, unit="run", leave=False) as bar:
+        for shape in shapes:
+            yield from _bench_shape(config, shape, settings, bandwidth, bar)
+
+
+def _bench_shape(
+    config: EngineConfig, shape: TreeShape, settings: BenchSettings, bandwidth: float, bar: tqdm
+) -> Iterator[Row]:
+    max_rows = max(settings.concurrency)
+    runtime = Runtime(replace(config, menu=Menu({shape: max_rows}), max_running_requests=max_rows))
+    for num_rows in settings.concurrency:
+        runs = []
+        for _ in range(settings.repeats):
+            runs.append(_time_steps(runtime, num_rows, settings))
+            bar.update()
+        prefill, step, length = (statistics.median(column) for column in zip(*runs, strict=True))
+        floor = roofline.step_bytes(config, shape, num_rows, int(length)) / bandwidth
+        yield {
+            "shape": str(shape) if shape.depth else "plain",
+            "batch": num_rows,
+            "step, ms": 1000 * step,
+            "floor, ms": 1000 * floor,
+            "over floor": step / floor,
+            "prefill, ms": 1000 * prefill,
+            "bandwidth, GB/s": bandwidth / 1e9,
+            "peak memory, GiB": roofline.memory_in_use(config.device) / 2**30,
+        }
+
+
+def _time_steps(
+    runtime: Runtime, num_rows: int, settings: BenchSettings
+) -> tuple[float, float, float]:
+    """Seconds for all the prompts, seconds a step, and the mean length during those steps."""
+    runtime.reset()
+    rng, vocabulary = random.Random(0), range(runtime.config.model.vocab_size)
+    params = SamplingParams(
+        max_new_tokens=None, temperature=settings.temperature, top_p=settings.top_p, ignore_eos=True
+    )
+    completions = [
+        runtime.intake.open(rng.choices(vocabulary, k=settings.prompt_length), params)
+        for _ in range(num_rows)
+    ]
+
+    def run(num_steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(num_steps):
+            if len(runtime.scheduler.running) < num_rows:
+                raise ConfigError(
+                    f"{num_rows} requests do not fit the context or the KV pool for so long: "
+                    "lower --concurrency, --prompt-length or --num-steps"
+                )
+            runtime.advance()
+        return time.perf_counter() - start
+
+    start = time.perf_counter()
+    for completion in completions:
+        runtime.submit(completion)
+    while not completions[-1].tokens:
+        runtime.advance()
+    prefill = time.perf_counter() - start
+    run(min(_WARM_UP_STEPS, settings.num_steps))
+    num_before = len(completions[0].tokens)
+    step = run(settings.num_steps) / settings.num_steps
+    length = settings.prompt_length + (num_before + len(completions[0].tokens)) / 2
+
+    for completion in completions:
+        runtime.scheduler.abort(completion.request.id)
+    while not runtime.scheduler.is_idle:  # or the next run would wait for these steps
+        runtime.advance()
+    return prefill, step, length
