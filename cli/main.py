@@ -6,11 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..configs.errors import OutriderError
-from . import bench, generate, serve, train_draft
-
-_COMMANDS = {"serve": serve, "generate": generate, "bench": bench, "train-draft": train_draft}
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -19,22 +14,33 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    from ..configs.errors import OutriderError
+    from . import bench, generate, serve, train_draft
+
+    commands = {"serve": serve, "generate": generate, "bench": bench, "train-draft": train_draft}
     parser = _Parser(prog="outrider", description="LLM serving made for speculative decoding.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
+    choices = parser.add_subparsers(dest="command", required=True)
+    for name, command in commands.items():
         summary = command.__doc__
         command.add_arguments(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+            choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        choices.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("outrider").setLevel(logging.INFO)
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        commands[arguments.command].run(arguments)
     except OutriderError as error:
         print(f"outrider: error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0

@@ -1,9 +1,9 @@
 """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
 
 import argparse
-import signal
 import socket
 
+from ..cluster.embedded import embedded_ray, interrupt_on_signals
 from ..configs.engine import resolve
 from ..configs.errors import ConfigError
 from ..configs.settings import Settings
@@ -17,12 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = read_flags(arguments, Settings)
     _check_address(settings.host, settings.port)
-    # Also undoes the SIG_IGN that a shell gives to background jobs.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     import torch
 
-    from ..cluster.embedded import embedded_ray
     from ..cluster.tokenizer import Tokenizer
     from ..workers.loading import detect_hardware
 

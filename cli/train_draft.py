@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = read_flags(arguments, TrainingSettings)
-    folder = _prepare_output(Path(settings.output).expanduser())
+    folder = _prepare_output(Path(os.path.expanduser(settings.output)))
     from ..cluster.corpus import MAX_PROMPT_TOKENS, write_conversations
     from ..cluster.engine import Engine
     from ..cluster.tokenizer import Tokenizer

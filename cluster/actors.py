@@ -2,6 +2,8 @@
 
 import gc
 import os
+import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +48,7 @@ class RankActor:
         from ..workers.group import Group
         from ..workers.worker import Worker
 
+        _end_with_parent()
         torch.set_num_threads(num_threads)  # Ray would leave it one
         self._worker = Worker(config, Group())
         info = RankInfo("target", rank, ray.util.get_node_ip_address(), os.getpid())
@@ -63,6 +66,7 @@ class RouterActor:
     """Owns the ranks, which end when it does. `run` and `watch` each keep one of its threads."""
 
     def start(self, config: EngineConfig, endpoints: Endpoints, num_threads: int) -> Layout:
+        _end_with_parent()
         num_gpus = int(config.device == "cuda")
         group = placement_group([{"CPU": 1, "GPU": num_gpus}])
         self._rank: Any = RankActor.options(  # type: ignore[attr-defined]
@@ -86,6 +90,18 @@ class RouterActor:
 
     def status(self) -> Status:
         return self._router.status
+
+
+def _end_with_parent() -> None:
+    """Ray's own exit waits for the running call, and a loop that holds a GPU never returns."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def outcome(call: Any, actor: str) -> Any:

@@ -1,8 +1,9 @@
 """A request as its sender sees it: checked on the way in, and turned into text on the way out."""
 
+import operator
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..configs.engine import EngineConfig
@@ -13,6 +14,7 @@ from .requests import FinishReason, Output, Request
 from .text import TextStream
 from .tokenizer import Tokenizer
 
+Params = SamplingParams | dict[str, Any] | None
 _MIN_TEMPERATURE = 1e-6  # anything colder is greedy, and would overflow when divided by
 
 
@@ -89,7 +91,9 @@ class Intake:
         self._eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
 
     def open(self, prompt: str | Sequence[int], params: SamplingParams) -> Completion:
-        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        tokens = self._check_tokens("the prompt", prompt)
         if not tokens:
             raise RequestError("the prompt is empty")
         if len(tokens) >= self.max_length:
@@ -97,7 +101,6 @@ class Intake:
                 f"the prompt has {len(tokens)} tokens, which leaves no room for an answer: "
                 f"the maximum context length is {self.max_length} tokens"
             )
-        self._check_tokens("the prompt", tokens)
         self._check_tokens("stop_token_ids", params.stop_token_ids)
 
         max_length = min(len(tokens) + (params.max_new_tokens or self.max_length), self.max_length)
@@ -107,12 +110,45 @@ class Intake:
         request = Request(uuid.uuid4().hex, tokens, _sampling(params), max_length, stop_token_ids)
         return Completion(request, params, self.tokenizer)
 
-    def _check_tokens(self, name: str, tokens: Sequence[int]) -> None:
+    def open_many(
+        self, prompts: Sequence[Any], params: Params | Sequence[Params]
+    ) -> list[Completion]:
+        """`params` is one set for all, or a list with one for each prompt."""
+        if not isinstance(params, list | tuple):
+            params = [SamplingParams.parse(params)] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
+        pairs = zip(prompts, map(SamplingParams.parse, params), strict=True)
+        return [self.open(*pair) for pair in pairs]
+
+    def _check_tokens(self, name: str, values: Sequence[int]) -> list[int]:
+        try:
+            tokens = [operator.index(value) for value in values]  # takes numpy's and torch's too
+        except TypeError as error:
+            raise RequestError(f"{name} must be text or token ids: {error}") from None
         for token in tokens:
-            if type(token) is not int or not 0 <= token < self._vocab_size:
+            if not 0 <= token < self._vocab_size:
                 raise RequestError(
-                    f"{name} holds {token!r}; token ids run from 0 to {self._vocab_size - 1}"
+                    f"{name} holds {token}; token ids run from 0 to {self._vocab_size - 1}"
                 )
+        return tokens
+
+
+def as_batch(text: Any, input_ids: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether they came as a list of several."""
+    if (text is None) == (input_ids is None):
+        raise RequestError("give either text or input_ids")
+    if text is not None:
+        is_batch = isinstance(text, list | tuple)
+        prompts = list(text) if is_batch else [text]
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise RequestError("a prompt must be text; give token ids as input_ids")
+        return prompts, is_batch
+    ids = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
+    if not isinstance(ids, list | tuple) or any(isinstance(item, str) for item in ids):
+        raise RequestError("input_ids must be a list of token ids, or a list of such lists")
+    is_batch = bool(ids) and isinstance(ids[0], Iterable)
+    return list(ids) if is_batch else [ids], is_batch
 
 
 def _sampling(params: SamplingParams) -> Sampling:

@@ -6,14 +6,12 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from ..configs.engine import resolve
-from ..configs.errors import OutriderError, RequestError
-from ..configs.sampling import SamplingParams
+from ..configs.errors import OutriderError
 from ..configs.settings import Settings
 from ..workers.loading import detect_hardware
+from .chat import Message
+from .completion import Params, as_batch
 from .runtime import Runtime
-from .tokenizer import Message
-
-Params = SamplingParams | dict[str, Any] | None
 
 
 class Engine:
@@ -46,14 +44,9 @@ class Engine:
         progress: bool = False,
     ) -> Any:
         """A dict like `/generate`'s for one prompt, or a list of them for a list of prompts."""
-        prompts: Any = input_ids if prompt is None else prompt
-        if (prompt is None) == (input_ids is None):
-            raise RequestError("give either prompt or input_ids")
-        is_single = isinstance(prompts, str) or (
-            prompt is None and not (len(prompts) and isinstance(prompts[0], Sequence))
-        )
-        results = self._complete([prompts] if is_single else prompts, sampling_params, progress)
-        return results[0] if is_single else results
+        prompts, is_batch = as_batch(prompt, input_ids)
+        results = self._complete(prompts, sampling_params, progress)
+        return results if is_batch else results[0]
 
     def chat(
         self,
@@ -63,13 +56,13 @@ class Engine:
         progress: bool = False,
     ) -> Any:
         """The same for one conversation or a list of them, through the model's chat template."""
-        is_single = bool(messages) and isinstance(messages[0], dict)
-        conversations: Any = [messages] if is_single else messages
-        prompts = [
-            self._runtime.intake.tokenizer.encode_chat(list(turns)) for turns in conversations
-        ]
+        is_batch = isinstance(messages, list | tuple) and all(
+            isinstance(m, list | tuple) for m in messages
+        )
+        conversations: Any = messages if is_batch else [messages]
+        prompts = [self._runtime.intake.tokenizer.encode_chat(turns) for turns in conversations]
         results = self._complete(prompts, sampling_params, progress)
-        return results[0] if is_single else results
+        return results if is_batch else results[0]
 
     def shutdown(self) -> None:
         """Lets go of the weights and the KV pool."""
@@ -84,14 +77,7 @@ class Engine:
     def _complete(
         self, prompts: Sequence[Any], params: Params | Sequence[Params], progress: bool
     ) -> list[dict[str, Any]]:
-        if not isinstance(params, Sequence):
-            params = [SamplingParams.parse(params)] * len(prompts)
-        if len(params) != len(prompts):
-            raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
-        completions = [
-            self._runtime.intake.open(prompt, SamplingParams.parse(own))
-            for prompt, own in zip(prompts, params, strict=True)
-        ]
+        completions = self._runtime.intake.open_many(prompts, params)
         try:
             for completion in completions:
                 self._runtime.submit(completion)

@@ -6,7 +6,7 @@ are overwritten by later steps, so nothing is ever rolled back. Ranks run plans 
 and rows can be handed on while a step that still uses them is in flight.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from ..configs.engine import EngineConfig
@@ -106,7 +106,7 @@ class Scheduler:
         self.limits = limits
         self.tuner = tuner
         self.allocator = PageAllocator(limits.num_pages)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Admission] = {}  # oldest first
         self.in_flight: deque[Flight] = deque()
         self.num_steps = 0
@@ -121,14 +121,14 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """The request must fit the pool alone: `Capacity.max_length` sees to that."""
-        self.waiting.append(Sequence(request, list(request.prompt)))
+        self.waiting[request.id] = Sequence(request, list(request.prompt))
 
     def abort(self, request_id: str) -> None:
         """Does nothing if the request has finished."""
         if request_id in self.running:
             self._evict(self.running[request_id])
         else:
-            self.waiting = deque(s for s in self.waiting if s.request.id != request_id)
+            self.waiting.pop(request_id, None)
 
     def schedule(self) -> StepPlan | None:
         """The next plan, or None if there is no work or enough is in flight."""
@@ -189,9 +189,10 @@ class Scheduler:
     def _make_room(self, num_pages: int, admission: Admission) -> bool:
         """Preempts the youngest until the pages are there. False if that took `admission` too."""
         while self.allocator.num_available < num_pages and not admission.has_ended:
-            youngest = next(reversed(self.running.values()))
+            request_id, youngest = next(reversed(self.running.items()))
             self._evict(youngest)
-            self.waiting.appendleft(youngest.sequence)
+            self.waiting[request_id] = youngest.sequence
+            self.waiting.move_to_end(request_id, last=False)
             self.num_preemptions += 1
         return not admission.has_ended
 
@@ -218,7 +219,7 @@ class Scheduler:
     def _admit(self, plan: StepPlan) -> Admission | None:
         if not (self.waiting and self._free_rows):
             return None
-        sequence, page_size = self.waiting[0], self.limits.page_size
+        sequence, page_size = next(iter(self.waiting.values())), self.limits.page_size
         if self.limits.reuse_prefixes:
             extend_keys(sequence.page_keys, sequence.tokens, page_size)
         shared = self.allocator.match(sequence.page_keys)
@@ -230,7 +231,7 @@ class Scheduler:
 
         self.allocator.share(shared)
         admission = Admission(
-            self.waiting.popleft(),
+            self.waiting.pop(sequence.request.id),
             row=self._free_rows.pop(),
             pages=shared + self.allocator.allocate(num_new),
             num_published=len(shared),

@@ -15,6 +15,7 @@ from ..configs.engine import EngineConfig
 from ..configs.errors import OutriderError
 from .actors import RouterActor, outcome
 from .api.deployment import ApiDeployment
+from .embedded import stop_signals
 from .wire import Endpoints
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,6 @@ _FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
 
 def run_server(config: EngineConfig, num_threads: int) -> None:
     """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if an actor fails."""
-    # Until there are requests to drain, SIGTERM means the same as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="outrider-") as folder:
         api, router = _start(config, Endpoints.inside(Path(folder)), num_threads)
         asyncio.run(_supervise(api, router, _url(config)))
@@ -40,7 +39,11 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
     starting = router.start.remote(config, endpoints, num_threads)
     quiet: Any = {"log_level": "WARNING", "enable_access_log": False}
     address = {"host": config.settings.host, "port": config.settings.port}
-    serve.start(http_options=address, logging_config=quiet)  # while the weights load
+    try:
+        serve.start(http_options=address, logging_config=quiet)  # while the weights load
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise OutriderError(f"cannot listen at {_url(config)}: {cause}") from None
     layout = outcome(starting, "the router")
     logger.info(
         "%s on %s in %s, %s, KV for %d tokens",
@@ -56,7 +59,7 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
 
 async def _supervise(api: Any, router: Any, url: str) -> None:
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, lambda number, _: signals.append(number))
     loops = [router.run.remote(), router.watch.remote()]
     logger.info("Outrider is ready at %s", url)
@@ -86,7 +89,7 @@ async def _supervise(api: Any, router: Any, url: str) -> None:
 
 
 async def _ask(call: Any) -> Any:
-    """None if the API is gone, as it is when a signal went to the whole process group."""
+    """None if the API is gone."""
     try:
         return await asyncio.wait_for(call, _ANSWER_SECONDS)
     except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException):

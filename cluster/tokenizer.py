@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.errors import ConfigError, RequestError
+from .chat import Message, normalize
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-Message = dict[str, Any]
 
 
 class Tokenizer:
@@ -44,6 +43,7 @@ class Tokenizer:
         """The conversation as text, up to where the assistant's answer starts."""
         if not self.has_chat_template:
             raise RequestError("this model has no chat template: send a plain prompt")
+        messages = normalize(messages)
         try:
             return self._backend.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True

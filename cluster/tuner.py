@@ -53,6 +53,7 @@ class Tuner:
         self._last_shape = (
             LONE_ROOT  # of the last step observed, which drafted the next one's trees
         )
+        self._num_trees_seen = 0
         self._seconds_off = 0.0
         self._num_probes_left = 0
 
@@ -83,7 +84,8 @@ class Tuner:
             self._save_up_for_a_probe(num_trees)
             return
         if was_drafted_whole and num_trees:
-            weight = min(num_trees / _MEMORY_TREES, 1 / _MEMORY_STEPS)
+            self._num_trees_seen = min(self._num_trees_seen + num_trees, _MEMORY_TREES)
+            weight = min(num_trees / self._num_trees_seen, 1 / _MEMORY_STEPS)
             weight = max(weight, _PROBE_WEIGHT) if self._num_probes_left else weight
             # Averaged as run lengths: their mean is what counts, and the model is not linear.
             runs = self._runs[shape]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
-from .hub import read_json
+from .fields import read_fields
 from .model import ModelConfig, parse_model_config
 
 BUNDLED_HEAD = Path(__file__).parent / "heads" / "smollm2-135m-instruct"
@@ -27,7 +27,7 @@ def default_taps(num_layers: int) -> tuple[int, ...]:
 
 
 def read_eagle3_config(folder: Path, target: ModelConfig) -> Eagle3Config:
-    raw = read_json(folder / "config.json")
+    raw = read_fields(folder / "config.json")
     architecture = (raw.get("architectures") or _ARCHITECTURES)[0]
     if architecture not in _ARCHITECTURES:
         raise ConfigError(
@@ -37,6 +37,10 @@ def read_eagle3_config(folder: Path, target: ModelConfig) -> Eagle3Config:
     for switch in _UNSUPPORTED_SWITCHES:
         if raw.get(switch) or (raw.get("eagle_config") or {}).get(switch):
             raise ConfigError(f"the draft {folder} sets {switch}, which is not supported")
+    if (raw.get("eagle_config") or {}).get("use_aux_hidden_state") is False:
+        raise ConfigError(
+            f"the draft {folder} turns use_aux_hidden_state off, which is not supported"
+        )
 
     layer = parse_model_config(raw, "llama", folder)
     if layer.num_layers != 1:
@@ -64,7 +68,7 @@ def read_eagle3_config(folder: Path, target: ModelConfig) -> Eagle3Config:
 
 def _taps(raw: dict[str, Any], num_layers: int) -> tuple[int, ...]:
     key = "eagle_aux_hidden_state_layer_ids"
-    # SpecForge names the layer whose output is read; a top-level list names the stream itself.
-    if layers := (raw.get("eagle_config") or {}).get(key):
+    # These two name the layer whose output is read; the last names the stream itself.
+    if layers := (raw.get("eagle_config") or {}).get(key) or raw.get("target_layer_ids"):
         return tuple(sorted(layer + 1 for layer in layers))
     return tuple(sorted(raw.get(key) or default_taps(num_layers)))

@@ -1,6 +1,7 @@
 """From a model's name to a folder on this machine."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ WEIGHT_FILES = ["model*.safetensors"]
 
 def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
     """The folder `name`, or the hub repository `name` with the files that match downloaded."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.exists():
+    path = os.path.expanduser(name)  # unlike pathlib, these never raise
+    if os.path.isdir(path):
+        return Path(path).resolve()
+    if os.path.exists(path):
         raise ConfigError(f"{name} is a file; give the folder that holds it")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"the folder {name} does not exist")

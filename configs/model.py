@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
-from .hub import read_json
+from .fields import read_fields
 
 # The families differ only in the switches that `ModelConfig` holds.
 FAMILIES = {
@@ -42,7 +42,7 @@ class ModelConfig:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
-    raw = read_json(folder / "config.json")
+    raw = read_fields(folder / "config.json")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     family = FAMILIES.get(architecture, architecture)
     if family not in FAMILIES.values():
@@ -103,7 +103,7 @@ def read_eos_token_ids(folder: Path) -> frozenset[int]:
     """Chat models often name their end-of-turn token only in generation_config.json."""
     token_ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        named = read_json(path).get("eos_token_id") if path.exists() else None
+        named = read_fields(path).get("eos_token_id") if path.exists() else None
         if named is not None:
             token_ids.update(named if isinstance(named, list) else [named])
     return frozenset(token_ids)

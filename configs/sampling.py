@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import RequestError, explain
+from .idle import drop_idle_fields
 
 MAX_STOP_STRINGS = 64
 
@@ -31,17 +32,20 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
 
     @classmethod
-    def parse(cls, values: "SamplingParams | dict[str, Any] | None") -> "SamplingParams":
+    def parse(cls, values: object) -> "SamplingParams":
         try:
             return cls.model_validate({} if values is None else values)
         except ValidationError as error:
             raise RequestError(explain(error)) from None
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle(cls, fields: Any) -> Any:
+        return drop_idle_fields(fields, nullable="max_new_tokens")
+
+    @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stops: Any) -> Any:
-        if stops is None:
-            return ()
         return (stops,) if isinstance(stops, str) else stops
 
     @field_validator("stop")

@@ -1,23 +1,23 @@
 """What the user asks for. Each field is a flag, a YAML key and an argument of `Engine`."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import ConfigError, explain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NULL = "tag:yaml.org,2002:null"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 class ModelSettings(BaseModel):
     """Which model, and where it runs: what serving and training share."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     model_path: str = Field(DEFAULT_MODEL, min_length=1, description="a folder or a hub name")
     revision: str | None = Field(None, description="the model's branch, tag or commit on the hub")
@@ -34,6 +34,14 @@ class ModelSettings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ConfigError(explain(error, as_flags=True)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_python_forms(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            _field_name(name): os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in values.items()
+        }
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -53,16 +61,19 @@ class Settings(ModelSettings):
     context_length: int | None = Field(
         None, ge=2, description="the most tokens in a request, prompt and output together"
     )
-    page_size: int = Field(16, ge=1, description="tokens in a KV page")
+    page_size: int = Field(16, ge=1, le=2**16, description="tokens in a KV page")
     mem_fraction_static: float = Field(
         0.88, gt=0, le=1, description="the share of memory for weights, KV, graphs and buffers"
     )
     max_total_tokens: int | None = Field(None, ge=2, description="a cap on the KV pool")
     max_running_requests: int | None = Field(
-        None, ge=1, description="the most requests in a batch (256 on a GPU, 64 on a CPU)"
+        None, ge=1, le=2**13, description="the most requests in a batch (256 on a GPU, 64 on a CPU)"
     )
+    max_queued_requests: int = Field(2048, ge=0, description="past this many waiting, HTTP 429")
     chunked_prefill_size: int | None = Field(
-        None, description="prompt tokens in a step (4096 on a GPU, 512 on a CPU); -1 for no limit"
+        None,
+        le=2**20,
+        description="prompt tokens in a step (4096 on a GPU, 512 on a CPU); -1 for no limit",
     )
     disable_radix_cache: bool = Field(False, description="do not reuse the KV of earlier prefixes")
     disable_cuda_graph: bool = Field(False, description="launch every kernel from Python")
@@ -96,22 +107,30 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     """The fields of a YAML file, whose keys are flag names with dashes or underscores."""
     try:
         # Given bytes, the parser detects UTF-16 and byte-order marks itself.
-        raw = path.read_bytes()
-        document, values = yaml.compose(raw, yaml.SafeLoader), yaml.safe_load(raw)
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if document is None or values is None:
+    if document is None or document.tag == _NULL:
         return {}
-    if not isinstance(values, dict):
+    if not isinstance(document, yaml.MappingNode):
         raise ConfigError(f"{path} must map flag names to values, as in `port: 30000`")
 
-    names = [_field_name(key.value) for key, _ in document.value]
-    for name in names:
-        if names.count(name) > 1:
+    values = {}
+    for key, node in document.value:
+        name = _field_name(key.value)
+        if name in values:
             raise ConfigError(f"{path} sets {name.replace('_', '-')} twice")
-    return {_field_name(key): value for key, value in values.items()}
+        values[name] = _as_written(node)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_written(node: yaml.Node) -> Any:
+    """Text, as a flag's value is: YAML would make 83 of the revision 0123, and 1.1 of 1.10."""
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value for item in node.value]
+    return None if node.tag == _NULL else node.value
 
 
 def _field_name(key: object) -> str:

@@ -7,7 +7,6 @@ import os
 import platform
 import time
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -22,6 +21,7 @@ from .worker import LaunchedStep, Worker
 logger = logging.getLogger(__name__)
 
 _TYPICAL_LENGTH = 256
+_NUM_PASSES = 2
 _CPU_ROWS = (1, 2, 4, 16)  # a CPU's steps are slow to measure, and their cost is near linear
 
 
@@ -34,12 +34,15 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
         return msgspec.json.decode(path.read_bytes(), type=list[StepCost])
 
     logger.info("Measuring the cost of each tree shape, once for this model and device")
-    costs = [
-        StepCost(shape, num_rows, _time_step(worker, shape, num_rows))
+    points = [
+        (shape, num_rows)
         for shape, max_rows in config.menu.max_rows.items()
         for num_rows in decode_rows(max_rows)
         if config.device == "cuda" or num_rows in (*_CPU_ROWS, max_rows)
     ]
+    # In whole passes, so that a slow spell, such as the first second, spoils no point for good.
+    passes = [[_time_step(worker, *point) for point in points] for _ in range(_NUM_PASSES)]
+    costs = [StepCost(*point, min(times)) for point, *times in zip(points, *passes, strict=True)]
     with contextlib.suppress(OSError):  # without a cache, the next start measures again
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(costs))
@@ -48,7 +51,7 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
 
 @torch.inference_mode()
 def _time_step(worker: Worker, shape: TreeShape, num_rows: int) -> float:
-    """The quickest of a few steps on the scratch row."""
+    """Seconds for one step on the scratch row."""
     rows = worker.step.rows
     plan = StepPlan(0, shape, [], [], [rows.scratch] * num_rows, [])
 
@@ -56,20 +59,17 @@ def _time_step(worker: Worker, shape: TreeShape, num_rows: int) -> float:
         rows.lengths[rows.scratch :].fill_(_TYPICAL_LENGTH)
         return worker.launch(plan)
 
-    timings = []
     if worker.device.type == "cpu":
-        for _ in range(3):
-            start = time.perf_counter()
-            launch()
-            timings.append(time.perf_counter() - start)
-        return min(timings)
-    # Queued back to back, as when serving, so that launching is not counted.
-    ends = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        start = time.perf_counter()
+        launch()
+        return time.perf_counter() - start
+    # Queued behind another step, as when serving, so that launching is not counted.
+    before, after = ends = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     for end in ends:
         launch()
         end.record()
-    ends[-1].synchronize()
-    return min(before.elapsed_time(after) for before, after in pairwise(ends)) / 1000
+    after.synchronize()
+    return before.elapsed_time(after) / 1000
 
 
 def _cache_path(config: EngineConfig) -> Path:

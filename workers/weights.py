@@ -20,12 +20,15 @@ class Weights(ABC):
         self.dtype = dtype
         self.num_bytes = 0
 
-    def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
+    def read(
+        self, name: str, shape: tuple[int, ...], *part: slice, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """`part` of the tensor `name`, whose whole must have `shape`."""
         tensor = self._fetch(name, shape, part or (ALL,))
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        if dtype is None and not (tensor.is_floating_point() and tensor.itemsize > 1):
+            raise ConfigError(f"the tensor {name} is {tensor.dtype}: quantization is not supported")
         # Always a copy: a view of the file would change, or fault, when the file does.
-        tensor = tensor.to(self.device, dtype, copy=True).contiguous()
+        tensor = tensor.to(self.device, dtype or self.dtype, copy=True).contiguous()
         self.num_bytes += tensor.nbytes
         return tensor
 
@@ -104,9 +107,10 @@ def _weight_files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():
-        return [
-            folder / name for name in sorted({*read_json(index).get("weight_map", {}).values()})
-        ]
+        files = read_json(index).get("weight_map")
+        if not isinstance(files, dict):
+            raise ConfigError(f"{index} has no weight_map from tensors to files")
+        return [folder / name for name in sorted({str(name) for name in files.values()})]
     if (pickled := folder / "pytorch_model.bin").exists():
         return [pickled]
     raise ConfigError(f"{folder} has no model.safetensors and no model.safetensors.index.json")
@@ -118,7 +122,7 @@ def _open(path: Path) -> dict[str, Any]:
         raise ConfigError(f"the checkpoint file {path} is missing")
     try:
         if path.suffix == ".bin":
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return dict(torch.load(path, map_location="cpu", weights_only=True).items())
         file = safe_open(path, framework="pt")
     except Exception as error:  # each reader has several types of its own
         cause = str(error).partition("\n")[0]

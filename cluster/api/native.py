@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from ..completion import as_batch
 from ..router import STALL_SECONDS
 from .client import UnavailableError
 from .responses import event_stream
@@ -19,15 +20,20 @@ def native_routes(service: Service) -> APIRouter:
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
         body = GenerateBody.parse(await request.body())
-        (completion,) = await service.open(
-            lambda intake: [intake.open(body.prompt, body.sampling_params)]
+        prompts, is_batch = as_batch(body.text, body.input_ids)
+        completions = await service.open(
+            len(prompts), lambda intake: intake.open_many(prompts, body.sampling_params)
         )
+
+        def events(index: int, _: str) -> list[dict[str, Any]]:
+            # As in SGLang, each holds everything so far.
+            return [completions[index].to_dict() | ({"index": index} if is_batch else {})]
+
         if body.stream:
-            # As in SGLang, each chunk holds everything so far.
-            updates = service.client.stream([completion])
-            return event_stream(updates, lambda _index, _text: [completion.to_dict()])
-        await service.client.finish([completion])
-        return JSONResponse(completion.to_dict())
+            return event_stream(service.client.stream(completions), events)
+        await service.client.finish(completions)
+        results = [completion.to_dict() for completion in completions]
+        return JSONResponse(results if is_batch else results[0])
 
     @routes.get("/health")
     async def health() -> Response:

@@ -113,10 +113,10 @@ def openai_routes(service: Service) -> APIRouter:
         check_model(body.model)
 
         def choices(intake: Intake) -> list[Completion]:
-            prompt = intake.tokenizer.encode_chat([m.for_template() for m in body.messages])
+            prompt = intake.tokenizer.encode_chat(body.messages)
             return [intake.open(prompt, body.sampling_params(i)) for i in range(body.n)]
 
-        return await answer(body, await service.open(choices), ChatReply)
+        return await answer(body, await service.open(body.n, choices), ChatReply)
 
     @routes.post("/completions")
     async def completions(request: Request) -> Response:
@@ -127,7 +127,7 @@ def openai_routes(service: Service) -> APIRouter:
             params = [body.sampling_params(i) for i in range(body.n)]
             return [intake.open(prompt, own) for prompt in body.prompt for own in params]
 
-        return await answer(body, await service.open(choices), TextReply)
+        return await answer(body, await service.open(body.n * len(body.prompt), choices), TextReply)
 
     @routes.get("/models")
     async def models() -> Json:

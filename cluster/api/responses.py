@@ -22,10 +22,10 @@ def error_body(status: int, message: str) -> dict[str, Any]:
 
 async def error_response(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    else:
-        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
-    return JSONResponse(error_body(status, message), status)
+        body = error_body(error.status_code, error.detail)
+        return JSONResponse(body, error.status_code, error.headers)
+    status = 400 if isinstance(error, RequestError) else 503
+    return JSONResponse(error_body(status, str(error)), status)
 
 
 def event_stream(

@@ -1,7 +1,6 @@
 """Request bodies. A field is honoured, or changes nothing, or is refused by name."""
 
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -14,50 +13,11 @@ from pydantic import (
 )
 
 from ...configs.errors import RequestError, explain
+from ...configs.idle import drop_idle_fields
 from ...configs.sampling import MinP, SamplingParams, Seed, Temperature, TokenCount, TopK, TopP
-from ..tokenizer import Message
+from ..chat import Message
 
 MAX_CHOICES = 128
-# Clients send these as a matter of course. They do not bear on what is generated.
-_IGNORED = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
-_IGNORED |= {"parallel_tool_calls"}
-# Features that are not served, with the values that ask for nothing.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "min_new_tokens": (0,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "return_logprob": (False,),
-    "echo": (False,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-}
-
-
-def _drop_idle_fields(fields: Any) -> Any:
-    """Leaves out nulls and whatever asks for nothing. Any other unknown field is then an error."""
-    if not isinstance(fields, dict):
-        return fields
-    return {
-        name: value
-        for name, value in fields.items()
-        if not (value is None or name in _IGNORED or _is_neutral(name, value))
-    }
-
-
-def _is_neutral(name: str, value: Any) -> bool:
-    # 0 == False, but `logprobs: 0` asks for the chosen token's.
-    return any(
-        value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
-        for neutral in _NEUTRAL_VALUES.get(name, ())
-    )
 
 
 class Body(BaseModel):
@@ -73,7 +33,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_idle(cls, fields: Any) -> Any:
-        return _drop_idle_fields(fields)
+        return drop_idle_fields(fields)
 
 
 def _as_batch(prompts: Any) -> Any:
@@ -118,50 +78,12 @@ class CompletionBody(OpenAIBody):
     max_tokens: TokenCount | None = 16
 
 
-def _as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            raise ValueError("only parts of type text are supported")
-    return "".join(part["text"] for part in content)
-
-
-class ChatMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")  # templates read names, tool calls and more
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
-
-    def for_template(self) -> Message:
-        message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
-        # OpenAI sends a call's arguments as JSON text, and templates expect the object.
-        try:
-            for function in (call["function"] for call in message.get("tool_calls", ())):
-                if isinstance(function["arguments"], str):
-                    function["arguments"] = json.loads(function["arguments"] or "{}")
-        except (KeyError, TypeError, ValueError):
-            raise RequestError("tool_calls: each needs a function with JSON arguments") from None
-        return message
-
-
 class ChatBody(OpenAIBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[Message]
 
 
 class GenerateBody(Body):
-    text: str | None = None
-    input_ids: list[StrictInt] | None = None
-    sampling_params: Annotated[SamplingParams, BeforeValidator(_drop_idle_fields)] = (
-        SamplingParams()
-    )
+    text: str | list[str] | None = None
+    input_ids: list[StrictInt] | list[list[StrictInt]] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None
     stream: bool = False
-
-    @property
-    def prompt(self) -> str | list[int]:
-        prompts = [prompt for prompt in (self.text, self.input_ids) if prompt is not None]
-        if len(prompts) != 1:
-            raise RequestError("give either text or input_ids")
-        return prompts[0]

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from ...configs.errors import ConfigError
-from ..tokenizer import Message
+from ..chat import Message
 
 Prompt = str | list[Message]
 

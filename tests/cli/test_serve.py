@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.servers import Server
+from tests.servers import Server, wait_until
 
 
 def test_the_default_server_answers_and_ends_on_ctrl_c(tmp_path):
@@ -56,7 +56,28 @@ def test_a_dead_rank_ends_open_streams_and_the_server(tmp_path, target):
 def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
     model = tiny.edited_copy(target, tmp_path / "model", {"model.norm.weight": None})
     with Server(tmp_path, "--model-path", model) as server:
-        assert server.process.wait(240) == 1
+        wait_until(lambda: not server.processes(), 240)
+        assert server.process.wait() == 1
         log = server.log.read_text()
         assert log.endswith(f"outrider: error: {model} lacks the tensor norm.weight\n")
         assert "Traceback" not in log
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
+def test_a_signal_during_start_up(tmp_path, target, number):
+    with Server(tmp_path, "--model-path", target) as server:
+        wait_until(lambda: len(server.processes()) > (3 if number == signal.SIGTERM else 9), 240)
+        if signal.getsignal(number) == signal.SIG_IGN:
+            pytest.skip("the server inherits nohup")
+        os.killpg(server.process.pid, number)
+        wait_until(lambda: not server.processes(), 60)
+        assert server.process.wait() == 130
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_nothing_outlives_a_kill_for_long(tmp_path, target, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # too long for a Unix socket's path
+    with Server(tmp_path, "--model-path", target) as server:
+        server.wait_until_ready().process.kill()
+        wait_until(lambda: not server.processes(), 45)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,6 +33,7 @@ def server(tmp_path_factory, target, head):
     flags += (
         " --speculative-num-steps 4 --speculative-eagle-topk 3 --speculative-num-draft-tokens 10"
     )
+    flags += " --max-queued-requests 2"
     with Server(folder, *flags.split()) as server:
         yield server.wait_until_ready()
 
@@ -103,6 +105,8 @@ def test_generate(server, plain):
     *_, last, done = server.call("/generate", body | {"stream": True})[1].strip().split("\n\n")
     assert json.loads(last.removeprefix("data: "))["text"] == expected["text"]
     assert done == "data: [DONE]"
+    _, batch = server.call("/generate", {"text": ["a", "b"], "sampling_params": [SEEDED] * 2})
+    assert [r["text"] for r in batch] == [r["text"] for r in plain.generate(["a", "b"], SEEDED)]
 
 
 def test_message_forms_give_the_same_prompt(server):
@@ -148,6 +152,7 @@ BAD_REQUESTS = [
     ("/v1/chat/completions", {"messages": []}, 400, "messages"),
     ("/v1/chat/completions", {"messages": [{"role": "x", "content": "a"}]}, 400, "role"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{}]}]}, 400, "type text"),
+    ("/v1/completions", {"prompt": ["a"] * 200, "n": 128}, 400, "25600 completions"),
     ("/generate", {}, 400, "text or input_ids"),
     ("/generate", {"text": "a", "sampling_params": {"regex": "a+"}}, 400, "regex"),
     ("/nowhere", None, 404, "Not Found"),
@@ -155,14 +160,20 @@ BAD_REQUESTS = [
 
 
 def test_bad_requests_are_named_and_spare_a_healthy_stream(server, plain):
-    request = OPENAI_SEEDED | {"max_tokens": 500}
-    healthy = server.client.completions.create(model="tiny", prompt="Hi", stream=True, **request)
+    healthy = server.client.completions.create(
+        model="tiny", prompt="Hi", stream=True, **OPENAI_SEEDED | {"max_tokens": CONTEXT}
+    )
+    text = next(healthy).choices[0].text
     for path, body, status, cause in BAD_REQUESTS:
         actual, reply = server.call(path, body)
         assert (actual, reply["error"]["type"]) == (status, "invalid_request_error"), body
         assert cause in reply["error"]["message"]
-    expected = plain.generate("Hi", SEEDED | {"max_new_tokens": 500})["text"]
-    assert "".join(chunk.choices[0].text for chunk in healthy) == expected
+    assert server.info()["requests"]["running"] == 1
+    with healthy:
+        while len(text) < 400:
+            text += next(healthy).choices[0].text
+    assert text[:400] == plain.generate("Hi", SEEDED | {"max_new_tokens": 500})["text"][:400]
+    wait_until_idle(server)
 
 
 def test_models_health_and_server_info(server):
@@ -187,9 +198,12 @@ def test_a_client_that_leaves_frees_its_pages(server, stream, prompt):
     assert server.info()["num_steps"] - steps < 500  # finishing would take a thousand or more
 
 
-def test_64_streams_are_batched_and_a_queued_client_can_leave(server):
+def test_64_streams_are_batched_then_queued_then_refused(server):
     connections = [server.send("/v1/completions", ENDLESS | {"stream": True}) for _ in range(66)]
     wait_until(lambda: server.info()["requests"] == {"running": 64, "waiting": 2}, 60)
+    with pytest.raises(openai.RateLimitError) as refusal:
+        server.client.completions.create(model="tiny", prompt="Hi")
+    assert refusal.value.response.headers["Retry-After"] == "1"
     assert server.call("/health")[0] == 200
     for connection in connections:
         connection.close()
@@ -215,6 +229,17 @@ def test_bench_against_the_server(server, tmp_path):
     assert row["tokens a step"] > 1.2
 
 
+@pytest.mark.slow
+def test_a_stalled_rank_is_unhealthy(server):
+    rank = psutil.Process(server.info()["ranks"][0]["pid"])
+    rank.suspend()
+    with server.send("/v1/completions", ENDLESS):
+        wait_until(lambda: server.call("/health")[0] == 503, 90)
+        rank.resume()
+        wait_until(lambda: server.call("/health")[0] == 200)
+    wait_until_idle(server)
+
+
 def test_every_socket_is_on_loopback_and_ray_is_contained(server):
     for process in server.processes():
         for connection in process.net_connections():
@@ -233,7 +258,7 @@ def test_sigterm_drains_and_leaves_no_process(server):
     )
     next(chunks)
     rank.suspend()  # so that the stream is still open, however fast the machine
-    server.process.send_signal(signal.SIGTERM)
+    os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` and systemd do
     wait_until(lambda: server.call("/health")[0] == 503)
     with pytest.raises(openai.InternalServerError, match="shutting down"):
         server.client.completions.create(model="tiny", prompt="Hi", stream=True)

@@ -11,10 +11,12 @@ import torch
 from scipy import stats
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
+from outrider.cluster import Engine
 from outrider.configs.errors import ConfigError, OutriderError, RequestError
 from outrider.configs.shape import TUNING_SHAPES
+from outrider.workers.inputs import StepSize
 from tests import tiny
-from tests.engines import GREEDY, SEEDED, make_engine, output_ids, tokens_a_step
+from tests.engines import GREEDY, SEEDED, make_engine, output_ids, record_calls, tokens_a_step
 
 PROMPTS = tiny.prompts(1, 15, 16, 17, 33, 100)
 MIXED = [GREEDY, SEEDED, GREEDY | {"temperature": 1, "sampling_seed": -1}] * 2
@@ -117,12 +119,27 @@ def test_prompts_that_run_into_the_context_limit(target, head, plain):
     assert {result["meta_info"]["finish_reason"]["type"] for result in results} == {"length"}
 
 
-def test_the_largest_batch_beside_a_full_chunk(target, head, plain):
-    prompts = tiny.prompts(*[3] * 7, 400)
+def test_the_largest_batch_beside_a_full_chunk(target, head, plain, monkeypatch):
+    prompts = tiny.prompts(*[3] * 7, 400)  # the chunk takes the eighth row
     engine = make_engine(target, head, (9, 8, 64), page_size=64)
+    launched = record_calls(monkeypatch, engine._runtime.worker, "launch")
     results = engine.generate(input_ids=prompts, sampling_params=SEEDED)
+    assert (7, 60) in {(len(s.plan.tree_rows), StepSize.of(s.plan).longest_chunk) for s in launched}
     assert output_ids(results) == output_ids(
         plain.generate(input_ids=prompts, sampling_params=SEEDED)
+    )
+
+
+def test_python_forms_of_the_same_request(target, plain):
+    with Engine(
+        model=target, dtype="float32", max_total_tokens=512, disable_cuda_graph=True
+    ) as engine:
+        parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+        result = engine.chat(parts, GREEDY | {"top_k": None, "frequency_penalty": 0, "n": 1})
+        assert result["text"] == plain.chat([{"role": "user", "content": "Hi"}], GREEDY)["text"]
+        arrays = engine.generate(input_ids=torch.tensor([[1, 2]]).numpy(), sampling_params=GREEDY)
+    assert output_ids(arrays) == output_ids(
+        plain.generate(input_ids=[[1, 2]], sampling_params=GREEDY)
     )
 
 
@@ -184,10 +201,12 @@ def test_a_stop_string_ends_the_request(target, head, plain):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({}, "either prompt or input_ids"),
+        ({}, "either text or input_ids"),
         ({"prompt": ["fine", ""]}, "empty"),
         ({"input_ids": [1, 260]}, "holds 260"),
-        ({"input_ids": [1, 2.5]}, "holds 2.5"),
+        ({"input_ids": [1, 2.5]}, "token ids: .*float"),
+        ({"prompt": [1, 2]}, "must be text"),
+        ({"input_ids": "ab"}, "must be a list"),
         ({"input_ids": [1] * 512}, "maximum context length is 512"),
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": "a", "sampling_params": {"top_p": 0}}, "top_p"),

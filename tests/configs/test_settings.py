@@ -34,6 +34,7 @@ def test_config_files_as_people_save_them(tmp_path, raw):
     ("text", "cause"),
     [
         ("page-sise: 4", "--page-sise: unknown"),
+        ("port: yes", "--port"),
         ("- port", "must map flag names"),
         ("port: [", "not valid YAML"),
         ("page-size: 4\npage_size: 8", "sets page-size twice"),
@@ -97,6 +98,11 @@ def test_device_and_dtype():
             "'dynamic'",
         ),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"architectures": "LlamaForCausalLM"}, "architectures"),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, "rope_parameters.rope_theta"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps"),
+        ({"eos_token_id": "256"}, "eos_token_id"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"draft_vocab_size": 9}, "is a draft head"),
         ({"max_position_embeddings": 64}, "--context-length is 100, but the model has 64"),
@@ -105,3 +111,11 @@ def test_device_and_dtype():
 def test_a_model_that_cannot_be_served(target, tmp_path, fields, cause):
     with pytest.raises(ConfigError, match=cause):
         resolved(model_path=str(tiny.edited_copy(target, tmp_path, **fields)), context_length=100)
+
+
+def test_yaml_does_not_reinterpret_values(tmp_path):
+    text = "revision: 0123\nserved-model-name: 1.10\npage-size: 010\nport:\ndisable-cuda-graph: yes"
+    (tmp_path / "c.yaml").write_text(text)
+    assert Settings.parse(read_settings_file(tmp_path / "c.yaml")) == Settings(
+        revision="0123", served_model_name="1.10", page_size=10, disable_cuda_graph=True
+    )

@@ -80,6 +80,11 @@ def test_logits_and_streams_equal_transformers(name, tmp_path):
         torch.testing.assert_close(stream, expected.hidden_states[tap][0], atol=1e-4, rtol=1e-5)
 
 
+def test_a_stored_head_outranks_a_config_that_says_tied(target, tmp_path):
+    (logits,) = run(tiny.edited_copy(target, tmp_path, tie_word_embeddings=True), Group())
+    torch.testing.assert_close(logits, reference(target).logits[0], atol=1e-4, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
 def test_half_precision_is_close(target, dtype, tolerance):
     expected = reference(target).logits[0]
@@ -102,6 +107,7 @@ def test_three_ranks_split_two_kv_heads(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
+        ({"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "norm.weight is torch.int8"),
         ({"model.norm.weight": None}, "lacks the tensor norm.weight"),
         ({"model.norm.weight": torch.ones(5)}, r"norm.weight .* has shape \[5\]"),
         ({"model.layers.9.mlp.up_proj.weight": torch.ones(5)}, "no use for: layers.9.mlp.up_proj"),

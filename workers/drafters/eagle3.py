@@ -131,7 +131,7 @@ def _read_vocabulary(config: Eagle3Config, weights: Weights) -> Tensor:
     """The target's id for each of the draft's. The checkpoint stores the difference."""
     tokens = torch.arange(config.draft_vocab_size, device=weights.device)
     if not isinstance(weights, RandomWeights):
-        tokens += weights.read("d2t", (config.draft_vocab_size,)).long()
+        tokens += weights.read("d2t", (config.draft_vocab_size,), dtype=torch.int64)
     in_range = 0 <= tokens.min() <= tokens.max() < config.layer.vocab_size
     if not in_range or len(tokens.unique()) < len(tokens):
         raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")

@@ -28,10 +28,13 @@ class Decoder:
         self.embedding = Vocabulary(source, "embed_tokens", config.vocab_size)
         self.layers = [DecoderLayer(source, index, cos_sin) for index in range(config.num_layers)]
         self.norm = RMSNorm(source, "norm")
-        self.head = (
-            self.embedding if config.tied_head else Vocabulary(source, "lm_head", config.vocab_size)
-        )
-        weights.check_all_read("lm_head.weight")  # some tied checkpoints store it as well
+        self.head = self.embedding
+        # As in transformers, a stored head that differs from the embedding outranks the config.
+        if "lm_head.weight" in weights or not config.tied_head:
+            head = Vocabulary(source, "lm_head", config.vocab_size)
+            if not head.weight.equal(self.embedding.weight):
+                self.head = head
+        weights.check_all_read()
         self.kv_layout = KVLayout(
             config.num_layers, self.layers[0].attention.num_kv_heads, config.head_dim, weights.dtype
         )
