@@ -13,7 +13,7 @@ from ray import serve
 
 from ..configs.engine import EngineConfig
 from ..configs.errors import OutriderError
-from .actors import RouterActor, outcome
+from .actors import Layout, RouterActor, outcome
 from .api.deployment import ApiDeployment
 from .embedded import stop_signals
 from .wire import Endpoints
@@ -28,11 +28,11 @@ _FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
 def run_server(config: EngineConfig, num_threads: int) -> None:
     """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if an actor fails."""
     with tempfile.TemporaryDirectory(prefix="outrider-") as folder:
-        api, router = _start(config, Endpoints.inside(Path(folder)), num_threads)
-        asyncio.run(_supervise(api, router, _url(config)))
+        api, router, layout = _start(config, Endpoints.inside(Path(folder)), num_threads)
+        asyncio.run(_supervise(api, router, layout, _url(config)))
 
 
-def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tuple[Any, Any]:
+def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tuple[Any, Any, Layout]:
     # Serve would announce an address of its own, before ours can generate.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     router = RouterActor.remote()  # type: ignore[attr-defined]
@@ -44,6 +44,8 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[-1]
         raise OutriderError(f"cannot listen at {_url(config)}: {cause}") from None
+    app = ApiDeployment.bind(config, endpoints, router)  # type: ignore[attr-defined]
+    api = serve.run(app, name="outrider", logging_config=quiet)
     layout = outcome(starting, "the router")
     logger.info(
         "%s on %s in %s, %s, KV for %d tokens",
@@ -53,15 +55,15 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
         f"EAGLE3 with {config.menu}" if config.menu.largest.depth else "no speculation",
         layout.capacity.num_pages * config.settings.page_size,
     )
-    app = ApiDeployment.bind(config, layout, endpoints, router)  # type: ignore[attr-defined]
-    return serve.run(app, name="outrider", logging_config=quiet), router
+    return api, router, layout
 
 
-async def _supervise(api: Any, router: Any, url: str) -> None:
+async def _supervise(api: Any, router: Any, layout: Layout, url: str) -> None:
     signals: list[int] = []
     for number in stop_signals():
         signal.signal(number, lambda number, _: signals.append(number))
     loops = [router.run.remote(), router.watch.remote()]
+    await api.open.remote(layout)
     logger.info("Outrider is ready at %s", url)
 
     async def check_loops() -> None:

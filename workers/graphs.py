@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -37,6 +38,16 @@ def graph_sizes(menu: Menu, max_chunk_tokens: int) -> list[StepSize]:
             if tokens > max_chunk_tokens:
                 break
     return sorted(sizes, key=lambda size: (size.num_tokens, size.num_chunk_tokens))
+
+
+def warm_up_sizes(menu: Menu, max_rows: int, max_chunk_tokens: int) -> list[StepSize]:
+    """Steps that fit no graph have kernels of their own, which must not compile while serving."""
+    sizes = [StepSize(shape, 0, max_rows, max_rows, 1) for shape in menu.max_rows]
+    for count, length in product({2, min(17, max_rows), max_rows}, (1, 8, 128, 1024)):
+        if length <= max_chunk_tokens:
+            num_tokens = max(min(count * length, max_chunk_tokens), count)
+            sizes.append(StepSize(menu.largest, 0, count, num_tokens, length))
+    return sizes
 
 
 def idle_inputs(size: StepSize, step: Step) -> Tensor:

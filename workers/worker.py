@@ -7,7 +7,14 @@ from torch import Tensor
 
 from ..configs.engine import EngineConfig
 from . import memory
-from .graphs import MAX_GRAPH_CHUNK_TOKENS, capture, graph_sizes
+from .graphs import (
+    MAX_GRAPH_CHUNK_TOKENS,
+    StepGraph,
+    capture,
+    graph_sizes,
+    idle_inputs,
+    warm_up_sizes,
+)
 from .group import Group
 from .inputs import StepInputs, StepSize, pack
 from .loading import load_models
@@ -64,7 +71,7 @@ class Worker:
         self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
             self.step = step_with(self.capacity.num_pages)
-            graphs = capture(self.step, sizes) if sizes else []
+            graphs = _capture_and_warm_up(self.step, sizes, config) if sizes else []
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
         }
@@ -94,3 +101,14 @@ class Worker:
             output, copied = output.to("cpu", non_blocking=True), torch.cuda.Event()
             copied.record()
         return LaunchedStep(plan, size, output, copied)
+
+
+def _capture_and_warm_up(
+    step: Step, sizes: list[StepSize], config: EngineConfig
+) -> list[StepGraph]:
+    graphs = capture(step, sizes)
+    for size in warm_up_sizes(
+        config.menu, config.max_running_requests, config.chunked_prefill_size
+    ):
+        step(StepInputs.unpack(idle_inputs(size, step), size))
+    return graphs

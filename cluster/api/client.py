@@ -41,7 +41,7 @@ class RouterClient:
         self._unfinished: dict[str, tuple[Completion, int, Mailbox]] = {}
         self._mailboxes: set[Mailbox] = set()
         self._reader = asyncio.create_task(self._read())
-        self.refusal: str | None = None  # why no new request is taken
+        self.refusal: str | None = "the server is starting"  # why no new request is taken
 
     @property
     def num_open_requests(self) -> int:

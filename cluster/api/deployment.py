@@ -38,18 +38,14 @@ def _keep_replica_port_on_this_node() -> None:
 @serve.ingress()
 class ApiDeployment:
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, layout: Layout, endpoints: Endpoints, router: Any
+        self, config: EngineConfig, endpoints: Endpoints, router: Any
     ) -> None:
+        """It starts while the ranks load, and refuses requests until `open` is called."""
         _keep_replica_port_on_this_node()
         tokenizer = Tokenizer(config.folder, config.settings.trust_remote_code)
+        intake = Intake(config, tokenizer, config.context_length)
         self._router = router
-        self._service = Service(
-            config,
-            Intake(config, tokenizer, layout.capacity.max_length),
-            RouterClient(endpoints),
-            [asdict(rank) for rank in layout.ranks],
-            self._router_status,
-        )
+        self._service = Service(config, intake, RouterClient(endpoints), [], self._router_status)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         # FastAPI's documentation pages would make a browser load scripts from elsewhere.
@@ -59,6 +55,11 @@ class ApiDeployment:
         for kind in (OutriderError, HTTPException):
             app.add_exception_handler(kind, error_response)
         return app
+
+    async def open(self, layout: Layout) -> None:
+        self._service.intake.max_length = layout.capacity.max_length
+        self._service.ranks.extend(asdict(rank) for rank in layout.ranks)
+        self._service.client.refusal = None
 
     async def refuse_new_requests(self) -> int:
         """Returns how many are still open."""

@@ -86,13 +86,11 @@ class ChatReply(TextReply):
 
 def openai_routes(service: Service) -> APIRouter:
     routes, name = APIRouter(prefix="/v1"), service.config.model_name
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "outrider",
-        "max_model_len": service.intake.max_length,
-    }
+    created = int(time.time())
+
+    def card() -> Json:
+        about = {"id": name, "object": "model", "created": created, "owned_by": "outrider"}
+        return about | {"max_model_len": service.intake.max_length}
 
     def check_model(model: str) -> None:
         if model not in ("default", name, service.config.settings.model_path):
@@ -131,11 +129,11 @@ def openai_routes(service: Service) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card()]}
 
     @routes.get("/models/{model:path}")
     async def one_model(model: str) -> Json:
         check_model(model)
-        return card
+        return card()
 
     return routes

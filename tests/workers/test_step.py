@@ -1,9 +1,11 @@
 """The step under a scripted drafter, so that a test decides what is accepted."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from outrider.configs.shape import TreeShape
 from outrider.kernels.tree import Tree
@@ -160,3 +162,23 @@ def test_padding_changes_no_result(target, head):
         launched = padded.launch(plan)
         assert launched.size == Padded.size
         assert launched.result() == exact.launch(plan).result()
+
+
+@pytest.mark.gpu
+def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch):
+    # Sizes that no other test has compiled for.
+    target = tiny.save_target(
+        tmp_path, head_dim=128, hidden_size=96, num_attention_heads=8, max_position_embeddings=4096
+    )
+    head = tiny.save_random_head(tmp_path / "head", target)
+    sizes = {"max_running_requests": 48, "max_total_tokens": 50_000, "chunked_prefill_size": 2048}
+    engine, compiled = make_engine(target, head, None, dtype="bfloat16", page_size=8, **sizes), []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"])
+    )
+    for seed, (count, length) in enumerate(
+        itertools.product((1, 5, 18, 48), (1, 7, 90, 1100, 3000))
+    ):
+        prompts = tiny.prompts(*[length] * min(count, 12_000 // length), seed=seed)
+        engine.generate(input_ids=prompts, sampling_params=SEEDED | {"max_new_tokens": 6})
+    assert compiled == []

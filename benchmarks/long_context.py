@@ -1,0 +1,105 @@
+"""Long contexts on the Llama-3.1-8B shape, each beside a limit measured in the same run.
+
+On a GPU, from the repository root: python benchmarks/long_context.py
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from triton.testing import do_bench_cudagraph
+
+from outrider.cluster.completion import Completion
+from outrider.cluster.runtime import Runtime
+from outrider.configs.engine import resolve
+from outrider.configs.sampling import SamplingParams
+from outrider.configs.settings import Settings
+from outrider.kernels.attention import attend
+from outrider.kernels.paging import PageTable, Segments
+from outrider.workers.loading import detect_hardware
+from outrider.workers.roofline import read_bandwidth
+
+SHAPE = "configs/shapes/llama-3.1-8b"
+TREE_SIZE = 8
+
+
+def seconds(work: Callable[[], object]) -> float:
+    return do_bench_cudagraph(work, return_mode="median") / 1000
+
+
+def random(*size: int) -> torch.Tensor:
+    return torch.randn(size, dtype=torch.bfloat16, device="cuda")
+
+
+def tree_attention(length: int, bandwidth: float) -> None:
+    def int32(*values: int) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+    num_pages = length // 16 + 1
+    table = PageTable(torch.randperm(num_pages, dtype=torch.int32, device="cuda")[None], 16)
+    chain = (2 << torch.arange(TREE_SIZE, device="cuda")) - 1
+    tree = Segments(table, int32(0), int32(0, TREE_SIZE), int32(length), TREE_SIZE, chain)
+    # Several layers, so that none is still in the L2 cache when its turn comes again.
+    layers, queries = random(8, 2, 16 * num_pages, 8, 128), random(TREE_SIZE, 32, 128)
+    out = torch.empty_like(queries)
+    each = seconds(lambda: [attend(queries, kv, tree, None, out) for kv in layers]) / len(layers)
+    share = layers[0].nbytes / each / bandwidth
+    print(f"tree attention over {length} keys: {each * 1e6:.1f} us, {share:.0%} of the bandwidth")
+
+
+def start(runtime: Runtime, length: int, num_new: int) -> Completion:
+    prompt = torch.randint(256, (length,)).tolist()
+    completion = runtime.intake.open(prompt, SamplingParams(max_new_tokens=num_new, temperature=0))
+    runtime.submit(completion)
+    return completion
+
+
+def prefill(runtime: Runtime, length: int) -> None:
+    a, b = random(8192, 8192), random(8192, 8192)
+    peak = 2 * 8192**3 / seconds(lambda: a @ b)
+    timings = []
+    for _ in range(5):
+        start(runtime, length, 1)
+        before = time.perf_counter()
+        runtime.advance()
+        timings.append(time.perf_counter() - before)
+    model, elapsed = runtime.config.model, statistics.median(timings)
+    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
+    weights = model.hidden_size * (2 * queries + 2 * keys + 3 * model.intermediate_size)
+    rate = model.num_layers * length * (2 * weights + 2 * length * queries) / elapsed
+    print(
+        f"prefill of {length}: {elapsed * 1e3:.0f} ms, "
+        f"{rate / peak:.0%} of {peak / 1e12:.0f} TFLOP/s"
+    )
+
+
+def stream_beside_prefill(runtime: Runtime, length: int) -> None:
+    stream = start(runtime, 128, 4096)
+    while len(stream.tokens) < 16:
+        runtime.advance()
+    long, arrivals = start(runtime, length, 1), [time.perf_counter()]
+    while not long.finish_reason:
+        if stream in runtime.advance():
+            arrivals.append(time.perf_counter())
+    wait = max(after - before for before, after in pairwise(arrivals))
+    total = arrivals[-1] - arrivals[0]
+    print(f"prefill of {length}: {total:.2f} s, while a stream waits {wait * 1e3:.0f} ms at most")
+
+
+def main() -> None:
+    bandwidth = read_bandwidth("cuda")
+    print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e9:.0f} GB/s")
+    for length in (8192, 32768):
+        tree_attention(length, bandwidth)
+    flags = {"model_path": SHAPE, "load_format": "dummy", "max_running_requests": 4}
+    runtime = Runtime(
+        resolve(Settings.parse(flags | {"max_total_tokens": 65536}), detect_hardware())
+    )
+    prefill(runtime, 4096)
+    stream_beside_prefill(runtime, 32768)
+
+
+if __name__ == "__main__":
+    main()
