@@ -38,13 +38,10 @@ class Layout:
 
 @ray.remote
 class RankActor:
-    def load(
-        self, config: EngineConfig, rank: int, num_threads: int
-    ) -> tuple[RankInfo, Capacity, list[StepCost]]:
+    def load(self, config: EngineConfig, rank: int, num_threads: int) -> tuple[RankInfo, Capacity]:
         # Imported here, so that the router's process stays free of torch.
         import torch
 
-        from ..workers.costs import step_costs
         from ..workers.group import Group
         from ..workers.worker import Worker
 
@@ -52,7 +49,12 @@ class RankActor:
         torch.set_num_threads(num_threads)  # Ray would leave it one
         self._worker = Worker(config, Group())
         info = RankInfo("target", rank, ray.util.get_node_ip_address(), os.getpid())
-        return info, self._worker.capacity, step_costs(self._worker, config)
+        return info, self._worker.capacity
+
+    def step_costs(self, config: EngineConfig) -> list[StepCost]:
+        from ..workers.costs import step_costs
+
+        return step_costs(self._worker, config)
 
     def run(self, endpoints: Endpoints) -> None:
         from .rank import run_rank
@@ -65,7 +67,7 @@ class RankActor:
 class RouterActor:
     """Owns the ranks, which end when it does. `run` and `watch` each keep one of its threads."""
 
-    def start(self, config: EngineConfig, endpoints: Endpoints, num_threads: int) -> Layout:
+    def load(self, config: EngineConfig, num_threads: int) -> Layout:
         _end_with_parent()
         num_gpus = int(config.device == "cuda")
         group = placement_group([{"CPU": 1, "GPU": num_gpus}])
@@ -74,11 +76,15 @@ class RouterActor:
             num_gpus=num_gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group),
         ).remote()
-        info, capacity, costs = outcome(self._rank.load.remote(config, 0, num_threads), "rank 0")
-        scheduler = Scheduler(Limits.of(config, capacity.num_pages), Tuner(config.menu, costs))
+        info, capacity = outcome(self._rank.load.remote(config, 0, num_threads), "rank 0")
+        return Layout(capacity, [info])
+
+    def start(self, config: EngineConfig, layout: Layout, endpoints: Endpoints) -> None:
+        """It may time the ranks' steps, so nothing else should still be starting."""
+        tuner = Tuner(config.menu, outcome(self._rank.step_costs.remote(config), "rank 0"))
+        scheduler = Scheduler(Limits.of(config, layout.capacity.num_pages), tuner)
         self._router = Router(scheduler, endpoints)
         self._rank_loop = self._rank.run.remote(endpoints)
-        return Layout(capacity, [info])
 
     def run(self) -> None:
         gc.freeze()

@@ -26,6 +26,10 @@ CONTAINMENT = {
 }
 _TUNING = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # On a small CPU, whenever one of Ray's own processes wakes, every thread of a step waits.
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long Serve's actors outlive a `kill -9`
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about itself
     # Each of these threads would add a hand-over to every streamed chunk.

@@ -36,7 +36,7 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
     # Serve would announce an address of its own, before ours can generate.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     router = RouterActor.remote()  # type: ignore[attr-defined]
-    starting = router.start.remote(config, endpoints, num_threads)
+    loading = router.load.remote(config, num_threads)
     quiet: Any = {"log_level": "WARNING", "enable_access_log": False}
     address = {"host": config.settings.host, "port": config.settings.port}
     try:
@@ -46,7 +46,8 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
         raise OutriderError(f"cannot listen at {_url(config)}: {cause}") from None
     app = ApiDeployment.bind(config, endpoints, router)  # type: ignore[attr-defined]
     api = serve.run(app, name="outrider", logging_config=quiet)
-    layout = outcome(starting, "the router")
+    layout = outcome(loading, "the router")
+    outcome(router.start.remote(config, layout, endpoints), "the router")
     logger.info(
         "%s on %s in %s, %s, KV for %d tokens",
         config.model_name,
@@ -69,7 +70,7 @@ async def _supervise(api: Any, router: Any, layout: Layout, url: str) -> None:
     async def check_loops() -> None:
         for ended in ray.wait(loops, timeout=0)[0]:
             outcome(ended, "the router")
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.25)
 
     reason = "the server is shutting down"
     try:
