@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,9 @@ class RankActor:
 class RouterActor:
     """Owns the ranks, which end when it does. `run` and `watch` each keep one of its threads."""
 
+    def __init__(self) -> None:
+        self._layout: Future[Layout] = Future()
+
     def load(self, config: EngineConfig, num_threads: int) -> Layout:
         _end_with_parent()
         num_gpus = int(config.device == "cuda")
@@ -85,6 +89,11 @@ class RouterActor:
         scheduler = Scheduler(Limits.of(config, layout.capacity.num_pages), tuner)
         self._router = Router(scheduler, endpoints)
         self._rank_loop = self._rank.run.remote(endpoints)
+        self._layout.set_result(layout)
+
+    def layout(self) -> Layout:
+        """Waits until the ranks can take steps."""
+        return self._layout.result()
 
     def run(self) -> None:
         gc.freeze()

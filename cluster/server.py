@@ -13,7 +13,7 @@ from ray import serve
 
 from ..configs.engine import EngineConfig
 from ..configs.errors import OutriderError
-from .actors import Layout, RouterActor, outcome
+from .actors import RouterActor, outcome
 from .api.deployment import ApiDeployment
 from .embedded import stop_signals
 from .wire import Endpoints
@@ -28,11 +28,11 @@ _FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
 def run_server(config: EngineConfig, num_threads: int) -> None:
     """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if an actor fails."""
     with tempfile.TemporaryDirectory(prefix="outrider-") as folder:
-        api, router, layout = _start(config, Endpoints.inside(Path(folder)), num_threads)
-        asyncio.run(_supervise(api, router, layout, _url(config)))
+        api, router = _start(config, Endpoints.inside(Path(folder)), num_threads)
+        asyncio.run(_supervise(api, router, _url(config)))
 
 
-def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tuple[Any, Any, Layout]:
+def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tuple[Any, Any]:
     # Serve would announce an address of its own, before ours can generate.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     router = RouterActor.remote()  # type: ignore[attr-defined]
@@ -56,15 +56,15 @@ def _start(config: EngineConfig, endpoints: Endpoints, num_threads: int) -> tupl
         f"EAGLE3 with {config.menu}" if config.menu.largest.depth else "no speculation",
         layout.capacity.num_pages * config.settings.page_size,
     )
-    return api, router, layout
+    return api, router
 
 
-async def _supervise(api: Any, router: Any, layout: Layout, url: str) -> None:
+async def _supervise(api: Any, router: Any, url: str) -> None:
     signals: list[int] = []
     for number in stop_signals():
         signal.signal(number, lambda number, _: signals.append(number))
     loops = [router.run.remote(), router.watch.remote()]
-    await api.open.remote(layout)
+    await api.wait_until_open.remote()
     logger.info("Outrider is ready at %s", url)
 
     async def check_loops() -> None:

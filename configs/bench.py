@@ -36,11 +36,15 @@ class BenchSettings(Settings):
     temperature: Temperature = Field(0.0, description="of every request")
     top_p: TopP = Field(1.0, description="of every request")
 
-    prompts: str | None = Field(None, description="JSON Lines; without it, steps are measured")
+    prompts: str | None = Field(
+        None, min_length=1, description="JSON Lines; without it, steps are measured"
+    )
     num_prompts: PositiveInt | None = Field(None, description="use only the first so many")
     max_new_tokens: PositiveInt = Field(256, description="for each prompt")
     ignore_eos: bool = Field(False, description="always generate --max-new-tokens")
-    url: str | None = Field(None, description="an OpenAI-compatible server to send the prompts to")
+    url: str | None = Field(
+        None, min_length=1, description="an OpenAI-compatible server to send the prompts to"
+    )
     with_transformers: bool = Field(False, description="also time transformers' generate")
 
     shapes: Annotated[list[TreeShape] | None, BeforeValidator(_as_shapes)] = Field(

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _USUAL_SHAPE = TreeShape(5, 4, 16)
 # Self-tuning tries no step with more nodes: long before, each node costs a whole token's time.
-_MAX_TUNED_NODES = {"cuda": 2048, "cpu": 64}
+MAX_TUNED_NODES = {"cuda": 2048, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def _menu(settings: Settings, model: ModelConfig, device: str, max_rows: int) ->
         if shape.depth >= window:
             raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
         return Menu({shape: max_rows})
-    limits = {s: min(_MAX_TUNED_NODES[device] // s.size, max_rows) for s in TUNING_SHAPES}
+    limits = {s: min(MAX_TUNED_NODES[device] // s.size, max_rows) for s in TUNING_SHAPES}
     return Menu({s: rows for s, rows in limits.items() if s.depth < window} | {LONE_ROOT: max_rows})
 
 

@@ -42,7 +42,8 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
     ]
     # In whole passes, so that a slow spell, such as the first second, spoils no point for good.
     passes = [[_time_step(worker, *point) for point in points] for _ in range(_NUM_PASSES)]
-    costs = [StepCost(*point, min(times)) for point, *times in zip(points, *passes, strict=True)]
+    best = map(min, zip(*passes, strict=True))
+    costs = [StepCost(s, n, seconds) for (s, n), seconds in zip(points, best, strict=True)]
     with contextlib.suppress(OSError):  # without a cache, the next start measures again
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(costs))

@@ -47,10 +47,6 @@ class RouterClient:
     def num_open_requests(self) -> int:
         return len(self._mailboxes)
 
-    @property
-    def num_unfinished(self) -> int:
-        return len(self._unfinished)
-
     def check_available(self) -> None:
         if self.refusal:
             raise UnavailableError(self.refusal)

@@ -1,5 +1,6 @@
 """The API as a Ray Serve deployment."""
 
+import asyncio
 from dataclasses import asdict
 from typing import Any
 
@@ -40,12 +41,13 @@ class ApiDeployment:
     async def __init__(  # type: ignore[misc]
         self, config: EngineConfig, endpoints: Endpoints, router: Any
     ) -> None:
-        """It starts while the ranks load, and refuses requests until `open` is called."""
+        """It starts while the ranks load, and refuses requests until they are ready."""
         _keep_replica_port_on_this_node()
         tokenizer = Tokenizer(config.folder, config.settings.trust_remote_code)
         intake = Intake(config, tokenizer, config.context_length)
         self._router = router
         self._service = Service(config, intake, RouterClient(endpoints), [], self._router_status)
+        self._opening = asyncio.create_task(self._open())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         # FastAPI's documentation pages would make a browser load scripts from elsewhere.
@@ -56,7 +58,12 @@ class ApiDeployment:
             app.add_exception_handler(kind, error_response)
         return app
 
-    async def open(self, layout: Layout) -> None:
+    async def wait_until_open(self) -> None:
+        await self._opening
+
+    async def _open(self) -> None:
+        # It asks, and is not told, so that a replica that Serve restarts opens too.
+        layout: Layout = await self._router.layout.remote()
         self._service.intake.max_length = layout.capacity.max_length
         self._service.ranks.extend(asdict(rank) for rank in layout.ranks)
         self._service.client.refusal = None

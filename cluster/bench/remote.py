@@ -20,8 +20,8 @@ def bench_remotely(url: str, prompts: Sequence[Prompt], settings: BenchSettings)
     for concurrency in settings.concurrency:
         try:
             yield asyncio.run(_run(root, prompts, concurrency, settings))
-        except openai.OpenAIError as error:
-            raise OutriderError(f"{url} failed: {error}") from None
+        except Exception as error:  # the HTTP library's own, or whatever an odd reply leads to
+            raise OutriderError(f"{url} failed: {type(error).__name__}: {error}") from None
 
 
 async def _run(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tqdm import tqdm
 
 from ...configs.bench import BenchSettings
-from ...configs.engine import EngineConfig
+from ...configs.engine import MAX_TUNED_NODES, EngineConfig
 from ...configs.errors import ConfigError
 from ...configs.sampling import SamplingParams
 from ...configs.shape import Menu, TreeShape
@@ -25,10 +25,19 @@ def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
     if config.draft is None and any(shape.depth for shape in shapes):
         raise ConfigError("--shapes needs --speculative-draft-model-path")
     bandwidth = roofline.read_bandwidth(config.device)
-    total = len(shapes) * len(settings.concurrency) * settings.repeats
+    batches = dict.fromkeys(shapes, settings.concurrency)
+    if settings.shapes is None and not config.menu.is_fixed:  # only what self-tuning would run
+        batches = {
+            s: [
+                n for n in batches[s] if n * s.size <= MAX_TUNED_NODES[config.device] or not s.depth
+            ]
+            for s in shapes
+        }
+    total = sum(map(len, batches.values())) * settings.repeats
     with tqdm(total=total, unit="run", leave=False) as bar:
-        for shape in shapes:
-            yield from _bench_shape(config, shape, settings, bandwidth, bar)
+        for shape in filter(batches.get, shapes):
+            own = settings.model_copy(update={"concurrency": batches[shape]})
+            yield from _bench_shape(config, shape, own, bandwidth, bar)
 
 
 def _bench_shape(
@@ -69,22 +78,27 @@ def _time_steps(
         for _ in range(num_rows)
     ]
 
+    def advance() -> None:
+        runtime.advance()
+        scheduler = runtime.scheduler
+        is_admitting = any(flight.chunks for flight in scheduler.in_flight)
+        if scheduler.num_preemptions or not (is_admitting or len(scheduler.running) == num_rows):
+            raise ConfigError(
+                f"{num_rows} requests do not fit the context or the KV pool for so long: "
+                "lower --concurrency, --prompt-length or --num-steps"
+            )
+
     def run(num_steps: int) -> float:
         start = time.perf_counter()
         for _ in range(num_steps):
-            if len(runtime.scheduler.running) < num_rows:
-                raise ConfigError(
-                    f"{num_rows} requests do not fit the context or the KV pool for so long: "
-                    "lower --concurrency, --prompt-length or --num-steps"
-                )
-            runtime.advance()
+            advance()
         return time.perf_counter() - start
 
     start = time.perf_counter()
     for completion in completions:
         runtime.submit(completion)
     while not completions[-1].tokens:
-        runtime.advance()
+        advance()
     prefill = time.perf_counter() - start
     run(min(_WARM_UP_STEPS, settings.num_steps))
     num_before = len(completions[0].tokens)

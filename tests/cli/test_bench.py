@@ -89,6 +89,7 @@ def test_prompts(tmp_path, flags, target, head):
         ("--url localhost:1", "--url needs --prompts"),
         ("--prompts p --load-format dummy", "random weights give a step's cost"),
         ("--prompts p --url u --dtype float32", "--dtype has no effect"),
+        ("--prompts=", "--prompts"),
         ("--shapes 5,4", "neither plain nor a shape"),
         ("--concurrency 1,0", "--concurrency"),
         ("--output /no/such/folder.json", "--output must be"),
@@ -97,3 +98,9 @@ def test_prompts(tmp_path, flags, target, head):
 def test_flags_that_do_not_go_together(capsys, words, cause):
     assert main(["bench", *words.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_batch_that_does_not_fit_is_refused_at_once(capsys, tmp_path, flags):
+    words = f"bench {flags} --shapes plain --concurrency 64 --output {tmp_path}/out.json"
+    assert main(words.split()) == 1
+    assert "64 requests do not fit" in capsys.readouterr().err

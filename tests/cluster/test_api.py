@@ -210,6 +210,15 @@ def test_64_streams_are_batched_then_queued_then_refused(server):
     wait_until_idle(server)
 
 
+def test_a_burst_cannot_overfill_the_queue(server):
+    body = ENDLESS | {"stream": True, "n": 30}  # there is room for two of these
+    connections = [server.send("/v1/completions", body) for _ in range(6)]
+    assert sorted(c.recv(12)[9:] for c in connections) == [b"200"] * 2 + [b"429"] * 4
+    for connection in connections:
+        connection.close()
+    wait_until_idle(server)
+
+
 def test_a_seeded_request_in_a_crowd(server, plain):
     def ask(prompt):
         return server.client.completions.create(model="tiny", prompt=prompt, **OPENAI_SEEDED)
@@ -238,6 +247,15 @@ def test_a_stalled_rank_is_unhealthy(server):
         rank.resume()
         wait_until(lambda: server.call("/health")[0] == 200)
     wait_until_idle(server)
+
+
+@pytest.mark.slow
+def test_a_restarted_api_replica_serves_again(server):
+    (replica,) = (p for p in server.processes() if "ServeReplica" in " ".join(p.cmdline()))
+    replica.kill()
+    replica.wait()
+    body = {"prompt": "Hi", "max_tokens": 1}
+    wait_until(lambda: server.call("/v1/completions", body)[0] == 200, 90)
 
 
 def test_every_socket_is_on_loopback_and_ray_is_contained(server):
