@@ -79,5 +79,9 @@ def test_a_signal_during_start_up(tmp_path, target, number):
 def test_nothing_outlives_a_kill_for_long(tmp_path, target, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # too long for a Unix socket's path
     with Server(tmp_path, "--model-path", target) as server:
-        server.wait_until_ready().process.kill()
-        wait_until(lambda: not server.processes(), 45)
+        server.wait_until_ready()
+        agents = {p for p in server.processes() if p.cmdline()[0].strip().endswith("Agent")}
+        server.process.kill()
+        # Ray's two agents hold neither the device nor the port, and take a minute to end.
+        wait_until(lambda: set(server.processes()) <= agents, 15)
+        wait_until(lambda: not server.processes(), 75)
