@@ -17,6 +17,7 @@ from .dispatch import Op, has_large_shared_memory
 from .overlap import await_inputs, let_next_start, overlapped
 
 _MAX_ROWS = 64
+_MIN_ARRANGED = 2**16
 _PREFETCH_BYTES = 8 * 2**20  # about what memory delivers during a norm
 
 
@@ -26,13 +27,27 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
+def arrange(weight: Tensor) -> Tensor:
+    """`weight` in the layout that is quickest for `linear`, and of no use to anything else.
+
+    A CPU's BLAS rearranges the weights in every product of several rows, which doubles its time.
+    """
+    is_worth_it = weight.dtype == torch.float32 and weight.numel() >= _MIN_ARRANGED
+    if weight.is_cpu and is_worth_it and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return weight
+
+
 def _linear_torch(
     x: Tensor,  # [num_tokens, num_inputs]
     weight: Tensor,  # [num_outputs, num_inputs]; if gated, the gate's rows and then as many more
     bias: Tensor | None = None,
     is_gated: bool = False,
 ) -> Tensor:
-    out = F.linear(x, weight, bias)
+    if weight.is_mkldnn:
+        out = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    else:
+        out = F.linear(x, weight, bias)
     return silu_mul(out) if is_gated else out
 
 

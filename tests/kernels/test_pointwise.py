@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from outrider.kernels.activation import silu_mul
-from outrider.kernels.linear import linear
+from outrider.kernels.linear import arrange, linear
 from outrider.kernels.norm import add_rms_norm
 from outrider.kernels.rope import HeadNorms, rope_and_store
 from tests.kernels.harness import assert_twins_agree
@@ -39,6 +39,12 @@ def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, has_norms):
 def test_linear(dtype, num_tokens, is_gated, num_outputs, num_inputs):
     x, weight = torch.randn(num_tokens, num_inputs), torch.randn(num_outputs, num_inputs)
     assert_twins_agree(linear, x.to(dtype), (weight / num_inputs**0.5).to(dtype), None, is_gated)
+
+
+@pytest.mark.parametrize("num_tokens", [0, 1, 20])
+def test_arranged_weights_give_the_same_product(num_tokens):
+    x, weight, bias = torch.randn(num_tokens, 300), torch.randn(500, 300) / 17, torch.randn(500)
+    torch.testing.assert_close(linear(x, arrange(weight), bias), x @ weight.T + bias)
 
 
 @pytest.mark.gpu

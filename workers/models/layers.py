@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ...configs.model import ModelConfig
 from ...kernels.attention import attend
-from ...kernels.linear import linear
+from ...kernels.linear import arrange, linear
 from ...kernels.norm import add_rms_norm
 from ...kernels.paging import Segments
 from ...kernels.rope import HeadNorms, rope_and_store
@@ -44,7 +45,8 @@ class ColumnLinear:
         self, source: Source, outputs: Sequence[tuple[str, int, slice]], width: int, bias: bool
     ) -> None:
         read = source.weights.read
-        self.weight = torch.cat([read(f"{n}.weight", (size, width), s) for n, size, s in outputs])
+        parts = [read(f"{n}.weight", (size, width), s) for n, size, s in outputs]
+        self.weight = arrange(torch.cat(parts))
         self.bias = None
         if bias:
             self.bias = torch.cat([read(f"{n}.bias", (size,), s) for n, size, s in outputs])
@@ -58,7 +60,9 @@ class RowLinear:
 
     def __init__(self, source: Source, name: str, width: int, shard: slice, bias: bool) -> None:
         hidden_size, self.group = source.config.hidden_size, source.group
-        self.weight = source.weights.read(f"{name}.weight", (hidden_size, width), ALL, shard)
+        self.weight = arrange(
+            source.weights.read(f"{name}.weight", (hidden_size, width), ALL, shard)
+        )
         self.bias = source.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
         if self.group.rank > 0:
             self.bias = None  # the sum over ranks must hold it once
@@ -146,4 +150,8 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[num_tokens, hidden_size] -> [num_tokens, size]"""
-        return self.group.gather_columns(linear(hidden, self.weight), self.size)
+        return self.group.gather_columns(linear(hidden, self._arranged), self.size)
+
+    @cached_property
+    def _arranged(self) -> Tensor:
+        return arrange(self.weight)
