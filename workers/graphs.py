@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..configs.shape import Menu
+from .compiling import compile_ahead
 from .inputs import StepInputs, StepSize, pack
 from .step import Step
 
@@ -56,6 +57,15 @@ def idle_inputs(size: StepSize, step: Step) -> Tensor:
     return torch.tensor(packed, dtype=torch.int32, device=step.rows.device)
 
 
+def run_idle(step: Step, size: StepSize) -> None:
+    step(StepInputs.unpack(idle_inputs(size, step), size))
+
+
+def compile_kernels(step: Step, sizes: Sequence[StepSize]) -> None:
+    inputs = [StepInputs.unpack(idle_inputs(size, step), size) for size in sizes]
+    compile_ahead(lambda: [step(each) for each in inputs])
+
+
 @dataclass(frozen=True)
 class StepGraph:
     size: StepSize
@@ -76,7 +86,7 @@ def capture(step: Step, sizes: Sequence[StepSize]) -> list[StepGraph]:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         # cuBLAS sets itself up for a stream at its first use, which a capture would not allow.
-        step(StepInputs.unpack(idle_inputs(sizes[-1], step), sizes[-1]))
+        run_idle(step, sizes[-1])
         # Largest first, so that the others fit in the memory that it leaves free.
         for size in reversed(sizes):
             packed, graph = idle_inputs(size, step), torch.cuda.CUDAGraph()

@@ -9,8 +9,8 @@ import torch
 
 from ..configs.engine import EngineConfig
 from ..configs.errors import ConfigError
-from .graphs import idle_inputs
-from .inputs import StepInputs, StepSize
+from .graphs import run_idle
+from .inputs import StepSize
 from .messages import Capacity
 from .step import Step
 
@@ -58,7 +58,7 @@ def _peak_bytes(step: Step, size: StepSize) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    step(StepInputs.unpack(idle_inputs(size, step), size))
+    run_idle(step, size)
     return torch.cuda.max_memory_reserved() - before
 
 

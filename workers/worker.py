@@ -11,8 +11,9 @@ from .graphs import (
     MAX_GRAPH_CHUNK_TOKENS,
     StepGraph,
     capture,
+    compile_kernels,
     graph_sizes,
-    idle_inputs,
+    run_idle,
     warm_up_sizes,
 )
 from .group import Group
@@ -66,6 +67,8 @@ class Worker:
         sizes = []
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
             sizes = graph_sizes(menu, config.chunked_prefill_size)
+            few = [s for s in sizes if s.num_trees in (1, 4, 32) and s.num_chunk_tokens in (0, 128)]
+            compile_kernels(step_with(0), few)
         work_bytes = memory.working_bytes(config, step_with(0), sizes)
         slot_bytes = sum(model.kv_layout.bytes_per_slot for model in (target, drafter) if model)
         self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
@@ -110,5 +113,5 @@ def _capture_and_warm_up(
     for size in warm_up_sizes(
         config.menu, config.max_running_requests, config.chunked_prefill_size
     ):
-        step(StepInputs.unpack(idle_inputs(size, step), size))
+        run_idle(step, size)
     return graphs
