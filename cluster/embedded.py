@@ -36,6 +36,7 @@ _TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a chunk costs a third of what a Ray generator takes
 }
 _OBJECT_STORE_BYTES = 128 * 2**20  # only HTTP bodies pass through it
 _MAX_TEMP_PATH = 32  # Unix sockets go below it, and their paths are limited to 107 bytes

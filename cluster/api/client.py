@@ -14,8 +14,8 @@ from ..completion import Completion
 from ..requests import Output, Request
 from ..wire import Abort, Endpoints, open_socket
 
-# Serve passes each chunk through a Ray generator, which manages a few thousand a second. Streams
-# share this many; when steps are quicker, a chunk carries the text of several.
+# Serve's proxy passes on a few thousand chunks a second, and opens requests in what time is left.
+# Streams share this many; when steps are quicker, a chunk carries the text of several.
 _CHUNKS_PER_SECOND = 1500
 _MAX_PAUSE = 0.1
 

@@ -1,5 +1,6 @@
 """Prompts answered in this process."""
 
+import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ def bench_locally(
     runtime = Runtime(config)
     encoded = [_encode(runtime.intake.tokenizer, prompt) for prompt in prompts]
     _answer(runtime, encoded[:1], 1, settings)  # warms up
+    gc.freeze()  # as the server does: one full collection takes as long as hundreds of steps
     for concurrency in settings.concurrency:
         runtime.reset()  # so that no run finds an earlier one's prefixes
         timings = _answer(runtime, workload(encoded, concurrency), concurrency, settings)
