@@ -6,19 +6,19 @@ from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from ..configs.settings import ModelSettings, read_settings_file
+from ..configs.settings import ALIASES, ModelSettings, read_settings_file
 
 S = TypeVar("S", bound=ModelSettings)
-_ALIASES = {"model_path": ["--model"]}
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
     """Values stay strings here, so that a flag and a config file get the same checks."""
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="YAML with these names; a flag overrides it"
+        "--config", type=Path, metavar="FILE", help="YAML with these names, or a preset; flags win"
     )
     for name, field in settings.model_fields.items():
-        flags = ["--" + name.replace("_", "-"), *_ALIASES.get(name, [])]
+        names = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
+        flags = ["--" + spelling.replace("_", "-") for spelling in names]
         if field.annotation is bool:
             parser.add_argument(*flags, action="store_const", const=True, help=field.description)
             continue

@@ -22,9 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     from ..configs.errors import OutriderError
-    from . import bench, generate, serve, train_draft
+    from . import bench, doctor, generate, serve, train_draft
 
-    commands = {"serve": serve, "generate": generate, "bench": bench, "train-draft": train_draft}
+    commands = {
+        "serve": serve,
+        "generate": generate,
+        "bench": bench,
+        "train-draft": train_draft,
+        "doctor": doctor,
+    }
     parser = _Parser(prog="outrider", description="LLM serving made for speculative decoding.")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():

@@ -1,12 +1,12 @@
 """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
 
 import argparse
-import socket
+import os
 
-from ..cluster.embedded import embedded_ray, interrupt_on_signals
-from ..configs.engine import resolve
-from ..configs.errors import ConfigError
+from ..cluster.hosting.processes import interrupt_on_signals
+from ..configs.engine import EngineConfig, Hardware, resolve
 from ..configs.settings import Settings
+from ..configs.topology import ranks_on_a_node
 from .flags import add_flags, read_flags
 
 
@@ -16,30 +16,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = read_flags(arguments, Settings)
-    _check_address(settings.host, settings.port)
     interrupt_on_signals()
-    import torch
+    from ..cluster.hosting.environment import Inheritance
+    from ..cluster.hosting.joining import join_head
+    from ..cluster.hosting.session import check_can_listen, ray_session
 
-    from ..cluster.tokenizer import Tokenizer
+    if not (settings.ray_address or settings.node_rank):
+        check_can_listen(settings.host, settings.port, "change --host or --port")
     from ..workers.loading import detect_hardware
 
-    config = resolve(settings, detect_hardware())
-    Tokenizer(
-        config.folder, settings.trust_remote_code
-    )  # if it is broken, say so before Ray starts
-    with embedded_ray(num_gpus=int(config.device == "cuda")):
-        from ..cluster.server import run_server
+    hardware = detect_hardware()
+    # Ray keeps an idle process for each of its CPUs, and only a rank without a GPU asks for one.
+    on_gpu = hardware.num_gpus > 0 and settings.device != "cpu"
+    num_gpus, num_cpus = (hardware.num_gpus, 1) if on_gpu else (0, ranks_on_a_node(settings))
+    if settings.node_rank:
+        join_head(settings, num_gpus, num_cpus)
+        return
 
-        run_server(config, torch.get_num_threads())
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    inheritance = Inheritance.capture(int(threads) if threads.isdecimal() else None)
+    session = ray_session(settings, num_gpus, num_cpus)
+    # Before a head of our own starts, which cuts this process off from any proxy.
+    config = None if settings.ray_address else _resolve(settings, hardware)
+    with session:
+        from ..cluster.hosting.app import cluster_hardware
+        from ..cluster.hosting.server import run_server
+
+        run_server(config or _resolve(settings, cluster_hardware(settings)), inheritance)
 
 
-def _check_address(host: str, port: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {host} port {port}: {error.strerror}; change --host or --port"
-        ) from None
+def _resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
+    from ..cluster.tokenizer import Tokenizer
+
+    config = resolve(settings, hardware)
+    Tokenizer(config.folder, settings.trust_remote_code)  # if it is broken, say so at once
+    return config

@@ -4,14 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .hosting.app import serve_app
 
-__all__ = ["Engine"]
+__all__ = ["Engine", "serve_app"]
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, since it brings in torch, which the router does without.
+    # On demand, since one brings in torch and the other Ray.
     if name == "Engine":
         from .engine import Engine
 
         return Engine
+    if name == "serve_app":
+        from .hosting.app import serve_app
+
+        return serve_app
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

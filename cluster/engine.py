@@ -65,7 +65,7 @@ class Engine:
         return results if is_batch else results[0]
 
     def shutdown(self) -> None:
-        """Lets go of the weights and the KV pool."""
+        """Lets go of the weights, the KV pool and any processes."""
         self._open_runtime = None
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class Engine:
             for completion in completions:
                 self._runtime.submit(completion)
             with tqdm(total=len(completions), unit="prompt", disable=not progress) as bar:
-                while not self._runtime.scheduler.is_idle:
+                while not self._runtime.coordinator.is_idle:
                     bar.update(sum(bool(c.finish_reason) for c in self._runtime.advance()))
         except BaseException:
             self._runtime.reset()  # Ctrl-C can land between a plan and its launch

@@ -2,68 +2,60 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import msgspec
 import zmq
 
-from ..configs.shape import TreeShape
+from ..configs.topology import Topology
 from ..workers.messages import StepResult
-from .pages import PageCounts
+from .coordinator import Coordinator
+from .reports import Status
 from .requests import Output, Request
-from .scheduler import Scheduler
-from .wire import Abort, Channel, Endpoints, has_message, open_socket
-
-STALL_SECONDS = 60  # for one step, however long the prompt that it is part of
-
-
-@dataclass(frozen=True)
-class Status:
-    pages: PageCounts
-    num_running: int
-    num_waiting: int
-    num_steps: int
-    num_preemptions: int
-    num_output_tokens: int
-    num_verify_steps: int
-    shape: TreeShape
-    waiting_since: float | None  # for the ranks' next result
-
-    @property
-    def is_stalled(self) -> bool:
-        since = self.waiting_since
-        return since is not None and time.monotonic() - since > STALL_SECONDS
+from .wire import Abort, Channel, Endpoint, has_message, listen, open_dealer
 
 
 class Router:
-    def __init__(self, scheduler: Scheduler, endpoints: Endpoints) -> None:
+    def __init__(
+        self, coordinator: Coordinator, topology: Topology, ranks: Sequence[Endpoint], host: str
+    ) -> None:
         context = zmq.Context()
-        self._scheduler = scheduler
-        self._clients = open_socket(context, zmq.ROUTER)
-        self._clients.bind(endpoints.requests)
-        self._rank = Channel(open_socket(context, zmq.PAIR), StepResult)
-        self._rank.socket.bind(endpoints.steps)
+        self._coordinator = coordinator
+        self._clients, self.endpoint = listen(context, zmq.ROUTER, host)
+        self._ranks = [Channel(open_dealer(context, endpoint), StepResult) for endpoint in ranks]
+        for rank, endpoint in zip(self._ranks, ranks, strict=True):
+            rank.socket.connect(endpoint.address)
+        self._groups = [topology.group_of(rank) for rank in range(topology.world_size)]
+        self._leaders = [self._ranks[rank] for rank in topology.leaders]
         self._decoder = msgspec.msgpack.Decoder(Request | Abort)
         self._senders: dict[str, bytes] = {}  # which API replica each request came from
-        self._waiting_since: float | None = None
+        self._waiting_since: float | None = None  # for the ranks' next result
         self.status = self._snapshot()  # replaced whole, so that other threads can read it
 
+    @property
+    def seconds_waited(self) -> float:
+        """For the current step, however long the prompt that it is part of."""
+        since = self._waiting_since
+        return 0 if since is None else time.monotonic() - since
+
     def run(self) -> None:
-        poller = zmq.Poller()
+        coordinator, poller = self._coordinator, zmq.Poller()
         poller.register(self._clients, zmq.POLLIN)
-        poller.register(self._rank.socket, zmq.POLLIN)
+        poller.register(self._leaders[0].socket, zmq.POLLIN)
         while True:
             poller.poll()
             outputs = []
-            if has_message(self._rank.socket):
-                outputs = self._scheduler.commit(self._rank.receive())
+            if self._leaders[0].poll():  # groups step together, so the others are not far behind
+                outputs = coordinator.commit([leader.recv() for leader in self._leaders])
                 self._waiting_since = None
             by_sender = self._group(outputs)
             self._read_clients()
             # The ranks come first: the clients can wait a moment, and the GPU should not.
-            while plan := self._scheduler.schedule():
-                self._rank.send(plan)
-            if self._scheduler.in_flight and self._waiting_since is None:
+            while plans := coordinator.schedule():
+                encoded = [msgspec.msgpack.encode(plan) for plan in plans]
+                for rank, group in zip(self._ranks, self._groups, strict=True):
+                    rank.socket.send(encoded[group])
+            if coordinator.in_flight and self._waiting_since is None:
                 self._waiting_since = time.monotonic()
             self.status = self._snapshot()
             for sender, own in by_sender.items():
@@ -75,9 +67,9 @@ class Router:
             message = self._decoder.decode(payload)
             if isinstance(message, Request):
                 self._senders[message.id] = sender
-                self._scheduler.add(message)
+                self._coordinator.add(message)
             elif self._senders.pop(message.id, None):
-                self._scheduler.abort(message.id)
+                self._coordinator.abort(message.id)
 
     def _group(self, outputs: list[Output]) -> dict[bytes, list[Output]]:
         by_sender = defaultdict(list)
@@ -88,15 +80,5 @@ class Router:
         return by_sender
 
     def _snapshot(self) -> Status:
-        scheduler = self._scheduler
-        return Status(
-            scheduler.allocator.counts(),
-            len(scheduler.running),
-            len(scheduler.waiting),
-            scheduler.num_steps,
-            scheduler.num_preemptions,
-            scheduler.num_output_tokens,
-            scheduler.num_verify_steps,
-            scheduler.tuner.shape,
-            self._waiting_since,
-        )
+        own = self._coordinator
+        return Status(own.pages(), own.counts(), own.num_steps, own.tuner.shape)

@@ -1,48 +1,72 @@
-"""The router's loop and a rank's in one process, a step at a time."""
+"""The router's loop in this process, a step at a time."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from ..configs.engine import EngineConfig
+from ..configs.errors import ConfigError
 from ..workers.costs import step_costs
-from ..workers.group import Group
+from ..workers.group import Groups
+from ..workers.messages import StepPlan, StepResult
 from ..workers.worker import LaunchedStep, Worker
 from .completion import Completion, Intake
-from .scheduler import Limits, Scheduler
+from .coordinator import Coordinator
+from .spawned import SpawnedRanks
 from .tokenizer import Tokenizer
-from .tuner import Tuner
+
+
+class OwnRank:
+    """A single rank needs no process of its own."""
+
+    def __init__(self, config: EngineConfig, groups: Groups) -> None:
+        self.worker = Worker(config, groups)
+        self.capacity, self.costs = self.worker.capacity, step_costs(self.worker, config)
+        self._launched: deque[LaunchedStep] = deque()
+
+    def launch(self, plans: Sequence[StepPlan]) -> None:
+        self._launched.append(self.worker.launch(plans[0]))
+
+    def results(self) -> list[StepResult]:
+        return [self._launched.popleft().result()]
+
+    def forget(self) -> None:
+        self._launched.clear()
 
 
 class Runtime:
-    def __init__(self, config: EngineConfig) -> None:
-        tokenizer = Tokenizer(config.folder, config.settings.trust_remote_code)
+    def __init__(self, config: EngineConfig, ranks: OwnRank | None = None) -> None:
+        settings, topology = config.settings, config.topology
+        if settings.is_on_a_cluster or settings.nnodes > 1 or topology.max_replicas > 1:
+            raise ConfigError("several nodes or replicas need `outrider serve`")
+        tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
         self.config = config
-        self.worker = Worker(config, Group())
-        self.intake = Intake(config, tokenizer, self.worker.capacity.max_length)
-        self._costs = step_costs(self.worker, config)
+        self.ranks = ranks or (
+            OwnRank(config, Groups()) if topology.world_size == 1 else SpawnedRanks(config)
+        )
+        self.intake = Intake(config, tokenizer, self.ranks.capacity.max_length)
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request, the prefix cache and what the tuner has seen."""
-        limits = Limits.of(self.config, self.worker.capacity.num_pages)
-        self.scheduler = Scheduler(limits, Tuner(self.config.menu, self._costs))
-        self._launched: deque[LaunchedStep] = deque()
+        self.ranks.forget()
+        self.coordinator = Coordinator.of(self.config, self.ranks.capacity, self.ranks.costs)
         self._unfinished: dict[str, Completion] = {}
 
     def submit(self, completion: Completion) -> None:
         self._unfinished[completion.request.id] = completion
-        self.scheduler.add(completion.request)
+        self.coordinator.add(completion.request)
 
     def advance(self) -> list[Completion]:
         """Waits for one step, and returns the completions that it extended."""
-        while plan := self.scheduler.schedule():
-            self._launched.append(self.worker.launch(plan))
+        while plans := self.coordinator.schedule():
+            self.ranks.launch(plans)
         extended = []
-        for output in self.scheduler.commit(self._launched.popleft().result()):
+        for output in self.coordinator.commit(self.ranks.results()):
             completion = self._unfinished[output.id]
             completion.extend(output)
             extended.append(completion)
             if completion.finish_reason:
                 del self._unfinished[output.id]
                 if not output.finish_reason:
-                    self.scheduler.abort(output.id)
+                    self.coordinator.abort(output.id)
         return extended

@@ -1,4 +1,4 @@
-"""Every decision of the router: admission, chunking, prefix reuse, preemption and stopping.
+"""One attention group's requests: admission, chunking, prefix reuse, preemption and stopping.
 
 Two plans are in flight, so a plan is made before the last one's result is known. The scheduler
 keeps only an upper bound on each request's length and reserves pages for that. Rejected KV entries
@@ -6,16 +6,18 @@ are overwritten by later steps, so nothing is ever rolled back. Ranks run plans 
 and rows can be handed on while a step that still uses them is in flight.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..configs.engine import EngineConfig
+from ..configs.shape import TreeShape
 from ..workers.messages import Chunk, Grant, Join, StepPlan, StepResult
 from .pages import PageAllocator, extend_keys
 from .requests import FinishReason, Output, Request
-from .tuner import Tuner
 
-MAX_IN_FLIGHT = 2
 # Attending to this many keys takes about as long as the rest of a prompt token's work.
 _KEYS_PER_TOKEN = 8192
 
@@ -28,6 +30,7 @@ class Limits:
     max_chunk_tokens: int
     reuse_prefixes: bool
     max_reach: int  # of any shape: it may change between the chunks of a prompt
+    takes_turns: bool = False  # a dedicated draft works on one half while the other is verified
 
     @classmethod
     def of(cls, config: EngineConfig, num_pages: int) -> "Limits":
@@ -38,6 +41,7 @@ class Limits:
             config.chunked_prefill_size,
             reuse_prefixes=not config.settings.disable_radix_cache,
             max_reach=config.menu.reach,
+            takes_turns=config.topology.has_dedicated_draft,
         )
 
 
@@ -80,6 +84,7 @@ class Admission:
     prefill_end: int
     length_bound: int  # KV entries once the plans in flight have run, at most
     num_runs_in_flight: int = 0
+    last_step: int = 0  # that it was planned for
     has_ended: bool = False
 
     @property
@@ -101,23 +106,33 @@ class Flight:
     chunks: list[Admission]
 
 
+class Counts(NamedTuple):
+    num_running: int
+    num_waiting: int
+    num_preemptions: int
+    num_output_tokens: int
+    num_verify_steps: int  # summed over requests
+
+
 class Scheduler:
-    def __init__(self, limits: Limits, tuner: Tuner) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.tuner = tuner
         self.allocator = PageAllocator(limits.num_pages)
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Admission] = {}  # oldest first
-        self.in_flight: deque[Flight] = deque()
-        self.num_steps = 0
         self.num_preemptions = 0
         self.num_output_tokens = 0
-        self.num_verify_steps = 0  # summed over requests
+        self.num_verify_steps = 0
+        self._num_filtering = 0  # of the running requests
         self._free_rows = list(reversed(range(limits.max_rows)))
 
     @property
-    def is_idle(self) -> bool:
-        return not (self.waiting or self.running or self.in_flight)
+    def num_requests(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def counts(self) -> Counts:
+        totals = (self.num_preemptions, self.num_output_tokens, self.num_verify_steps)
+        return Counts(len(self.running), len(self.waiting), *totals)
 
     def add(self, request: Request) -> None:
         """The request must fit the pool alone: `Capacity.max_length` sees to that."""
@@ -130,28 +145,20 @@ class Scheduler:
         else:
             self.waiting.pop(request_id, None)
 
-    def schedule(self) -> StepPlan | None:
-        """The next plan, or None if there is no work or enough is in flight."""
-        if len(self.in_flight) >= MAX_IN_FLIGHT:
-            return None
-        if not (self.running or self.waiting):
-            return None
-        shape = self.tuner.choose(max(len(self.running), 1))
-        flight = Flight(StepPlan(self.num_steps, shape, [], [], [], []), [], [])
+    def schedule(self, step: int, shape: TreeShape) -> Flight:
+        """The next plan, which may be empty."""
+        flight = Flight(StepPlan(step, shape, [], [], [], []), [], [])
         num_preemptions = self.num_preemptions
-        self._plan_trees(flight)
+        while not (self._plan_trees(flight) or flight.trees):
+            pass  # a whole half was preempted, so it is the other's turn
         self._plan_chunks(flight, may_admit=self.num_preemptions == num_preemptions)
-        if not (flight.trees or flight.chunks):
-            return None
-        self.in_flight.append(flight)
-        self.num_steps += 1
-        return flight.plan
+        return Flight(
+            replace(flight.plan, filters=self._num_filtering > 0), flight.trees, flight.chunks
+        )
 
-    def commit(self, result: StepResult) -> list[Output]:
-        flight = self.in_flight.popleft()
+    def commit(self, flight: Flight, result: StepResult) -> list[Output]:
         assert result.step == flight.plan.step
         shape, outputs = flight.plan.shape, []
-        self.tuner.observe(shape, len(result.runs), sum(map(len, result.runs)))
         for admission, run in zip(flight.trees, result.runs, strict=True):
             if not admission.has_ended:
                 admission.length_bound -= shape.max_run - len(run)
@@ -169,22 +176,28 @@ class Scheduler:
                 self._publish(admission, chunk.start + len(chunk.tokens))
         return outputs
 
-    def _plan_trees(self, flight: Flight) -> None:
+    def _plan_trees(self, flight: Flight) -> bool:
+        """False if it ran out of pages."""
         reach, max_run = flight.plan.shape.reach, flight.plan.shape.max_run
-        for admission in list(self.running.values()):
-            if admission.has_ended or not admission.is_decoding or admission.is_sure_to_finish:
+        ready = [a for a in self.running.values() if a.is_decoding and not a.is_sure_to_finish]
+        if self.limits.takes_turns and flight.plan.shape.depth:
+            ready = _next_half(ready, flight.plan.step)
+        for admission in ready:
+            if admission.has_ended:
                 continue
             num_missing = self._pages_for(admission.length_bound + reach) - len(admission.pages)
             if num_missing > 0:
                 if not self._make_room(num_missing, admission):
-                    return
+                    return False
                 pages = self.allocator.allocate(num_missing)
                 flight.plan.grants.append(Grant(admission.row, len(admission.pages), pages))
                 admission.pages += pages
             admission.length_bound += max_run
             admission.num_runs_in_flight += 1
+            admission.last_step = flight.plan.step
             flight.trees.append(admission)
             flight.plan.tree_rows.append(admission.row)
+        return True
 
     def _make_room(self, num_pages: int, admission: Admission) -> bool:
         """Preempts the youngest until the pages are there. False if that took `admission` too."""
@@ -209,7 +222,7 @@ class Scheduler:
             # Streams wait for the chunk, so deep in a long prompt it is shorter.
             price = 1 + start // _KEYS_PER_TOKEN if flight.trees else 1
             end = min(start + max(budget // price, 1), admission.prefill_end)
-            admission.length_bound = end
+            admission.length_bound, admission.last_step = end, flight.plan.step
             admission.num_runs_in_flight += admission.is_decoding
             next_token = None if admission.is_decoding else tokens[end]
             flight.chunks.append(admission)
@@ -241,6 +254,7 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = admission.length_bound
         self.running[sequence.request.id] = admission
+        self._num_filtering += sequence.request.sampling.filters
         plan.joins.append(Join(admission.row, sequence.request.sampling))
         plan.grants.append(Grant(admission.row, 0, list(admission.pages)))
         return admission
@@ -266,7 +280,15 @@ class Scheduler:
         admission.has_ended = True
         del self.running[admission.sequence.request.id]
         self._free_rows.append(admission.row)
+        self._num_filtering -= admission.sequence.request.sampling.filters
         self.allocator.release(admission.pages)
 
     def _pages_for(self, num_entries: int) -> int:
         return -(-num_entries // self.limits.page_size)
+
+
+def _next_half(ready: list[Admission], step: int) -> list[Admission]:
+    """Those that have waited longest, oldest first. The last step's are still being drafted."""
+    drafted = [admission for admission in ready if admission.last_step < step - 1]
+    chosen = set(sorted(drafted or ready, key=lambda a: a.last_step)[: (len(ready) + 1) // 2])
+    return [admission for admission in ready if admission in chosen]

@@ -6,6 +6,7 @@ seen under one shape predicts all the others.
 """
 
 import heapq
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ _MEMORY_STEPS = 8  # and over no fewer steps
 _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
 _SWITCH_GAIN = 1.02  # a wider tree is paid for one step before it is of use
 _PROBE_SHARE = 0.01  # of the time, while speculation is off
-_PROBE_STEPS = 3  # the first only drafts
+_PROBE_STEPS = 2  # after those that only draft
 
 
 def expected_run(shape: TreeShape, hit_rate: float) -> float:
@@ -40,7 +41,8 @@ def expected_run(shape: TreeShape, hit_rate: float) -> float:
 
 
 class Tuner:
-    def __init__(self, menu: Menu, costs: Sequence[StepCost]) -> None:
+    def __init__(self, menu: Menu, costs: Sequence[StepCost], num_turns: int = 1) -> None:
+        """`num_turns` is the steps that it takes for every row to be verified once."""
         self._menu = menu
         self._shapes = shapes = list(menu.max_rows)
         self.shape = menu.largest
@@ -50,9 +52,8 @@ class Tuner:
         # [shape, hit rate] and [shape, rows]; plain lists, which are quicker to index
         self._runs = {s: [expected_run(s, rate) for rate in _HIT_RATES] for s in shapes}
         self._seconds = {s: _cost_by_rows(costs, s, menu.max_rows[s]) for s in shapes}
-        self._last_shape = (
-            LONE_ROOT  # of the last step observed, which drafted the next one's trees
-        )
+        self._drafting_shapes = deque([LONE_ROOT] * num_turns, num_turns)  # of the next one's trees
+        self._probe_steps = _PROBE_STEPS + num_turns
         self._num_trees_seen = 0
         self._seconds_off = 0.0
         self._num_probes_left = 0
@@ -79,7 +80,8 @@ class Tuner:
         """Takes the result of every step, in order."""
         if self._menu.is_fixed:
             return
-        was_drafted_whole, self._last_shape = shape == self._last_shape, shape
+        was_drafted_whole = all(shape == earlier for earlier in self._drafting_shapes)
+        self._drafting_shapes.append(shape)
         if shape == LONE_ROOT:
             self._save_up_for_a_probe(num_trees)
             return
@@ -98,9 +100,10 @@ class Tuner:
         plain, probe = self._seconds[LONE_ROOT], self._seconds[self._shapes[1]]
         if num_rows < len(probe) and not self._num_probes_left:
             self._seconds_off += plain[num_rows]
-            price = (_PROBE_STEPS + 1) * (probe[num_rows] - plain[num_rows])  # one is in flight
+            num_steps = self._probe_steps + 1  # one is in flight
+            price = num_steps * (probe[num_rows] - plain[num_rows])
             if self._seconds_off * _PROBE_SHARE >= price:
-                self._seconds_off, self._num_probes_left = 0.0, _PROBE_STEPS
+                self._seconds_off, self._num_probes_left = 0.0, self._probe_steps
 
 
 def _cost_by_rows(costs: Sequence[StepCost], shape: TreeShape, max_rows: int) -> list[float]:

@@ -1,7 +1,6 @@
 """Typed messages between processes. They bypass Ray, whose calls take longer than a small step."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -15,21 +14,38 @@ class Abort(msgspec.Struct, frozen=True, array_like=True, tag="abort"):
 
 
 @dataclass(frozen=True)
-class Endpoints:
-    """Unix sockets, in a folder that only this user can enter."""
+class Endpoint:
+    """Only who knows `key` can connect. It travels through Ray, and so needs Ray's token."""
 
-    requests: str  # API <-> router
-    steps: str  # router <-> rank
-
-    @classmethod
-    def inside(cls, folder: Path) -> "Endpoints":
-        return cls(f"ipc://{folder}/requests", f"ipc://{folder}/steps")
+    address: str
+    key: bytes = field(repr=False)
 
 
-def open_socket(context: zmq.Context, kind: int) -> Any:
-    """A socket that neither drops a message nor blocks its sender."""
+def host_and_port(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(context: zmq.Context, kind: int, host: str) -> tuple[Any, Endpoint]:
+    socket = _open_socket(context, kind, is_ipv6=":" in host)
+    key, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_server = True
+    socket.bind(f"tcp://{host_and_port(host, '*')}")
+    return socket, Endpoint(socket.last_endpoint.decode(), key)
+
+
+def open_dealer(context: zmq.Context, endpoint: Endpoint) -> Any:
+    """A socket that is ready to connect to `endpoint`."""
+    socket = _open_socket(context, zmq.DEALER, is_ipv6="[" in endpoint.address)
+    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_serverkey = endpoint.key
+    return socket
+
+
+def _open_socket(context: zmq.Context, kind: int, is_ipv6: bool) -> Any:
+    """It neither drops a message nor blocks its sender."""
     socket = context.socket(kind)
     socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    socket.ipv6 = is_ipv6
     return socket
 
 
@@ -43,8 +59,11 @@ class Channel(Generic[T]):
     def send(self, message: msgspec.Struct) -> None:
         self.socket.send(msgspec.msgpack.encode(message))
 
-    def receive(self) -> T:
+    def recv(self) -> T:
         return self._decoder.decode(self.socket.recv())
+
+    def poll(self) -> bool:
+        return has_message(self.socket)
 
 
 def has_message(socket: zmq.Socket) -> bool:

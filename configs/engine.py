@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from .errors import ConfigError
 from .model import ModelConfig, read_eos_token_ids, read_model_config
 from .settings import DEFAULT_MODEL, Settings
 from .shape import LONE_ROOT, TUNING_SHAPES, Menu, TreeShape
+from .topology import Topology, choose_topology
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +26,13 @@ MAX_TUNED_NODES = {"cuda": 2048, "cpu": 64}
 class Hardware:
     """What the machine that runs a rank offers."""
 
-    has_gpu: bool
+    num_gpus: int
     has_cpu_bfloat16: bool
 
 
 @dataclass(frozen=True)
 class Draft:
+    origin: hub.Origin | None  # None for the bundled head, wherever a node has it installed
     folder: Path
     config: Eagle3Config
 
@@ -37,6 +40,7 @@ class Draft:
 @dataclass(frozen=True)
 class EngineConfig:
     settings: Settings
+    origin: hub.Origin
     folder: Path
     model: ModelConfig
     eos_token_ids: frozenset[int]
@@ -45,12 +49,22 @@ class EngineConfig:
     device: str
     dtype: str
     context_length: int
-    max_running_requests: int
+    topology: Topology
+    max_running_requests: int  # in one attention group, as is the next
     chunked_prefill_size: int
 
     @property
     def model_name(self) -> str:
         return self.settings.served_model_name or self.settings.model_path
+
+    @property
+    def identity(self) -> str:
+        """An API can use a replica that has the same: tokens and messages then mean the same."""
+        return f"{version('outrider')} {self.origin}"
+
+    @property
+    def max_requests_a_replica(self) -> int:
+        return self.max_running_requests * self.topology.num_groups
 
     def effective_settings(self) -> dict[str, Any]:
         """The flags, with the values that were chosen for those left open."""
@@ -60,8 +74,8 @@ class EngineConfig:
             "device": self.device,
             "dtype": self.dtype,
             "context_length": self.context_length,
-            "max_running_requests": self.max_running_requests,
-            "chunked_prefill_size": self.chunked_prefill_size,
+            "max_running_requests": self.max_requests_a_replica,
+            "chunked_prefill_size": self.chunked_prefill_size * self.topology.num_groups,
             "speculative_algorithm": "EAGLE3" if self.draft else "NONE",
             "speculative_draft_model_path": str(self.draft.folder) if self.draft else None,
             "speculative_num_steps": shape and shape.depth,
@@ -71,14 +85,16 @@ class EngineConfig:
 
 
 def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
-    """Check everything that a config file can tell, and only then download the weights."""
-    if settings.device == "cuda" and not hardware.has_gpu:
+    """Check everything that a config file can tell, and only then download the weights.
+
+    On a cluster that is left to each node's `localize`.
+    """
+    if settings.device == "cuda" and not hardware.num_gpus:
         raise ConfigError("--device is cuda, but torch sees no GPU")
-    on_gpu = hardware.has_gpu and settings.device != "cpu"
+    on_gpu = hardware.num_gpus > 0 and settings.device != "cpu"
     device = "cuda" if on_gpu else "cpu"
 
-    patterns = hub.METADATA_FILES + (["*.py"] if settings.trust_remote_code else [])
-    folder = hub.fetch(settings.model_path, patterns, settings.revision, settings.download_dir)
+    origin, folder = _locate(settings, settings.model_path, settings.revision, _metadata(settings))
     model = read_model_config(folder)
     context_length = settings.context_length or model.max_positions
     if context_length > model.max_positions:
@@ -87,16 +103,25 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         )
 
     draft = _find_draft(settings, model)
-    max_rows = settings.max_running_requests or (256 if on_gpu else 64)
-    menu = _menu(settings, model, device, max_rows) if draft else Menu({LONE_ROOT: max_rows})
-
-    if settings.load_format != "dummy":
-        # Not by commit: given one, some hub clients need the network even when all is cached.
-        patterns += hub.WEIGHT_FILES
-        folder = hub.fetch(settings.model_path, patterns, settings.revision, settings.download_dir)
+    topology = choose_topology(settings, model, draft.config.layer if draft else None)
+    num_ranks = topology.world_size * topology.max_replicas
+    if (
+        on_gpu
+        and settings.nnodes == 1
+        and not settings.ray_address
+        and num_ranks > hardware.num_gpus
+    ):
+        raise ConfigError(f"this layout needs {num_ranks} GPUs, but torch sees {hardware.num_gpus}")
+    # As in SGLang, attention groups share these two: the MLP sees the tokens of them all.
+    max_rows = -(-(settings.max_running_requests or (256 if on_gpu else 64)) // topology.num_groups)
     chunk_size = settings.chunked_prefill_size or (4096 if on_gpu else 512)
-    return EngineConfig(
+    chunk_size = context_length if chunk_size == -1 else -(-chunk_size // topology.num_groups)
+    menu = _menu(settings, model, device, max_rows) if draft else Menu({LONE_ROOT: max_rows})
+    if topology.has_dedicated_draft and menu.largest == LONE_ROOT:
+        raise ConfigError("--speculative-draft-placement is dedicated, but the tree is empty")
+    config = EngineConfig(
         settings=settings,
+        origin=origin,
         folder=folder,
         model=model,
         eos_token_ids=read_eos_token_ids(folder),
@@ -105,29 +130,54 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         device=device,
         dtype=_dtype(settings, model, on_gpu, hardware),
         context_length=context_length,
+        topology=topology,
         max_running_requests=max_rows,
-        chunked_prefill_size=context_length if chunk_size == -1 else chunk_size,
+        chunked_prefill_size=chunk_size,
     )
+    return config if settings.is_on_a_cluster else localize(config)
+
+
+def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
+    """The same config with this node's folders, downloaded if need be."""
+    settings, draft = config.settings, config.draft
+    with_weights &= settings.load_format != "dummy"
+    patterns = _metadata(settings) + (hub.WEIGHT_FILES if with_weights else [])
+    folder = hub.fetch(config.origin, patterns, settings.download_dir)
+    if draft and with_weights:
+        own = BUNDLED_HEAD
+        if draft.origin:
+            own = hub.fetch(draft.origin, hub.DRAFT_FILES, settings.download_dir)
+        draft = Draft(hub.Origin(str(own)), own, draft.config)
+    return replace(config, origin=hub.Origin(str(folder)), folder=folder, draft=draft)
+
+
+def _metadata(settings: Settings) -> list[str]:
+    return hub.METADATA_FILES + (["*.py"] if settings.trust_remote_code else [])
+
+
+def _locate(
+    settings: Settings, name: str, revision: str | None, patterns: list[str]
+) -> tuple[hub.Origin, Path]:
+    origin = hub.Origin(name, revision)
+    folder = hub.fetch(origin, patterns, settings.download_dir)
+    # Only for a cluster: given a commit, some hub clients need the network even when all is cached.
+    return origin.pinned(folder) if settings.is_on_a_cluster else origin, folder
 
 
 def _find_draft(settings: Settings, target: ModelConfig) -> Draft | None:
     if settings.speculative_algorithm == "NONE":
         return None
+    origin, folder = None, BUNDLED_HEAD
     if name := settings.speculative_draft_model_path:
-        patterns = ["config.json"]
-        if settings.load_format != "dummy":
-            patterns += [*hub.WEIGHT_FILES, "model.safetensors.index.json", "pytorch_model.bin"]
-        folder = hub.fetch(name, patterns, None, settings.download_dir)
-    elif settings.model_path.lower() == DEFAULT_MODEL.lower():
-        folder = BUNDLED_HEAD
-    elif settings.speculative_algorithm or any(_shape_flags(settings)):
-        raise ConfigError(
-            f"speculation on {settings.model_path} needs --speculative-draft-model-path: the "
-            f"bundled head is for {DEFAULT_MODEL}, and `outrider train-draft` makes others"
-        )
-    else:
+        origin, folder = _locate(settings, name, None, ["config.json"])
+    elif settings.model_path.lower() != DEFAULT_MODEL.lower():
+        if settings.speculative_algorithm or any(_shape_flags(settings)):
+            raise ConfigError(
+                f"speculation on {settings.model_path} needs --speculative-draft-model-path: the "
+                f"bundled head is for {DEFAULT_MODEL}, and `outrider train-draft` makes others"
+            )
         return None
-    return Draft(folder, read_eagle3_config(folder, target))
+    return Draft(origin, folder, read_eagle3_config(folder, target))
 
 
 def _shape_flags(settings: Settings) -> tuple[int | None, int | None, int | None]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,26 @@ from .errors import ConfigError
 METADATA_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 # Not `*.safetensors`: some repositories hold a second copy of the weights in another layout.
 WEIGHT_FILES = ["model*.safetensors"]
+DRAFT_FILES = [*WEIGHT_FILES, "config.json", "model.safetensors.index.json", "pytorch_model.bin"]
 
 
-def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
-    """The folder `name`, or the hub repository `name` with the files that match downloaded."""
+@dataclass(frozen=True)
+class Origin:
+    """A folder, or a repository on the hub."""
+
+    name: str
+    revision: str | None = None
+
+    def pinned(self, folder: Path) -> "Origin":
+        """What gives any node the files that this one found in `folder`."""
+        if os.path.isdir(path := os.path.expanduser(self.name)):
+            return Origin(os.path.abspath(path))
+        return Origin(self.name, folder.name)  # a snapshot is named after its commit
+
+
+def fetch(origin: Origin, patterns: list[str], download_dir: str | None) -> Path:
+    """The folder itself, or a snapshot of the repository with the files that match downloaded."""
+    name, revision = origin.name, origin.revision
     path = os.path.expanduser(name)  # unlike pathlib, these never raise
     if os.path.isdir(path):
         return Path(path).resolve()
@@ -32,6 +49,7 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
                 cache_dir=download_dir,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
+                endpoint=os.environ.get("HF_ENDPOINT"),  # an actor may get it after the import
             )
         )
     except errors.GatedRepoError:

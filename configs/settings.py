@@ -5,11 +5,27 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .errors import ConfigError, explain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRESETS = Path(__file__).parent / "presets"
+ALIASES = {
+    "model": "model_path",
+    "tp": "tp_size",
+    "tensor_parallel_size": "tp_size",
+    "dp": "dp_size",
+    "data_parallel_size": "dp_size",
+}
 _NULL = "tag:yaml.org,2002:null"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -89,6 +105,58 @@ class Settings(ModelSettings):
     speculative_num_draft_tokens: int | None = Field(
         None, ge=1, description="nodes verified in a step, with the root"
     )
+    speculative_draft_placement: Literal["colocated", "dedicated"] = Field(
+        "colocated", description="in the target's ranks, or in ranks of its own"
+    )
+    speculative_draft_tp_size: int | None = Field(
+        None, ge=1, description="dedicated ranks for each attention group (1)"
+    )
+
+    tp_size: int = Field(1, ge=1, le=1024, description="ranks that share one copy of the model")
+    dp_size: int = Field(
+        1, ge=1, le=1024, description="replicas; with --enable-dp-attention, attention groups"
+    )
+    enable_dp_attention: bool = Field(False, description="make --dp-size count attention groups")
+    attn_dp_size: int | None = Field(
+        None, ge=1, description="attention groups, each with its own requests and KV"
+    )
+    max_replicas: int | None = Field(
+        None, ge=1, le=1024, description="add replicas up to this many while requests queue"
+    )
+
+    nnodes: int = Field(1, ge=1, le=1024, description="nodes to spread the ranks over")
+    ray_address: str | None = Field(
+        None, min_length=1, description="a running Ray cluster to use: HOST:PORT, or auto"
+    )
+    dist_init_addr: str | None = Field(
+        None, description="HOST:PORT of node 0, where the other nodes join it"
+    )
+    node_rank: int = Field(0, ge=0, description="which of the --nnodes this one is")
+    dist_timeout: float = Field(
+        120, gt=0, le=86_400, description="seconds to wait for a node, a device or a rank"
+    )
+    watchdog_timeout: float = Field(
+        60, gt=0, description="seconds that one step may take before /health fails"
+    )
+
+    @property
+    def is_on_a_cluster(self) -> bool:
+        return bool(self.ray_address or self.dist_init_addr)
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.ray_address and (self.dist_init_addr or self.node_rank):
+            raise ValueError("give either --ray-address, or --dist-init-addr and --node-rank")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank {self.node_rank} must be under --nnodes {self.nnodes}")
+        return self
+
+    @field_validator("dist_init_addr", "ray_address")
+    @classmethod
+    def _host_and_port(cls, address: str | None, field: ValidationInfo) -> str | None:
+        if address is not None and (field.field_name, address) != ("ray_address", "auto"):
+            split_address(address)
+        return address
 
     @field_validator("speculative_algorithm", mode="before")
     @classmethod
@@ -103,8 +171,17 @@ class Settings(ModelSettings):
         return size
 
 
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError("must be HOST:PORT, as in 10.0.0.1:5000")
+    return host.strip("[]"), int(port)
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
-    """The fields of a YAML file, whose keys are flag names with dashes or underscores."""
+    """The fields of a YAML file or a preset, whose keys are flags with dashes or underscores."""
+    if not os.path.exists(path):
+        path = next((preset for preset in PRESETS.iterdir() if preset.stem == str(path)), path)
     try:
         # Given bytes, the parser detects UTF-16 and byte-order marks itself.
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
@@ -135,4 +212,4 @@ def _as_written(node: yaml.Node) -> Any:
 
 def _field_name(key: object) -> str:
     name = str(key).lstrip("-").replace("-", "_")
-    return "model_path" if name == "model" else name
+    return ALIASES.get(name, name)

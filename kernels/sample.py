@@ -4,6 +4,8 @@ A perturbed logit is logit + temperature x noise. It has the same argmax as logi
 noise, and makes greedy decoding the case of temperature 0.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -18,6 +20,14 @@ from .truncate import SamplingTable
 _BLOCK = 2048
 
 
+class Best(NamedTuple):
+    """Each is [num_nodes, count], best first."""
+
+    tokens: Tensor
+    log_probs: Tensor  # the log-softmax of the scores
+    scores: Tensor  # perturbed logits
+
+
 def _best_tokens_torch(
     logits: Tensor,  # [num_nodes, width]
     rows: Tensor,  # [num_nodes]
@@ -26,8 +36,7 @@ def _best_tokens_torch(
     count: int,
     cutoffs: Tensor | None = None,  # [num_nodes]
     vocabulary: Tensor | None = None,  # [width] int32: each column's token, if not its own index
-) -> tuple[Tensor, Tensor]:
-    """Returns tokens, best first, and their perturbed log-softmax: both [num_nodes, count]."""
+) -> Best:
     tokens = torch.arange(logits.shape[1], dtype=torch.int32) if vocabulary is None else vocabulary
     scores, temperatures = logits.float(), table.temperatures[rows, None]
     if temperatures.any():
@@ -43,7 +52,7 @@ def _best_tokens_torch(
         columns.append(remaining.argmax(1, keepdim=True))
         remaining.scatter_(1, columns[-1], -torch.inf)
     best = torch.cat(columns, dim=1)
-    return tokens[best], scores.log_softmax(1).gather(1, best)
+    return Best(tokens[best], scores.log_softmax(1).gather(1, best), scores.gather(1, best))
 
 
 @triton.jit(do_not_specialize=["rows_ptr", "positions_ptr"])
@@ -93,6 +102,7 @@ def _merge_blocks_kernel(
     vocabulary_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     log_probs_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
     NUM_PARTS: tl.constexpr,
     COUNT: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
@@ -116,6 +126,7 @@ def _merge_blocks_kernel(
         tokens = tl.load(vocabulary_ptr + tokens, places < COUNT)
     tl.store(tokens_ptr + node * COUNT + places, tokens, places < COUNT)
     tl.store(log_probs_ptr + node * COUNT + places, scores - log_total, places < COUNT)
+    tl.store(scores_ptr + node * COUNT + places, scores, places < COUNT)
 
 
 def _best_tokens_triton(
@@ -126,7 +137,7 @@ def _best_tokens_triton(
     count: int,
     cutoffs: Tensor | None = None,
     vocabulary: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Best:
     num_nodes, width = logits.shape
     num_parts, block_count = triton.cdiv(width, _BLOCK), triton.next_power_of_2(count)
     keys = logits.new_empty(num_nodes, num_parts, block_count, dtype=torch.int64)
@@ -147,14 +158,13 @@ def _best_tokens_triton(
         block_count,
         **overlapped(logits),
     )
-    tokens = logits.new_empty(num_nodes, count, dtype=torch.int32)
-    log_probs = logits.new_empty(num_nodes, count, dtype=torch.float32)
+    dtypes = (torch.int32, torch.float32, torch.float32)
+    best = Best(*(logits.new_empty(num_nodes, count, dtype=dtype) for dtype in dtypes))
     _merge_blocks_kernel[(num_nodes,)](
         keys,
         log_totals,
         vocabulary,
-        tokens,
-        log_probs,
+        *best,
         num_parts,
         count,
         triton.next_power_of_2(num_parts),
@@ -162,7 +172,7 @@ def _best_tokens_triton(
         num_warps=1,
         **overlapped(logits),
     )
-    return tokens, log_probs
+    return best
 
 
 best_tokens = Op(_best_tokens_triton, _best_tokens_torch)

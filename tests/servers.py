@@ -29,11 +29,39 @@ def wait_until(condition, seconds=20):
     return value
 
 
-class Server:
-    def __init__(self, folder, *flags, command=COMMAND):
-        self.port, self.log = free_port(), folder / "server.log"
-        self.url = f"http://127.0.0.1:{self.port}"
+class Endpoint:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def call(self, path, body=None):
+        """The status, and the body as JSON if it is that. A `body` makes it a POST."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            response = urllib.request.urlopen(self.url + path, data, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            is_json = response.headers.get_content_type() == "application/json"
+            return response.status, json.loads(text) if is_json else text
+
+    def info(self):
+        return self.call("/server_info")[1]
+
+    def send(self, path, body):
+        """A connection with a request on it, to be closed at a moment of the test's choosing."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
+
+
+class Server(Endpoint):
+    def __init__(self, folder, *flags, command=COMMAND):
+        super().__init__(free_port())
+        self.log = folder / "server.log"
         self._seen = set()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -73,26 +101,3 @@ class Server:
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     alive.append(process)
         return alive
-
-    def call(self, path, body=None):
-        """The status, and the body as JSON if it is that. A `body` makes it a POST."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        try:
-            response = urllib.request.urlopen(self.url + path, data, timeout=120)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            text = response.read().decode()
-            is_json = response.headers.get_content_type() == "application/json"
-            return response.status, json.loads(text) if is_json else text
-
-    def info(self):
-        return self.call("/server_info")[1]
-
-    def send(self, path, body):
-        """A connection with a request on it, to be closed at a moment of the test's choosing."""
-        data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
-        return connection

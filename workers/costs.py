@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ..configs.engine import EngineConfig
 from ..configs.shape import TreeShape
 from .graphs import decode_rows
 from .messages import StepCost, StepPlan
-from .worker import LaunchedStep, Worker
+from .worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +27,18 @@ _CPU_ROWS = (1, 2, 4, 16)  # a CPU's steps are slow to measure, and their cost i
 
 
 def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
-    """Empty if there is no shape to choose."""
+    """Empty if there is no shape to choose. All ranks take part, and rank 0's figures count."""
     if config.menu.is_fixed:
         return []
-    path = _cache_path(config)
+    path, world, costs = _cache_path(config), worker.groups.world, []
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(path.read_bytes(), type=list[StepCost])
+        costs = msgspec.json.decode(path.read_bytes(), type=list[StepCost])
+    if world.minimum(int(world.rank > 0 or bool(costs)), worker.device):
+        return costs
 
-    logger.info("Measuring the cost of each tree shape, once for this model and device")
+    if world.rank == 0:
+        logger.info("Measuring the cost of each tree shape, once for this model and device")
+    halves = config.topology.has_dedicated_draft
     points = [
         (shape, num_rows)
         for shape, max_rows in config.menu.max_rows.items()
@@ -41,26 +46,30 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
         if config.device == "cuda" or num_rows in (*_CPU_ROWS, max_rows)
     ]
     # In whole passes, so that a slow spell, such as the first second, spoils no point for good.
-    passes = [[_time_step(worker, *point) for point in points] for _ in range(_NUM_PASSES)]
+    passes = [[_time_step(worker, *point, halves) for point in points] for _ in range(_NUM_PASSES)]
     best = map(min, zip(*passes, strict=True))
     costs = [StepCost(s, n, seconds) for (s, n), seconds in zip(points, best, strict=True)]
-    with contextlib.suppress(OSError):  # without a cache, the next start measures again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(costs))
+    if world.rank == 0:
+        with contextlib.suppress(OSError):  # without a cache, the next start measures again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(msgspec.json.encode(costs))
     return costs
 
 
 @torch.inference_mode()
-def _time_step(worker: Worker, shape: TreeShape, num_rows: int) -> float:
-    """Seconds for one step on the scratch row."""
-    rows = worker.step.rows
-    plan = StepPlan(0, shape, [], [], [rows.scratch] * num_rows, [])
+def _time_step(worker: Worker, shape: TreeShape, num_rows: int, halves: bool) -> float:
+    """Seconds to advance every row once. No row has pages yet, so all goes to the scratch page."""
+    rows = list(range(num_rows))
+    batches = [rows[::2], rows[1::2]] if halves and shape.depth and num_rows > 1 else [rows]
 
-    def launch() -> LaunchedStep:
-        rows.lengths[rows.scratch :].fill_(_TYPICAL_LENGTH)
-        return worker.launch(plan)
+    def launch() -> None:
+        worker.step.rows.lengths.fill_(_TYPICAL_LENGTH)
+        for batch in batches:
+            worker.launch(StepPlan(0, shape, [], [], batch, [], filters=False))
 
     if worker.device.type == "cpu":
+        if halves:
+            launch()  # the draft's time shows only in the step that waits for it
         start = time.perf_counter()
         launch()
         return time.perf_counter() - start
@@ -80,7 +89,8 @@ def _cache_path(config: EngineConfig) -> Path:
         hardware = f"{platform.node()} {torch.get_num_threads()}"
     draft = config.draft.config if config.draft else None
     work = (config.model, draft, config.menu, config.dtype, config.settings.page_size)
+    ranks = replace(config.topology, min_replicas=1, max_replicas=1)
     software = (version("outrider"), torch.__version__, config.settings.disable_cuda_graph)
-    key = hashlib.sha256(repr((hardware, work, software)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(repr((hardware, work, ranks, software)).encode()).hexdigest()[:24]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "outrider" / f"step-costs-{key}.json"

@@ -1,7 +1,7 @@
 """CUDA graphs of the step, for a menu of sizes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..configs.shape import Menu
 from .compiling import compile_ahead
-from .inputs import StepInputs, StepSize, pack
-from .step import Step
+from .inputs import StepInputs, pack
+from .messages import StepSize
+from .step import AnyStep
 
 MAX_GRAPH_CHUNK_TOKENS = 1024  # past this the GPU is the slower side, and a graph gains little
 _CHUNK_TOKENS = (128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
@@ -25,11 +26,13 @@ def decode_rows(max_rows: int) -> list[int]:
     return sorted(rows)
 
 
-def graph_sizes(menu: Menu, max_chunk_tokens: int) -> list[StepSize]:
+def graph_sizes(menu: Menu, max_chunk_tokens: int, is_sharded: bool) -> list[StepSize]:
     """Smallest first. Steps with prompts are rarer than the others, so their sizes are coarser."""
     sizes: list[StepSize] = []
     for shape, max_rows in menu.max_rows.items():
-        sizes += (StepSize(shape, rows) for rows in decode_rows(max_rows))
+        # Where the head is sharded, a step without filters has far less to exchange.
+        for filters in (False, True) if is_sharded else (True,):
+            sizes += (StepSize(shape, rows, filters=filters) for rows in decode_rows(max_rows))
         powers = (2**exponent for exponent in range(max_rows.bit_length()))
         coarse = {0, max_rows, *(rows for rows in powers if rows * shape.size >= 32)}
         for tokens in _CHUNK_TOKENS:
@@ -41,28 +44,32 @@ def graph_sizes(menu: Menu, max_chunk_tokens: int) -> list[StepSize]:
     return sorted(sizes, key=lambda size: (size.num_tokens, size.num_chunk_tokens))
 
 
-def warm_up_sizes(menu: Menu, max_rows: int, max_chunk_tokens: int) -> list[StepSize]:
+def warm_up_sizes(
+    menu: Menu, max_rows: int, max_chunk_tokens: int, is_sharded: bool
+) -> list[StepSize]:
     """Steps that fit no graph have kernels of their own, which must not compile while serving."""
     sizes = [StepSize(shape, 0, max_rows, max_rows, 1) for shape in menu.max_rows]
     for count, length in product({2, min(17, max_rows), max_rows}, (1, 8, 128, 1024)):
         if length <= max_chunk_tokens:
             num_tokens = max(min(count * length, max_chunk_tokens), count)
             sizes.append(StepSize(menu.largest, 0, count, num_tokens, length))
-    return sizes
+    return [*sizes, replace(sizes[0], filters=False)] if is_sharded else sizes
 
 
-def idle_inputs(size: StepSize, step: Step) -> Tensor:
+def idle_inputs(size: StepSize, step: AnyStep) -> Tensor:
     """Packed inputs that are all padding: they touch only the scratch row and the scratch page."""
     packed = pack([], [], size, step.rows.scratch)
     return torch.tensor(packed, dtype=torch.int32, device=step.rows.device)
 
 
-def run_idle(step: Step, size: StepSize) -> None:
+def run_idle(step: AnyStep, size: StepSize) -> None:
     step(StepInputs.unpack(idle_inputs(size, step), size))
 
 
-def compile_kernels(step: Step, sizes: Sequence[StepSize]) -> None:
-    inputs = [StepInputs.unpack(idle_inputs(size, step), size) for size in sizes]
+def compile_kernels(step: AnyStep, sizes: Sequence[StepSize]) -> None:
+    """A few sizes have nearly all the kernels."""
+    few = [s for s in sizes if s.num_trees in (1, 4, 32) and s.num_chunk_tokens in (0, 128)]
+    inputs = [StepInputs.unpack(idle_inputs(size, step), size) for size in few]
     compile_ahead(lambda: [step(each) for each in inputs])
 
 
@@ -79,7 +86,7 @@ class StepGraph:
         return self.output
 
 
-def capture(step: Step, sizes: Sequence[StepSize]) -> list[StepGraph]:
+def capture(step: AnyStep, sizes: Sequence[StepSize]) -> list[StepGraph]:
     """A graph for each size, in the order given."""
     memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     graphs = []

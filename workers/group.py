@@ -1,4 +1,4 @@
-"""A tensor-parallel process group, and which slice of a layer each rank owns."""
+"""Process groups, and which slice of a layer each rank owns."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..configs.errors import ConfigError
+# torch 2.13 renames it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def _piece(total: int, index: int, num_pieces: int) -> slice:
@@ -19,7 +20,7 @@ def _piece(total: int, index: int, num_pieces: int) -> slice:
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks that share one model. Without a process group it is a single rank."""
+    """Ranks that work together. Without a process group it is a single rank."""
 
     process_group: dist.ProcessGroup | None = None
 
@@ -31,13 +32,16 @@ class Group:
     def size(self) -> int:
         return 1 if self.process_group is None else self.process_group.size()
 
+    @property
+    def members(self) -> list[int]:
+        """By their ranks in the replica; empty for a single rank."""
+        return dist.get_process_group_ranks(self.process_group) if self.process_group else []
+
     def shard(self, total: int) -> slice:
         return _piece(total, self.rank, self.size)
 
     def shard_heads(self, num_heads: int, num_kv_heads: int) -> tuple[slice, slice]:
         """This rank's query heads and KV heads. A KV head is replicated if there are too few."""
-        if self.size > num_heads:
-            raise ConfigError(f"{num_heads} attention heads cannot be split over {self.size} ranks")
         group = num_heads // num_kv_heads
         if self.size <= num_kv_heads:
             kv_heads = self.shard(num_kv_heads)
@@ -53,13 +57,43 @@ class Group:
             dist.all_reduce(x, group=self.process_group)
         return x
 
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[rows, ...] -> [size * rows, ...]"""
+        if self.size == 1:
+            return x
+        whole = x.new_empty(self.size * len(x), *x.shape[1:])
+        _all_gather(whole, x, group=self.process_group)
+        return whole
+
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
         """Joins each rank's `shard(total)` of columns: [rows, shard] -> [rows, total]."""
         if self.size == 1:
             return x
         pieces = [_piece(total, rank, self.size) for rank in range(self.size)]
-        padded = F.pad(x, (0, pieces[0].stop - x.shape[1]))
-        parts = [torch.empty_like(padded) for _ in pieces]
-        dist.all_gather(parts, padded, group=self.process_group)
+        parts = self.all_gather(F.pad(x, (0, pieces[0].stop - x.shape[1]))).chunk(self.size)
         widths = (piece.stop - piece.start for piece in pieces)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def start_broadcast(self, x: Tensor, source: int) -> dist.Work:
+        """From the rank `source` of the replica. On a GPU it runs beside the current stream."""
+        return dist.broadcast(x, source, self.process_group, async_op=True)
+
+    def minimum(self, value: int, device: torch.device) -> int:
+        """It waits for the device, so it is for start-up only."""
+        return int(self.all_gather(torch.tensor([value], device=device)).min())
+
+
+@dataclass(frozen=True)
+class Groups:
+    """All that one rank belongs to."""
+
+    world: Group = Group()  # the whole replica
+    attention: Group = Group()  # holds the same requests; shards all but the MLP
+    mlp: Group = Group()
+    peers: Group = Group()  # the rank in this one's place in each attention group
+    features: Group = Group()  # an attention group's leader, and its dedicated draft
+    trees: Group = Group()  # that draft's leader, and the attention group
+
+    def inside_attention(self) -> "Groups":
+        """For a draft, which never meets another group's requests."""
+        return Groups(attention=self.attention, mlp=self.attention)

@@ -2,50 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
-from ..configs.shape import TreeShape
-from .messages import Chunk, StepPlan
+from ..kernels.paging import PageTable, Segments
+from .batch import Batch, even_starts
+from .messages import Chunk, StepSize
 
 TO_BE_SAMPLED = -1
-
-
-@dataclass(frozen=True)
-class StepSize:
-    """Everything that the shapes of a step's tensors depend on."""
-
-    shape: TreeShape
-    num_trees: int
-    num_chunks: int = 0
-    num_chunk_tokens: int = 0
-    longest_chunk: int = 0
-
-    @classmethod
-    def of(cls, plan: StepPlan) -> "StepSize":
-        lengths = [len(chunk.tokens) for chunk in plan.chunks]
-        return cls(
-            plan.shape, len(plan.tree_rows), len(lengths), sum(lengths), max(lengths, default=0)
-        )
-
-    @property
-    def num_tokens(self) -> int:
-        return self.num_trees * self.shape.size + self.num_chunk_tokens
-
-    def holds(self, other: "StepSize") -> bool:
-        """Whether `other` can be padded to this size. Each padding chunk takes a token or more."""
-        num_spare_chunks = self.num_chunks - other.num_chunks
-        num_spare_tokens = self.num_chunk_tokens - other.num_chunk_tokens
-        return (
-            other.shape == self.shape
-            and other.num_trees <= self.num_trees
-            and other.longest_chunk <= self.longest_chunk
-            and (
-                0 < num_spare_chunks <= num_spare_tokens
-                or num_spare_chunks == num_spare_tokens == 0
-            )
-        )
 
 
 @dataclass(frozen=True)
@@ -59,12 +26,38 @@ class StepInputs:
 
     @classmethod
     def unpack(cls, packed: Tensor, size: StepSize) -> "StepInputs":
-        rows, chunks, tokens = (
-            size.num_trees + size.num_chunks,
-            size.num_chunks,
-            size.num_chunk_tokens,
+        chunks, tokens = size.num_chunks, size.num_chunk_tokens
+        return cls(size, *packed.split([size.num_rows, chunks, chunks + 1, tokens, tokens]))
+
+    @property
+    def tree_rows(self) -> Tensor:
+        return self.rows[: self.size.num_trees]
+
+    @property
+    def chunk_rows(self) -> Tensor:
+        return self.rows[self.size.num_trees :]
+
+    @cached_property
+    def chunk_ends(self) -> Tensor:
+        """Each chunk's last token, as an index into `chunk_tokens`."""
+        return self.chunk_starts[1:] - 1
+
+    def lay_out(
+        self, table: PageTable, lengths: Tensor, width: int, ancestors: Tensor | None = None
+    ) -> Batch:
+        """A batch of `width` tokens for each row that has a tree, and then the chunks."""
+        size, rows, offset = self.size, self.tree_rows, self.size.num_trees * width
+        starts = self.chunk_starts + offset if size.num_chunks else self.chunk_starts
+        return Batch.locate(
+            offset + size.num_chunk_tokens,
+            Segments(table, rows, even_starts(rows, width), lengths, width, ancestors),
+            Segments(table, self.chunk_rows, starts, self.chunk_prefix_lengths, size.longest_chunk),
         )
-        return cls(size, *packed.split([rows, chunks, chunks + 1, tokens, tokens]))
+
+
+def join(from_trees: Tensor, from_chunks: Tensor) -> Tensor:
+    """Most steps have no chunks, and should not pay for a copy."""
+    return torch.cat([from_trees, from_chunks]) if len(from_chunks) else from_trees
 
 
 def pack(

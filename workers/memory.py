@@ -10,9 +10,9 @@ import torch
 from ..configs.engine import EngineConfig
 from ..configs.errors import ConfigError
 from .graphs import run_idle
-from .inputs import StepSize
-from .messages import Capacity
-from .step import Step
+from .group import Group
+from .messages import Capacity, StepSize
+from .step import AnyStep
 
 logger = logging.getLogger(__name__)
 
@@ -32,20 +32,23 @@ def explain_shortage(what: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"the GPU has too little free memory for {what}: {remedy}") from None
 
 
-def free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device, num_neighbours: int) -> int:
+    """Ranks on CPUs share their node's memory; a rank on a GPU has that to itself."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return psutil.virtual_memory().available // num_neighbours
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
 
-def working_bytes(config: EngineConfig, step: Step, graph_sizes: Sequence[StepSize]) -> int:
+def working_bytes(config: EngineConfig, step: AnyStep, graph_sizes: Sequence[StepSize]) -> int:
     """Memory for activations and graphs: measured on a GPU, where running out is fatal."""
     tokens = config.chunked_prefill_size
     sizes = [StepSize(s, rows, 1, tokens, tokens) for s, rows in config.menu.max_rows.items()]
     if config.device == "cpu":
         model, num_nodes = config.model, max(size.num_tokens for size in sizes) - tokens
-        activations = (num_nodes + tokens) * 4 * model.intermediate_size
+        activations = (
+            (num_nodes + tokens) * 4 * model.intermediate_size // config.topology.group_size
+        )
         return 4 * (activations + 4 * num_nodes * model.vocab_size)
     with explain_shortage("the largest step", _remedy(config)):
         num_bytes = _LIBRARY_BYTES + max(_peak_bytes(step, size) for size in sizes)
@@ -54,7 +57,7 @@ def working_bytes(config: EngineConfig, step: Step, graph_sizes: Sequence[StepSi
     return num_bytes
 
 
-def _peak_bytes(step: Step, size: StepSize) -> int:
+def _peak_bytes(step: AnyStep, size: StepSize) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -63,7 +66,12 @@ def _peak_bytes(step: Step, size: StepSize) -> int:
 
 
 def fit_pool(
-    config: EngineConfig, total_bytes: int, weight_bytes: int, work_bytes: int, slot_bytes: int
+    config: EngineConfig,
+    world: Group,
+    total_bytes: int,
+    weight_bytes: int,
+    work_bytes: int,
+    slot_bytes: int,
 ) -> Capacity:
     """A request of the full `max_length` always has room for its trees as well."""
     settings, lookahead = config.settings, config.menu.lookahead
@@ -79,6 +87,7 @@ def fit_pool(
             max(_DEFAULT_CPU_POOL_BYTES // slot_bytes, config.context_length), max_tokens
         )
     num_pages = min(num_pages, -(-(max_tokens + lookahead) // page_size))
+    num_pages = world.minimum(num_pages, torch.device(config.device))  # all use the same numbers
 
     max_length = min(num_pages * page_size - lookahead, max_tokens, config.context_length)
     if max_length < 2:
@@ -90,14 +99,15 @@ def fit_pool(
             f"One full context would fit in {needed / GIB:.2f} GiB. "
             f"Raise that flag, or {_remedy(config)}"
         )
-    if max_length < config.context_length:
+    if max_length < config.context_length and world.rank == 0:
         logger.warning("The KV pool limits a request to %d tokens", max_length)
     return Capacity(num_pages, max_length)
 
 
 def _remedy(config: EngineConfig) -> str:
+    flags = config.effective_settings()
     return (
-        f"lower --max-running-requests (now {config.max_running_requests}), "
+        f"lower --max-running-requests (now {flags['max_running_requests']}), "
         f"--speculative-num-draft-tokens (now {config.menu.largest.size}) "
-        f"or --chunked-prefill-size (now {config.chunked_prefill_size})"
+        f"or --chunked-prefill-size (now {flags['chunked_prefill_size']})"
     )

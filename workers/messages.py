@@ -1,5 +1,8 @@
 """What the router and the ranks say to each other. No tensors, so the router can import it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from ..configs.shape import TreeShape
@@ -13,6 +16,10 @@ class Sampling(Struct, frozen=True, array_like=True):
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     min_p: float = 0.0
+
+    @property
+    def filters(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
 class Join(Struct, frozen=True, array_like=True):
@@ -39,6 +46,57 @@ class Chunk(Struct, frozen=True, array_like=True):
     next_token: int | None  # for the drafter; None after the last piece, where it is sampled
 
 
+@dataclass(frozen=True)
+class StepSize:
+    """Everything that the shapes of a step's tensors depend on."""
+
+    shape: TreeShape
+    num_trees: int
+    num_chunks: int = 0
+    num_chunk_tokens: int = 0
+    longest_chunk: int = 0
+    filters: bool = True
+
+    @classmethod
+    def covering(cls, sizes: Sequence["StepSize"]) -> "StepSize":
+        """One that holds them all."""
+        if len(sizes) == 1:
+            return sizes[0]
+        num_chunks = max(size.num_chunks for size in sizes)
+        num_chunks += num_chunks > 0  # so that each has one to take up its spare tokens
+        num_tokens = max(size.num_chunk_tokens for size in sizes) + num_chunks
+        num_trees, filters = max(s.num_trees for s in sizes), any(s.filters for s in sizes)
+        return cls(sizes[0].shape, num_trees, num_chunks, num_tokens, num_tokens, filters)
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_trees + self.num_chunks
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_trees * self.shape.size + self.num_chunk_tokens
+
+    @property
+    def num_entries(self) -> int:
+        """That a drafter catches up on: each run at its longest, and the chunks."""
+        return self.num_trees * self.shape.max_run + self.num_chunk_tokens
+
+    def holds(self, other: "StepSize") -> bool:
+        """Whether `other` can be padded to this size. Each padding chunk takes a token or more."""
+        num_spare_chunks = self.num_chunks - other.num_chunks
+        num_spare_tokens = self.num_chunk_tokens - other.num_chunk_tokens
+        return (
+            other.num_trees <= self.num_trees
+            and other.longest_chunk <= self.longest_chunk
+            and other.filters <= self.filters
+            and other.shape == self.shape
+            and (
+                0 < num_spare_chunks <= num_spare_tokens
+                or num_spare_chunks == num_spare_tokens == 0
+            )
+        )
+
+
 class StepPlan(Struct, frozen=True, array_like=True):
     """One whole speculative step. Lengths and trees are not here: they stay on the device."""
 
@@ -48,12 +106,30 @@ class StepPlan(Struct, frozen=True, array_like=True):
     grants: list[Grant]
     tree_rows: list[int]
     chunks: list[Chunk]
+    filters: bool = True  # whether any of its requests may have a top-k, top-p or min-p
+    sizes: tuple[StepSize, ...] = ()  # of every attention group's plan, if there are several
+
+    @property
+    def size(self) -> StepSize:
+        lengths = [len(chunk.tokens) for chunk in self.chunks]
+        counts = (len(self.tree_rows), len(lengths), sum(lengths), max(lengths, default=0))
+        return StepSize(self.shape, *counts, self.filters)
 
 
 class StepResult(Struct, frozen=True, array_like=True):
     step: int
     runs: list[list[int]]  # the tokens that each of the plan's trees produced
     chunk_tokens: list[int]  # the token after each of its chunks
+
+
+class Seat(Struct, frozen=True):
+    """A rank's place on its node."""
+
+    rank: int
+    device: str  # "cpu", or "cuda:" and an index
+    num_neighbours: int  # ranks that share the node's cores and memory, with this one
+    environment: dict[str, str]
+    num_threads: int | None = None  # by default, its share of the cores
 
 
 class Capacity(Struct, frozen=True):
@@ -69,3 +145,15 @@ class StepCost(Struct, frozen=True, array_like=True):
     shape: TreeShape
     num_rows: int
     seconds: float
+
+
+class Probe(Struct, frozen=True):
+    """What `outrider doctor` found on one rank."""
+
+    device: str
+    free_bytes: int
+    total_bytes: int
+    download_dir: str
+    free_disk_bytes: int
+    transports: list[str]
+    all_reduce_seconds: dict[int, float]  # by bytes

@@ -43,9 +43,11 @@ def _layer_elements(layer: ModelConfig, input_width: int, num_entries: int) -> i
     return attention + 3 * layer.hidden_size * layer.intermediate_size + 2 * keys * num_entries
 
 
-def memory_in_use(device: str) -> int:
+def memory_in_use(config: EngineConfig) -> int | None:
     """On a GPU, the peak since the last call. On a CPU, what this process holds now."""
-    if device == "cpu":
+    if config.topology.world_size > 1:
+        return None  # the ranks are other processes
+    if config.device == "cpu":
         return psutil.Process().memory_info().rss
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.reset_peak_memory_stats()

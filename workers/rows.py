@@ -73,15 +73,21 @@ class Rows:
         rows = rows.long()
         self.lengths.index_copy_(0, rows, lengths)
         self.lengths[self.scratch :].zero_()  # padding must not grow
-        columns = trees if isinstance(trees, Tree) else [trees[:, None]]
-        for kept, new in zip(self.trees, columns, strict=False):
-            kept[:, : new.shape[1]].index_copy_(0, rows, new)
+        self._keep(rows, trees if isinstance(trees, Tree) else [trees[:, None]])
+
+    def plant(self, rows: Sequence[int], trees: Tree) -> None:
+        """Keeps trees that were drafted elsewhere."""
+        self._keep(self._upload(rows, torch.int64), trees)
 
     def prune(self, size: int) -> None:
         """Turns the nodes from `size` on into padding: they are left from older trees."""
         nodes = torch.arange(size, self.trees.parents.shape[1], device=self.device)
         self.trees.parents[:, size:] = -1
         self.trees.ancestors[:, size:] = 1 << nodes
+
+    def _keep(self, rows: Tensor, columns: Sequence[Tensor]) -> None:
+        for kept, new in zip(self.trees, columns, strict=False):
+            kept[:, : new.shape[1]].index_copy_(0, rows, new.to(kept.dtype))
 
     def _upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
         return stage(values, dtype, self.device).to(self.device, non_blocking=True)

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.accept import Accepted, accept
+from ..kernels.accept import accept
 from ..kernels.compact import compact
-from ..kernels.paging import Segments
-from ..kernels.sample import best_tokens
 from ..kernels.tree import Tree
-from ..kernels.truncate import find_cutoffs
 from .batch import Batch, even_starts
-from .drafters.base import Drafter, Progress, Roots
-from .inputs import TO_BE_SAMPLED, StepInputs
+from .drafters.base import Drafter
+from .drafting import draft
+from .handover import Tray, pack_trees
+from .inputs import TO_BE_SAMPLED, StepInputs, join
 from .models.decoder import Decoder
+from .outcome import Outcome
 from .pool import KVPool
 from .rows import Rows
 
@@ -32,131 +32,99 @@ class Verified:
     lengths: Tensor  # [num_trees], before this step
     batch: Batch
     streams: list[Tensor]  # [num_tokens, hidden_size] for each of the drafter's taps
-    logits: Tensor  # [num_choices, vocab_size]
+    logits: Tensor  # [num_choices, this rank's shard of the vocabulary]
     rows: Tensor  # [num_choices]
     positions: Tensor  # [num_choices], of the token that is to be sampled
 
 
 @dataclass(frozen=True)
-class Outcome:
-    accepted: Accepted
-    after_chunks: Tensor  # [num_chunks]: the token after each, given or sampled
-    last_tokens: Tensor  # [num_rows]: the next roots
-    lengths: Tensor  # [num_rows], after this step
-
-
-@dataclass(frozen=True)
 class Step:
+    """On the target's ranks. For a dedicated draft, it leaves the features on `tray`."""
+
     target: Decoder
     drafter: Drafter | None
     rows: Rows
     pool: KVPool
+    tray: Tray | None
 
     def __call__(self, inputs: StepInputs) -> Tensor:
-        """Returns each tree's run length, then the padded runs, then the token after each chunk."""
+        """Returns the packed `Outcome`."""
         verified = self.verify(inputs)
-        outcome = self.decide(inputs, verified)
-        trees = self.draft(inputs, verified, outcome)
+        outcome, paths = self.decide(inputs, verified)
+        trees = None
+        if self.tray:
+            self.tray.features(inputs.size).copy_(_features(inputs, verified, paths))
+        elif self.drafter and self.pool.draft is not None:
+            features = _features(inputs, verified, paths)
+            batch = None if inputs.size.shape.depth else verified.batch
+            trees = draft(self.drafter, self.pool.draft, self.rows, outcome, features, batch)
         self.rows.advance(inputs.rows, outcome.lengths, trees or outcome.last_tokens)
-        accepted = outcome.accepted
-        return torch.cat([accepted.lengths, accepted.tokens.flatten(), outcome.after_chunks])
+        return outcome.pack()
 
     def verify(self, inputs: StepInputs) -> Verified:
-        tree_rows, chunk_rows = inputs.rows.tensor_split([inputs.size.num_trees])
-        width = inputs.size.shape.size
+        tree_rows, width = inputs.tree_rows, inputs.size.shape.size
         trees = Tree(*(column[:, :width].index_select(0, tree_rows) for column in self.rows.trees))
         lengths = self.rows.lengths.index_select(0, tree_rows)
-        batch = self._lay_out(inputs, lengths, width, trees.ancestors.flatten())
-        tokens = _join(trees.tokens.flatten(), inputs.chunk_tokens)
-        taps = self.drafter.taps if self.drafter else ()
-        hidden, streams = self.target(tokens, batch, self.pool.target, taps)
+        batch = inputs.lay_out(self.rows.table, lengths, width, trees.ancestors.flatten())
+        tokens = join(trees.tokens.flatten(), inputs.chunk_tokens)
+        reader = self.drafter or self.tray
+        hidden, streams = self.target(
+            tokens, batch, self.pool.target, reader.taps if reader else ()
+        )
 
-        num_nodes, chunk_ends = trees.tokens.numel(), _chunk_ends(inputs)
+        num_nodes = trees.tokens.numel()
         hidden, positions = (
-            _join(values[:num_nodes], values[num_nodes:].index_select(0, chunk_ends))
+            join(values[:num_nodes], values[num_nodes:].index_select(0, inputs.chunk_ends))
             for values in (hidden, batch.positions)
         )
-        rows = _join(tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous(), chunk_rows)
-        logits = self.target.head.logits(hidden)
+        node_rows = tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous()
+        logits, rows = self.target.head.logits(hidden), join(node_rows, inputs.chunk_rows)
         return Verified(trees, lengths, batch, streams, logits, rows, positions + 1)
 
-    def decide(self, inputs: StepInputs, verified: Verified) -> Outcome:
+    def decide(self, inputs: StepInputs, verified: Verified) -> tuple[Outcome, Tensor]:
+        """Also returns the nodes of each accepted path: [num_trees, max_run]."""
         # Every node samples as plain decoding would there, so the draft cannot change the output.
-        logits, rows, sampling = verified.logits, verified.rows, self.rows.sampling
-        cutoffs = find_cutoffs(logits, rows, sampling)
-        sampled, _ = best_tokens(logits, rows, verified.positions, sampling, 1, cutoffs)
+        choices = (verified.logits, verified.rows, verified.positions)
+        sampled = self.target.head.best(*choices, self.rows.sampling, 1, inputs.size.filters).tokens
 
         trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
         accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, shape.max_run)
-        run_ends = accepted.tokens
         if shape.depth > 0:
             slots = verified.batch.slots[:num_nodes].view_as(trees.tokens)
             compact(self.pool.target, slots, accepted)
-            run_ends = run_ends.gather(1, (accepted.lengths - 1).long()[:, None])
 
-        given = inputs.chunk_next_tokens.index_select(0, _chunk_ends(inputs))
+        given = inputs.chunk_next_tokens.index_select(0, inputs.chunk_ends)
         after_chunks = torch.where(given == TO_BE_SAMPLED, sampled[num_nodes:, 0], given)
-        lengths = _join(verified.lengths + accepted.lengths, verified.positions[num_nodes:])
-        return Outcome(accepted, after_chunks, _join(run_ends.flatten(), after_chunks), lengths)
-
-    def draft(self, inputs: StepInputs, verified: Verified, outcome: Outcome) -> Tree | None:
-        if self.drafter is None or self.pool.draft is None:
-            return None
-        state = self.drafter.catch_up(self._progress(inputs, verified, outcome), self.pool.draft)
-        shape, num_trees = inputs.size.shape, inputs.size.num_trees
-        if shape.depth == 0:
-            return None
-        run_starts = even_starts(outcome.accepted.lengths, shape.max_run)[:-1]
-        last_entries = _join(
-            run_starts + outcome.accepted.lengths - 1,
-            _chunk_ends(inputs) + num_trees * shape.max_run,
-        )
-        roots = Roots(
-            inputs.rows,
-            outcome.last_tokens,
-            outcome.lengths,
-            last_entries,
-            self.rows.table,
-            self.rows.sampling,
-        )
-        return self.drafter.propose(state, roots, shape, self.pool.draft)
-
-    def _progress(self, inputs: StepInputs, verified: Verified, outcome: Outcome) -> Progress:
-        """Each accepted path, padded to the longest possible run, and then the chunks."""
-        accepted, shape = outcome.accepted, inputs.size.shape
-        batch, features = verified.batch, torch.cat(verified.streams, dim=1)
-        if shape.depth > 0:  # a lone root is its own path
-            tree_starts = even_starts(accepted.lengths, shape.size)[:-1, None]
-            on_paths = features.index_select(0, (tree_starts + accepted.nodes).flatten())
-            features = _join(on_paths, features[verified.trees.tokens.numel() :])
-            batch = self._lay_out(inputs, verified.lengths, shape.max_run, ancestors=None)
-        chunk_next_tokens = inputs.chunk_next_tokens.index_copy(
-            0, _chunk_ends(inputs).long(), outcome.after_chunks
-        )
-        return Progress(batch, features, _join(accepted.tokens.flatten(), chunk_next_tokens))
-
-    def _lay_out(
-        self, inputs: StepInputs, lengths: Tensor, width: int, ancestors: Tensor | None
-    ) -> Batch:
-        """A batch of `width` tokens for each row that has a tree, and then the chunks."""
-        size, table = inputs.size, self.rows.table
-        tree_rows, chunk_rows = inputs.rows.tensor_split([size.num_trees])
-        offset = size.num_trees * width
-        chunk_starts = inputs.chunk_starts + offset if size.num_chunks else inputs.chunk_starts
-        return Batch.locate(
-            offset + size.num_chunk_tokens,
-            Segments(table, tree_rows, even_starts(tree_rows, width), lengths, width, ancestors),
-            Segments(
-                table, chunk_rows, chunk_starts, inputs.chunk_prefix_lengths, size.longest_chunk
-            ),
-        )
+        outcome = Outcome(inputs, verified.lengths, accepted.lengths, accepted.tokens, after_chunks)
+        return outcome, accepted.nodes
 
 
-def _chunk_ends(inputs: StepInputs) -> Tensor:
-    """Each chunk's last token, as an index into the chunks' tokens."""
-    return inputs.chunk_starts[1:] - 1
+def _features(inputs: StepInputs, verified: Verified, paths: Tensor) -> Tensor:
+    """Along each accepted path, and then the chunks': [num_entries, num_taps * hidden_size]."""
+    features, shape = torch.cat(verified.streams, dim=1), inputs.size.shape
+    if shape.depth == 0:  # a lone root is its own path
+        return features
+    tree_starts = even_starts(inputs.tree_rows, shape.size)[:-1, None]
+    on_paths = features.index_select(0, (tree_starts + paths).flatten())
+    return join(on_paths, features[verified.trees.tokens.numel() :])
 
 
-def _join(from_trees: Tensor, from_chunks: Tensor) -> Tensor:
-    """Most steps have no chunks, and should not pay for a copy."""
-    return torch.cat([from_trees, from_chunks]) if len(from_chunks) else from_trees
+@dataclass(frozen=True)
+class DraftStep:
+    """On a dedicated draft's ranks: the third stage alone, from what arrives on `tray`."""
+
+    drafter: Drafter
+    rows: Rows
+    kv: Tensor
+    tray: Tray
+
+    def __call__(self, inputs: StepInputs) -> Tensor:
+        """Returns the packed trees or, if the shape has none, the roots."""
+        lengths = self.rows.lengths.index_select(0, inputs.tree_rows)
+        outcome = Outcome.unpack(self.tray.outcome(inputs.size), inputs, lengths)
+        trees = draft(self.drafter, self.kv, self.rows, outcome, self.tray.features(inputs.size))
+        self.rows.advance(inputs.rows, outcome.lengths, outcome.last_tokens)
+        return pack_trees(trees) if trees else outcome.last_tokens.clone()
+
+
+AnyStep = Step | DraftStep

@@ -1,6 +1,6 @@
 """One rank: it takes plans, and launches steps without waiting for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,13 +16,14 @@ from .graphs import (
     run_idle,
     warm_up_sizes,
 )
-from .group import Group
-from .inputs import StepInputs, StepSize, pack
-from .loading import load_models
-from .messages import StepPlan, StepResult
+from .group import Groups
+from .handover import DraftEnd, TargetEnd, Tray
+from .inputs import StepInputs, pack
+from .loading import Models, load_models
+from .messages import StepPlan, StepResult, StepSize
 from .pool import KVPool
 from .rows import Rows, stage
-from .step import Step
+from .step import AnyStep, DraftStep, Step
 
 
 @dataclass(frozen=True)
@@ -48,33 +49,36 @@ class LaunchedStep:
 
 class Worker:
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig, group: Group) -> None:
+    def __init__(self, config: EngineConfig, groups: Groups, num_neighbours: int = 1) -> None:
+        """Every rank of a replica must be built at the same time, since they run steps together."""
         self.device = device = torch.device(config.device)
-        page_size, menu = config.settings.page_size, config.menu
-        total_bytes = memory.free_bytes(device)
+        self.groups, menu, max_rows = groups, config.menu, config.max_running_requests
+        total_bytes = memory.free_bytes(device, num_neighbours)
         # The scratch row needs indices too, for as many tokens as a step can be padded with.
-        longest = max(config.context_length, config.chunked_prefill_size, MAX_GRAPH_CHUNK_TOKENS)
-        max_index = longest + menu.lookahead
-        target, drafter, weight_bytes = load_models(config, group, max_index)
-        rows = Rows(config.max_running_requests, max_index, page_size, menu.largest.size, device)
+        max_chunk_tokens = max(config.chunked_prefill_size + max_rows + 1, MAX_GRAPH_CHUNK_TOKENS)
+        max_index = max(config.context_length, max_chunk_tokens) + menu.lookahead
+        models = load_models(config, groups, max_index)
+        rows = Rows(max_rows, max_index, config.settings.page_size, menu.largest.size, device)
+        tray = None
+        self._link: TargetEnd | DraftEnd | None = None
+        if config.topology.has_dedicated_draft:
+            tray = Tray(config, max_chunk_tokens, device)
+            self._link = TargetEnd(groups, tray, rows) if models.target else DraftEnd(groups, tray)
+        self.weight_bytes = models.num_bytes
+        self._is_sharded = models.target is not None and groups.attention.size > 1
 
-        def step_with(num_pages: int) -> Step:
-            num_slots = (num_pages + 1) * page_size
-            draft_kv = drafter.kv_layout.allocate(num_slots, device) if drafter else None
-            pool = KVPool(target.kv_layout.allocate(num_slots, device), draft_kv)
-            return Step(target, drafter, rows, pool)
-
-        sizes = []
+        sizes, trial = [], _build_step(models, rows, tray, num_pages=0)
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
-            sizes = graph_sizes(menu, config.chunked_prefill_size)
-            few = [s for s in sizes if s.num_trees in (1, 4, 32) and s.num_chunk_tokens in (0, 128)]
-            compile_kernels(step_with(0), few)
-        work_bytes = memory.working_bytes(config, step_with(0), sizes)
-        slot_bytes = sum(model.kv_layout.bytes_per_slot for model in (target, drafter) if model)
-        self.capacity = memory.fit_pool(config, total_bytes, weight_bytes, work_bytes, slot_bytes)
+            sizes = graph_sizes(menu, config.chunked_prefill_size, self._is_sharded)
+            compile_kernels(trial, sizes)
+        work_bytes = memory.working_bytes(config, trial, sizes)
+        slot_bytes = sum(m.kv_layout.bytes_per_slot for m in (models.target, models.drafter) if m)
+        self.capacity = memory.fit_pool(
+            config, groups.world, total_bytes, models.num_bytes, work_bytes, slot_bytes
+        )
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
-            self.step = step_with(self.capacity.num_pages)
-            graphs = _capture_and_warm_up(self.step, sizes, config) if sizes else []
+            self.step = _build_step(models, rows, tray, self.capacity.num_pages)
+            graphs = self._capture_and_warm_up(sizes, config) if sizes else []
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
         }
@@ -82,22 +86,24 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        rows = self.step.rows
+        size, graph = self._choose_size(plan)
+        rows, link = self.step.rows, self._link
+        values = pack(plan.tree_rows, plan.chunks, size, rows.scratch)
+        packed = stage(values, torch.int32, self.device)
         rows.join(plan.joins)
         rows.grant(plan.grants)
+        if link:
+            link.before_step(size, values[: size.num_rows])
         if plan.shape.size > self._drafted_size:
             rows.prune(self._drafted_size)
         self._drafted_size = plan.shape.size
 
-        size = StepSize.of(plan)
-        graph = next((graph for graph in self.graphs[plan.shape] if graph.size.holds(size)), None)
-        size = graph.size if graph else size
-        values = pack(plan.tree_rows, plan.chunks, size, rows.scratch)
-        packed = stage(values, torch.int32, self.device)
         if graph:
             output = graph(packed)
         else:
             output = self.step(StepInputs.unpack(packed.to(self.device, non_blocking=True), size))
+        if link:
+            link.after_step(size, values[: size.num_rows], output)
 
         copied = None
         if output.is_cuda:
@@ -105,13 +111,31 @@ class Worker:
             copied.record()
         return LaunchedStep(plan, size, output, copied)
 
+    def _choose_size(self, plan: StepPlan) -> tuple[StepSize, StepGraph | None]:
+        """Every rank of the replica comes to the same one, so that their collectives match."""
+        sizes = plan.sizes or (plan.size,)
+        for graph in self.graphs[plan.shape]:
+            if all(map(graph.size.holds, sizes)):
+                return graph.size, graph
+        size = StepSize.covering(sizes)
+        return size if self._is_sharded else replace(size, filters=True), None
 
-def _capture_and_warm_up(
-    step: Step, sizes: list[StepSize], config: EngineConfig
-) -> list[StepGraph]:
-    graphs = capture(step, sizes)
-    for size in warm_up_sizes(
-        config.menu, config.max_running_requests, config.chunked_prefill_size
-    ):
-        run_idle(step, size)
-    return graphs
+    def _capture_and_warm_up(self, sizes: list[StepSize], config: EngineConfig) -> list[StepGraph]:
+        graphs = capture(self.step, sizes)
+        limits = (config.menu, config.max_running_requests, config.chunked_prefill_size)
+        for size in warm_up_sizes(*limits, self._is_sharded):
+            run_idle(self.step, size)
+        return graphs
+
+
+def _build_step(models: Models, rows: Rows, tray: Tray | None, num_pages: int) -> AnyStep:
+    num_slots = (num_pages + 1) * rows.table.page_size
+    target, drafter, _ = models
+    draft_kv = drafter.kv_layout.allocate(num_slots, rows.device) if drafter else None
+    if target is None:
+        assert drafter
+        assert tray
+        assert draft_kv is not None
+        return DraftStep(drafter, rows, draft_kv, tray)
+    pool = KVPool(target.kv_layout.allocate(num_slots, rows.device), draft_kv)
+    return Step(target, drafter, rows, pool, tray)

@@ -1,27 +1,21 @@
-"""The API's link to the router: many requests over one socket."""
+"""Requests on their way to a router, and their text on its way back."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import msgspec
-import zmq
-import zmq.asyncio
-
-from ...configs.errors import OutriderError
 from ..completion import Completion
-from ..requests import Output, Request
-from ..wire import Abort, Endpoints, open_socket
+from ..reports import Report
+from ..requests import Output
+from ..wire import Abort
+from .fleet import Fleet, Link, UnavailableError
 
 # Serve's proxy passes on a few thousand chunks a second, and opens requests in what time is left.
 # Streams share this many; when steps are quicker, a chunk carries the text of several.
 _CHUNKS_PER_SECOND = 1500
 _MAX_PAUSE = 0.1
-
-
-class UnavailableError(OutriderError):
-    """The server cannot generate at present."""
 
 
 class Mailbox:
@@ -33,31 +27,43 @@ class Mailbox:
         self.has_news = asyncio.Event()
         self.quiet_until = 0.0
 
+    def fail(self, reason: str) -> None:
+        self.failure = reason
+        self.has_news.set()
+
+
+class Sent(NamedTuple):
+    completion: Completion
+    index_in_mailbox: int
+    mailbox: Mailbox
+    link: Link
+
 
 class RouterClient:
-    def __init__(self, endpoints: Endpoints) -> None:
-        self._socket = open_socket(zmq.asyncio.Context(), zmq.DEALER)
-        self._socket.connect(endpoints.requests)
-        self._unfinished: dict[str, tuple[Completion, int, Mailbox]] = {}
+    def __init__(self, ask_replicas: Callable[[], Awaitable[list[Report]]]) -> None:
+        self.fleet = Fleet(ask_replicas, self._deliver, self._fail_link)
+        self.refusal: str | None = None  # why no new request is taken
+        self.first_failure: asyncio.Future[str] = asyncio.Future()
+        self._unfinished: dict[str, Sent] = {}
         self._mailboxes: set[Mailbox] = set()
-        self._reader = asyncio.create_task(self._read())
-        self.refusal: str | None = "the server is starting"  # why no new request is taken
 
     @property
     def num_open_requests(self) -> int:
         return len(self._mailboxes)
 
-    def check_available(self) -> None:
+    def check_available(self) -> list[Link]:
         if self.refusal:
             raise UnavailableError(self.refusal)
-        if self._reader.done():
-            raise UnavailableError(f"the API lost the router: {self._reader.exception()!r}")
+        if not (links := self.fleet.open_links):
+            has_run = self.first_failure.done()
+            raise UnavailableError("no replica is ready" if has_run else "the server is starting")
+        return links
 
     def fail_open_requests(self, reason: str) -> None:
         self.refusal = reason
         for mailbox in self._mailboxes:
-            mailbox.failure = reason
-            mailbox.has_news.set()
+            mailbox.fail(reason)
+        self._record_failure(reason)
 
     async def stream(
         self, completions: Sequence[Completion]
@@ -86,35 +92,42 @@ class RouterClient:
         self._mailboxes.add(mailbox)
         try:
             for index, completion in enumerate(completions):
-                self._unfinished[completion.request.id] = (completion, index, mailbox)
-                self._send(completion.request)
+                link = self.fleet.choose(completion.request)
+                self._unfinished[completion.request.id] = Sent(completion, index, mailbox, link)
+                link.load += 1
+                link.send(completion.request)
             yield mailbox
         finally:
             self._mailboxes.remove(mailbox)
             for completion in completions:
-                if self._unfinished.pop(completion.request.id, None):
-                    self._send(Abort(completion.request.id))
+                if completion.request.id in self._unfinished:
+                    self._forget(completion.request.id, abort=True)
 
-    def _send(self, message: Request | Abort) -> None:
-        # The queue has no limit, so this completes at once, even in a task that is being cancelled.
-        self._socket.send(msgspec.msgpack.encode(message))
+    def _deliver(self, outputs: list[Output]) -> None:
+        now, pause = time.monotonic(), min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)
+        for output in outputs:
+            if output.id not in self._unfinished:
+                continue
+            completion, index, mailbox, _ = self._unfinished[output.id]
+            mailbox.texts[index] = mailbox.texts.get(index, "") + completion.extend(output)
+            if completion.finish_reason or now >= mailbox.quiet_until:
+                mailbox.quiet_until = now + pause
+                mailbox.has_news.set()
+            if completion.finish_reason:
+                self._forget(output.id, abort=not output.finish_reason)
 
-    async def _read(self) -> None:
-        decoder = msgspec.msgpack.Decoder(list[Output])
-        while True:
-            # `recv` does not yield while messages wait, so a busy loop merges steps into one chunk.
-            outputs, now = decoder.decode(await self._socket.recv()), time.monotonic()
-            for output in outputs:
-                if output.id in self._unfinished:
-                    self._deliver(output, now)
+    def _forget(self, request_id: str, abort: bool) -> None:
+        link = self._unfinished.pop(request_id).link
+        link.load -= 1
+        if abort:
+            link.send(Abort(request_id))
 
-    def _deliver(self, output: Output, now: float) -> None:
-        completion, index, mailbox = self._unfinished[output.id]
-        mailbox.texts[index] = mailbox.texts.get(index, "") + completion.extend(output)
-        if completion.finish_reason or now >= mailbox.quiet_until:
-            mailbox.quiet_until = now + min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)
-            mailbox.has_news.set()
-        if completion.finish_reason:
-            del self._unfinished[output.id]
-            if not output.finish_reason:
-                self._send(Abort(output.id))
+    def _fail_link(self, link: Link, reason: str) -> None:
+        for sent in self._unfinished.values():
+            if sent.link is link:
+                sent.mailbox.fail(reason.partition("\n")[0])
+        self._record_failure(reason)
+
+    def _record_failure(self, reason: str) -> None:
+        if not self.first_failure.done():
+            self.first_failure.set_result(reason)

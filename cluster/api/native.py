@@ -1,14 +1,15 @@
 """SGLang's routes: `/generate`, and the server's state."""
 
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from ..completion import as_batch
-from ..router import STALL_SECONDS
-from .client import UnavailableError
+from ..coordinator import add_up
+from ..reports import Report
+from .fleet import UnavailableError
 from .responses import event_stream
 from .schemas import GenerateBody
 from .service import Service
@@ -38,24 +39,38 @@ def native_routes(service: Service) -> APIRouter:
     @routes.get("/health")
     async def health() -> Response:
         service.client.check_available()
-        if (await service.router_status()).is_stalled:
-            raise UnavailableError(f"no step has finished for {STALL_SECONDS} s")
+        if all(report.is_stalled for report in await reports()):
+            seconds = service.config.settings.watchdog_timeout
+            raise UnavailableError(f"no step has finished for {seconds:g} s")
         return Response()
 
     @routes.get("/server_info")
     async def server_info() -> dict[str, Any]:
-        status = await service.router_status()
+        replicas = await reports()
+        totals = _totals(replicas)
         return service.config.effective_settings() | {
-            "max_total_tokens": status.pages.total * service.config.settings.page_size,
-            "max_request_tokens": service.intake.max_length,
-            "pages": status.pages._asdict(),
-            "requests": {"running": status.num_running, "waiting": status.num_waiting},
-            "num_steps": status.num_steps,
-            "num_preemptions": status.num_preemptions,
-            "num_output_tokens": status.num_output_tokens,
-            "num_verify_steps": status.num_verify_steps,
-            "tree_shape": astuple(status.shape),
-            "ranks": service.ranks,
+            "max_total_tokens": totals["pages"]["total"] * service.config.settings.page_size,
+            "max_request_tokens": service.max_length,
+            **totals,
+            "tree_shape": astuple(replicas[0].status.shape),
+            "replicas": [{"name": report.name} | _totals([report]) for report in replicas],
+            "ranks": [asdict(rank) | {"replica": r.name} for r in replicas for rank in r.ranks],
         }
 
+    async def reports() -> list[Report]:
+        if not (found := await service.client.fleet.refresh()):
+            raise UnavailableError("no replica is ready")
+        return sorted(found, key=lambda report: report.name)
+
     return routes
+
+
+def _totals(reports: list[Report]) -> dict[str, Any]:
+    statuses = [report.status for report in reports]
+    counts = add_up([status.counts for status in statuses])._asdict()
+    return {
+        "pages": add_up([status.pages for status in statuses])._asdict(),
+        "requests": {"running": counts.pop("num_running"), "waiting": counts.pop("num_waiting")},
+        "num_steps": sum(status.num_steps for status in statuses),
+        **counts,
+    }

@@ -90,7 +90,7 @@ def openai_routes(service: Service) -> APIRouter:
 
     def card() -> Json:
         about = {"id": name, "object": "model", "created": created, "owned_by": "outrider"}
-        return about | {"max_model_len": service.intake.max_length}
+        return about | {"max_model_len": service.max_length}
 
     def check_model(model: str) -> None:
         if model not in ("default", name, service.config.settings.model_path):

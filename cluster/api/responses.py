@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from ...configs.errors import RequestError
-from .client import UnavailableError
+from .fleet import UnavailableError
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

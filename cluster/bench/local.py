@@ -27,11 +27,9 @@ def bench_locally(
     for concurrency in settings.concurrency:
         runtime.reset()  # so that no run finds an earlier one's prefixes
         timings = _answer(runtime, workload(encoded, concurrency), concurrency, settings)
-        scheduler = runtime.scheduler
-        tokens_a_step = scheduler.num_output_tokens / max(scheduler.num_verify_steps, 1)
-        yield summarize(
-            "Outrider", concurrency, timings, tokens_a_step, memory_in_use(config.device)
-        )
+        counts = runtime.coordinator.counts()
+        tokens_a_step = counts.num_output_tokens / max(counts.num_verify_steps, 1)
+        yield summarize("Outrider", concurrency, timings, tokens_a_step, memory_in_use(config))
     if settings.with_transformers:
         yield summarize("transformers", 1, _answer_with_transformers(config, encoded, settings))
 
@@ -46,7 +44,7 @@ def _answer(
     shared = settings.model_dump(include=set(SamplingParams.model_fields))
     unsent, timings, num_open = deque(prompts), dict[str, Timing](), 0
     with tqdm(total=len(prompts), desc=f"{concurrency} at once", unit="prompt", leave=False) as bar:
-        while unsent or not runtime.scheduler.is_idle:
+        while unsent or not runtime.coordinator.is_idle:
             while unsent and num_open < concurrency:
                 params = SamplingParams(**shared, sampling_seed=len(timings))
                 completion = runtime.intake.open(unsent.popleft(), params)

@@ -24,7 +24,10 @@ def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
     shapes = settings.shapes or list(config.menu.max_rows)
     if config.draft is None and any(shape.depth for shape in shapes):
         raise ConfigError("--shapes needs --speculative-draft-model-path")
-    bandwidth = roofline.read_bandwidth(config.device)
+    if config.topology.has_dedicated_draft:
+        raise ConfigError("a dedicated draft has no one step to time: give --prompts")
+    num_memories = config.topology.tp_size if config.device == "cuda" else 1
+    bandwidth = roofline.read_bandwidth(config.device) * num_memories
     batches = dict.fromkeys(shapes, settings.concurrency)
     if settings.shapes is None and not config.menu.is_fixed:  # only what self-tuning would run
         batches = {
@@ -51,6 +54,7 @@ def _bench_shape(
             runs.append(_time_steps(runtime, num_rows, settings))
             bar.update()
         prefill, step, length = (statistics.median(column) for column in zip(*runs, strict=True))
+        memory = roofline.memory_in_use(config)
         floor = roofline.step_bytes(config, shape, num_rows, int(length)) / bandwidth
         yield {
             "shape": str(shape) if shape.depth else "plain",
@@ -60,7 +64,7 @@ def _bench_shape(
             "over floor": step / floor,
             "prefill, ms": 1000 * prefill,
             "bandwidth, GB/s": bandwidth / 1e9,
-            "peak memory, GiB": roofline.memory_in_use(config.device) / 2**30,
+            "peak memory, GiB": memory and memory / 2**30,
         }
 
 
@@ -80,9 +84,9 @@ def _time_steps(
 
     def advance() -> None:
         runtime.advance()
-        scheduler = runtime.scheduler
-        is_admitting = any(flight.chunks for flight in scheduler.in_flight)
-        if scheduler.num_preemptions or not (is_admitting or len(scheduler.running) == num_rows):
+        counts, in_flight = runtime.coordinator.counts(), runtime.coordinator.in_flight
+        is_admitting = any(flight.chunks for flights in in_flight for flight in flights)
+        if counts.num_preemptions or not (is_admitting or counts.num_running == num_rows):
             raise ConfigError(
                 f"{num_rows} requests do not fit the context or the KV pool for so long: "
                 "lower --concurrency, --prompt-length or --num-steps"
@@ -97,7 +101,7 @@ def _time_steps(
     start = time.perf_counter()
     for completion in completions:
         runtime.submit(completion)
-    while not completions[-1].tokens:
+    while not all(completion.tokens for completion in completions):
         advance()
     prefill = time.perf_counter() - start
     run(min(_WARM_UP_STEPS, settings.num_steps))
@@ -106,7 +110,7 @@ def _time_steps(
     length = settings.prompt_length + (num_before + len(completions[0].tokens)) / 2
 
     for completion in completions:
-        runtime.scheduler.abort(completion.request.id)
-    while not runtime.scheduler.is_idle:  # or the next run would wait for these steps
+        runtime.coordinator.abort(completion.request.id)
+    while not runtime.coordinator.is_idle:  # or the next run would wait for these steps
         runtime.advance()
     return prefill, step, length

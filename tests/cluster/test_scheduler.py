@@ -1,15 +1,16 @@
 """Seeded random traffic against a model of a rank that checks every KV entry it would read."""
 
 import random
-from collections import Counter, deque
+from collections import ChainMap, Counter, deque
 
 import pytest
 
+from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.requests import Request
 from outrider.cluster.scheduler import Limits, Scheduler
 from outrider.cluster.tuner import Tuner
 from outrider.configs.shape import LONE_ROOT, Menu, TreeShape
-from outrider.workers.messages import SCRATCH_PAGE, Sampling, StepResult
+from outrider.workers.messages import SCRATCH_PAGE, Sampling, StepResult, StepSize
 
 STOP = 0
 PLAIN = Tuner(Menu({LONE_ROOT: 4}), [])
@@ -35,20 +36,25 @@ class ModelRank:
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
         self.slots, self.tables, self.seeds, self.texts = {}, {}, {}, {}
+        self.filters = {}
 
     def run(self, plan):
         self.shape = plan.shape
         for join in plan.joins:
             self.seeds[join.row], self.tables[join.row] = join.sampling.seed, []
-            self.texts[join.row] = None
+            self.texts[join.row], self.filters[join.row] = None, join.sampling.filters
         for grant in plan.grants:
             assert grant.start == len(self.tables[grant.row])
             assert all(SCRATCH_PAGE < page <= self.limits.num_pages for page in grant.pages)
             self.tables[grant.row] += grant.pages
         rows = plan.tree_rows + [chunk.row for chunk in plan.chunks]
         assert len(set(rows)) == len(rows)
-        assert max(rows) < self.limits.max_rows
+        assert max(rows, default=0) < self.limits.max_rows
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.max_chunk_tokens
+
+        assert all(StepSize.covering(plan.sizes).holds(size) for size in plan.sizes)
+        assert not plan.sizes or plan.size in plan.sizes
+        assert plan.filters or not any(self.filters[row] for row in rows)
 
         runs = [self._decode(row) for row in plan.tree_rows]
         result = StepResult(plan.step, runs, [self._prefill(chunk) for chunk in plan.chunks])
@@ -115,8 +121,10 @@ def simulate(seed):
         rng.choice([1, 7, 64]),
         rng.random() < 0.8,
         menu.reach,
+        takes_turns=rng.random() < 0.3,
     )
-    scheduler, rank = Scheduler(limits, RandomTuner(shapes, rng)), ModelRank(limits, rng)
+    ranks = [ModelRank(limits, rng) for _ in range(rng.choice([1, 1, 3]))]
+    coordinator = Coordinator([Scheduler(limits) for _ in ranks], RandomTuner(shapes, rng))
 
     history = [[rng.randrange(40) for _ in range(40)]]
     unsent, open_requests, received, results = 60, {}, {}, deque()
@@ -125,25 +133,28 @@ def simulate(seed):
             unsent -= 1
             prompt = [*rng.choice(history)[: rng.randrange(45)], rng.randrange(40)]
             stops = frozenset([STOP] if rng.random() < 0.5 else [])
+            sampling = Sampling(unsent, top_k=rng.choice([0, 0, 0, 5]))
             request = Request(
-                str(unsent), prompt, Sampling(unsent), rng.randint(len(prompt) + 1, 60), stops
+                str(unsent), prompt, sampling, rng.randint(len(prompt) + 1, 60), stops
             )
             history.append(prompt + solo_run(request))
             open_requests[request.id], received[request.id] = request, []
-            scheduler.add(request)
+            coordinator.add(request)
         if received and rng.random() < 0.15:
             victim = rng.choice(list(received))  # it may have finished already
             if open_requests.pop(victim, None):
-                admission = scheduler.running.get(victim)
+                running = ChainMap(*(scheduler.running for scheduler in coordinator.schedulers))
+                admission = running.get(victim)
                 idle = "preempted" if received[victim] else "queued"
                 events[
                     idle if not admission else "decoding" if admission.is_decoding else "prefill"
                 ] += 1
-            scheduler.abort(victim)
-        if plan := scheduler.schedule():
-            results.append(rank.run(plan))
+            coordinator.abort(victim)
+        if plans := coordinator.schedule():
+            results.append([rank.run(plan) for rank, plan in zip(ranks, plans, strict=True)])
+        assert results or coordinator.is_idle  # or nothing would wake the router
         if results and rng.random() < 0.6:
-            for output in scheduler.commit(results.popleft()):
+            for output in coordinator.commit(results.popleft()):
                 request = open_requests[output.id]
                 received[output.id] += output.tokens
                 if output.finish_reason:
@@ -153,10 +164,11 @@ def simulate(seed):
                     events.update(
                         [output.finish_reason, *["cache hit"] * (output.num_cached_tokens > 0)]
                     )
-        check_pages(scheduler)
-        if not unsent and scheduler.is_idle:
+        for scheduler in coordinator.schedulers:
+            check_pages(scheduler)
+        if not unsent and coordinator.is_idle:
             assert not open_requests
-            assert scheduler.allocator.counts().held == 0
+            assert coordinator.pages().held == 0
             return events
     pytest.fail(f"seed {seed} makes no progress")
 
@@ -175,27 +187,40 @@ def test_random_traffic():
 
 
 def test_two_plans_are_in_flight_and_none_is_made_past_a_known_end():
-    scheduler = Scheduler(Limits(100, 4, 4, 64, True, 1), PLAIN)
-    scheduler.add(Request("a", [1, 2], Sampling(0), max_length=5))
-    assert scheduler.schedule().chunks
-    assert scheduler.schedule().tree_rows == [0]
-    assert scheduler.schedule() is None
-    scheduler.commit(StepResult(0, [], [7]))
-    assert scheduler.schedule().tree_rows == [0]
-    scheduler.commit(StepResult(1, [[8]], []))
-    assert scheduler.schedule() is None
+    coordinator = Coordinator([Scheduler(Limits(100, 4, 4, 64, True, 1))], PLAIN)
+    coordinator.add(Request("a", [1, 2], Sampling(0), max_length=5))
+    assert coordinator.schedule()[0].chunks
+    assert coordinator.schedule()[0].tree_rows == [0]
+    assert coordinator.schedule() == []
+    coordinator.commit([StepResult(0, [], [7])])
+    assert coordinator.schedule()[0].tree_rows == [0]
+    coordinator.commit([StepResult(1, [[8]], [])])
+    assert coordinator.schedule() == []
+
+
+@pytest.mark.parametrize(
+    ("count", "turns"), [(1, [[0], [0]]), (2, [[0], [1]]), (5, [[0, 1, 2], [3, 4]])]
+)
+def test_halves_take_turns_with_a_dedicated_draft(count, turns):
+    scheduler = Scheduler(Limits(1000, 4, 8, 64, True, 4, takes_turns=True))
+    for n in range(count):
+        scheduler.add(Request(str(n), [1, 2], Sampling(0), max_length=99))
+    plans = [scheduler.schedule(step, SHAPES[1]).plan for step in range(7)]
+    assert [plan.tree_rows for plan in plans[1:]] == turns * 3
+    assert len(scheduler.schedule(7, LONE_ROOT).plan.tree_rows) == count
 
 
 def test_chunks_shrink_deep_in_a_prompt_only_while_a_stream_waits():
     def chunk_sizes(*requests):
-        scheduler, sizes = Scheduler(Limits(5000, 16, 4, 4096, False, 1), PLAIN), []
+        scheduler, sizes = Scheduler(Limits(5000, 16, 4, 4096, False, 1)), []
         for request in requests:
             scheduler.add(request)
         while sum(sizes) < 32000:
-            plan = scheduler.schedule()
+            flight = scheduler.schedule(0, LONE_ROOT)
+            plan = flight.plan
             sizes += (len(chunk.tokens) for chunk in plan.chunks)
             scheduler.commit(
-                StepResult(plan.step, [[1]] * len(plan.tree_rows), [1] * len(plan.chunks))
+                flight, StepResult(plan.step, [[1]] * len(plan.tree_rows), [1] * len(plan.chunks))
             )
         return sizes
 

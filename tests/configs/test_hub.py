@@ -39,7 +39,7 @@ def test_a_refusal_is_explained(tmp_path, name, cause):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
         }
-        code = f"from outrider.configs import hub; hub.fetch('org/{name}', ['*'], 'v2', None)"
+        code = f"from outrider.configs.hub import *; fetch(Origin('org/{name}', 'v2'), ['*'], None)"
         run = subprocess.run(
             [sys.executable, "-c", code], env=environment, capture_output=True, text=True
         )

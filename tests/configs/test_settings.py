@@ -7,7 +7,7 @@ from outrider.configs.settings import Settings, read_settings_file
 from outrider.configs.shape import LONE_ROOT, TreeShape
 from tests import tiny
 
-CPU = Hardware(has_gpu=False, has_cpu_bfloat16=False)
+CPU = Hardware(num_gpus=0, has_cpu_bfloat16=False)
 
 
 def resolved(hardware=CPU, **values):

@@ -68,7 +68,7 @@ def test_broken_logits_still_give_a_token_that_exists(poison):
     for implementation, device in (("kernel", DEVICE), ("twin", "cpu")):
         x, rows, table = copy_to((logits, ROWS, sampling_table(*FILTERS)), device)
         cutoffs = getattr(find_cutoffs, implementation)(x, rows, table)
-        tokens, _ = getattr(best_tokens, implementation)(x, rows, rows, table, 4, cutoffs)
+        tokens, *_ = getattr(best_tokens, implementation)(x, rows, rows, table, 4, cutoffs)
         assert 0 <= tokens.min() <= tokens.max() < 300
 
 

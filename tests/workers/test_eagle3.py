@@ -48,12 +48,12 @@ def test_every_node_has_the_logits_that_training_gives_its_path(
     target, head, monkeypatch, num_tokens
 ):
     engine = make_engine(target, head, (3, 3, 10), disable_cuda_graph=True)
-    logits = record_calls(monkeypatch, engine._runtime.worker.step.drafter, "logits")
+    logits = record_calls(monkeypatch, engine._runtime.ranks.worker.step.drafter, "logits")
     frontiers = record_calls(monkeypatch, eagle3, "grow")
     text = PROMPT + engine.generate(input_ids=PROMPT, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=PROMPT, sampling_params=GREEDY | {"max_new_tokens": num_tokens})
 
-    paths = [text[: int(engine._runtime.worker.step.rows.lengths[0]) + 1]]
+    paths = [text[: int(engine._runtime.ranks.worker.step.rows.lengths[0]) + 1]]
     for depth in range(3):
         for path, actual in zip(paths, logits[depth - 3], strict=True):
             assert_close(actual, training_logits(engine, target, head, path, depth))
@@ -64,7 +64,7 @@ def test_every_node_has_the_logits_that_training_gives_its_path(
 
 def proposal(engine, monkeypatch, prompt):
     """The draft's logits and KV after `prompt`, and how much of it was cached."""
-    step = engine._runtime.worker.step
+    step = engine._runtime.ranks.worker.step
     logits = record_calls(monkeypatch, step.drafter, "logits")
     result = engine.generate(input_ids=prompt, sampling_params=ONE_TOKEN)
     slots = step.rows.table.slots(0, torch.arange(len(prompt), device=step.rows.device))
@@ -109,10 +109,12 @@ def test_the_draft_keeps_up_while_speculation_is_off(target, head, monkeypatch):
         make_engine(target, head, shape=None, page_size=1, disable_cuda_graph=True)
         for _ in range(2)
     )
-    monkeypatch.setattr(idle._runtime.scheduler.tuner, "choose", lambda _: LONE_ROOT)
+    monkeypatch.setattr(idle._runtime.coordinator.tuner, "choose", lambda _: LONE_ROOT)
     prompt = [*PROMPT, *idle.generate(input_ids=PROMPT, sampling_params=GREEDY)["output_ids"], 9]
     for engine in (cold, idle):
-        monkeypatch.setattr(engine._runtime.scheduler.tuner, "choose", lambda _: TreeShape(4, 4, 8))
+        monkeypatch.setattr(
+            engine._runtime.coordinator.tuner, "choose", lambda _: TreeShape(4, 4, 8)
+        )
     (logits, kv, _), _ = proposal(cold, monkeypatch, prompt)
     (idle_logits, idle_kv, _), num_cached = proposal(idle, monkeypatch, prompt)
     assert num_cached == len(prompt) - 2

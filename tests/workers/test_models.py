@@ -7,7 +7,7 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.model import read_model_config
 from outrider.kernels.paging import PageTable, Segments
 from outrider.workers.batch import Batch
-from outrider.workers.group import Group
+from outrider.workers.group import Group, Groups
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.models.layers import Source
 from outrider.workers.weights import Checkpoint
@@ -43,9 +43,9 @@ MODELS = {
 }
 
 
-def run(folder, group, dtype=torch.float32, device=DEVICE, taps=()):
+def run(folder, groups, dtype=torch.float32, device=DEVICE, taps=()):
     """Logits and streams for TOKENS, in two chunks on shuffled pages."""
-    source = Source(read_model_config(folder), Checkpoint(folder, device, dtype), group)
+    source = Source(read_model_config(folder), Checkpoint(folder, device, dtype), groups)
     model = Decoder(source, len(TOKENS))
     kv = model.kv_layout.allocate(96, device)
 
@@ -59,7 +59,8 @@ def run(folder, group, dtype=torch.float32, device=DEVICE, taps=()):
             count, Segments(table, int32([0]), int32([0, count]), int32([start]), count)
         )
         hidden, streams = model(int32(TOKENS[start:end]), batch, kv, taps)
-        outputs.append([model.head.logits(hidden), *streams])
+        logits = groups.attention.gather_columns(model.head.logits(hidden), model.head.size)
+        outputs.append([logits, *streams])
     return [torch.cat(parts).float().cpu() for parts in zip(*outputs, strict=True)]
 
 
@@ -74,26 +75,27 @@ def test_logits_and_streams_equal_transformers(name, tmp_path):
     family, overrides = MODELS[name]
     tiny.save_target(tmp_path, family, tokenizer=False, **overrides)
     expected = reference(tmp_path)
-    logits, *streams = run(tmp_path, Group(), taps=(0, 2, 3))
+    logits, *streams = run(tmp_path, Groups(), taps=(0, 2, 3))
     torch.testing.assert_close(logits, expected.logits[0], atol=1e-4, rtol=1e-5)
     for stream, tap in zip(streams, (0, 2, 3), strict=True):
         torch.testing.assert_close(stream, expected.hidden_states[tap][0], atol=1e-4, rtol=1e-5)
 
 
 def test_a_stored_head_outranks_a_config_that_says_tied(target, tmp_path):
-    (logits,) = run(tiny.edited_copy(target, tmp_path, tie_word_embeddings=True), Group())
+    (logits,) = run(tiny.edited_copy(target, tmp_path, tie_word_embeddings=True), Groups())
     torch.testing.assert_close(logits, reference(target).logits[0], atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
 def test_half_precision_is_close(target, dtype, tolerance):
     expected = reference(target).logits[0]
-    assert (run(target, Group(), dtype)[0] - expected).norm() / expected.norm() < tolerance
+    assert (run(target, Groups(), dtype)[0] - expected).norm() / expected.norm() < tolerance
 
 
 def run_rank(rank, folder, expected):
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=3)
-    (logits,) = run(folder, Group(dist.group.WORLD), device=torch.device("cpu"))
+    world = Group(dist.group.WORLD)
+    (logits,) = run(folder, Groups(world, world, world), device=torch.device("cpu"))
     dist.destroy_process_group()
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
 
@@ -115,7 +117,7 @@ def test_three_ranks_split_two_kv_heads(tmp_path, monkeypatch):
 )
 def test_a_wrong_tensor_is_named(target, tmp_path, tensors, cause):
     with pytest.raises(ConfigError, match=cause):
-        run(tiny.edited_copy(target, tmp_path, tensors), Group())
+        run(tiny.edited_copy(target, tmp_path, tensors), Groups())
 
 
 def test_a_cut_off_or_missing_shard_is_named(tmp_path):
@@ -123,7 +125,7 @@ def test_a_cut_off_or_missing_shard_is_named(tmp_path):
     shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(ConfigError, match=f"{shard.name} is cut off"):
-        run(tmp_path, Group())
+        run(tmp_path, Groups())
     shard.unlink()
     with pytest.raises(ConfigError, match=f"{shard.name} is missing"):
-        run(tmp_path, Group())
+        run(tmp_path, Groups())

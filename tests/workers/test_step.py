@@ -9,8 +9,8 @@ import triton
 
 from outrider.configs.shape import TreeShape
 from outrider.kernels.tree import Tree
-from outrider.workers.inputs import StepInputs, StepSize
-from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan
+from outrider.workers.inputs import StepInputs
+from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan, StepSize
 from tests import tiny
 from tests.engines import GREEDY, SEEDED, make_engine
 
@@ -52,12 +52,14 @@ class Script:
 
 def scripted(target, head, tokens, **settings):
     engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
-    engine._runtime.worker.step = replace(engine._runtime.worker.step, drafter=Script(tokens))
+    engine._runtime.ranks.worker.step = replace(
+        engine._runtime.ranks.worker.step, drafter=Script(tokens)
+    )
     return engine
 
 
 def first_rows_kv(engine, length):
-    step = engine._runtime.worker.step
+    step = engine._runtime.ranks.worker.step
     return step.pool.target[
         :, :, step.rows.table.slots(0, torch.arange(length, device=step.rows.device))
     ]
@@ -119,8 +121,8 @@ def five_rows(worker):
 
 @pytest.mark.gpu
 def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
-    worker = make_engine(target, head)._runtime.worker
-    eager = make_engine(target, head, disable_cuda_graph=True)._runtime.worker
+    worker = make_engine(target, head)._runtime.ranks.worker
+    eager = make_engine(target, head, disable_cuda_graph=True)._runtime.ranks.worker
     worker.graphs[SHAPE] = [g for g in worker.graphs[SHAPE] if g.size.num_trees == 8]
     pools = (worker.step.pool.target, worker.step.pool.draft)
     with torch.inference_mode():
@@ -153,7 +155,7 @@ def test_padding_changes_no_result(target, head):
             return step(StepInputs.unpack(packed.to(step.rows.device), self.size))
 
     padded, exact = (
-        make_engine(target, head, disable_cuda_graph=True)._runtime.worker for _ in range(2)
+        make_engine(target, head, disable_cuda_graph=True)._runtime.ranks.worker for _ in range(2)
     )
     step, padded.graphs[SHAPE] = padded.step, [Padded()]
     plan = five_rows(padded)

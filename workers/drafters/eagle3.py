@@ -14,13 +14,12 @@ from ...configs.errors import ConfigError
 from ...configs.shape import TreeShape
 from ...kernels.linear import linear
 from ...kernels.paging import Segments
-from ...kernels.sample import best_tokens
 from ...kernels.tree import Candidates, Tree, grow, select
 from ..batch import Batch, even_starts
-from ..group import Group
-from ..models.decoder import Decoder
-from ..models.layers import Attention, GatedMLP, RMSNorm, Source, Vocabulary
+from ..group import Groups
+from ..models.layers import Attention, GatedMLP, RMSNorm, Source
 from ..models.rotary import rotary_table
+from ..models.vocabulary import Vocabularies, Vocabulary
 from ..pool import KVLayout
 from ..weights import RandomWeights, Weights
 from .base import Progress, Roots
@@ -38,12 +37,12 @@ class Eagle3:
         self,
         config: Eagle3Config,
         weights: Weights,
-        group: Group,
-        target: Decoder,
+        groups: Groups,
+        target: Vocabularies,
         num_positions: int,
     ) -> None:
-        source, width = Source(config.layer, weights, group), config.layer.hidden_size
-        target_width = target.embedding.weight.shape[1]
+        source, width = Source(config.layer, weights, groups), config.layer.hidden_size
+        target_width = target.hidden_size
         name = "layers.0" if "layers.0.hidden_norm.weight" in weights else "midlayer"
         # Heads often declare fewer positions than their target has, and work beyond them.
         cos_sin = rotary_table(config.layer, num_positions, weights.device)
@@ -57,13 +56,16 @@ class Eagle3:
         self.mlp = GatedMLP(source, f"{name}.mlp")
         self.norm = RMSNorm(source, "norm")
 
-        self.embedding, self.head = target.embedding, target.head
         if "embed_tokens.weight" in weights or width != target_width:
             self.embedding = Vocabulary(source, "embed_tokens", config.layer.vocab_size)
+        else:
+            self.embedding = target.embedding
         is_reduced = config.draft_vocab_size != config.layer.vocab_size
         if "lm_head.weight" in weights or width != target_width or is_reduced:
-            self.head = Vocabulary(source, "lm_head", config.draft_vocab_size)
-        self.vocabulary = _read_vocabulary(config, weights) if is_reduced else None
+            tokens = _read_vocabulary(config, weights) if is_reduced else None
+            self.head = Vocabulary(source, "lm_head", config.draft_vocab_size, tokens)
+        else:
+            self.head = target.head
         weights.check_all_read("t2d", "d2t")
         self.kv_layout = KVLayout(
             1, self.attention.num_kv_heads, config.layer.head_dim, weights.dtype
@@ -105,7 +107,7 @@ class Eagle3:
         return select(roots.tokens, candidates, shape)
 
     def logits(self, output: Tensor) -> Tensor:
-        """[num_tokens, hidden_size] -> [num_tokens, draft_vocab_size]"""
+        """[num_tokens, hidden_size] -> [num_tokens, this rank's shard of the draft's vocabulary]"""
         return self.head.logits(self.norm(output)[0])
 
     def _store(self, tokens: Tensor, hidden: Tensor, batch: Batch, kv: Tensor) -> Entries:
@@ -121,10 +123,8 @@ class Eagle3:
     def _children(
         self, output: Tensor, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
     ) -> tuple[Tensor, Tensor]:
-        logits = self.logits(output)
-        return best_tokens(
-            logits, rows, positions, roots.sampling, shape.topk, vocabulary=self.vocabulary
-        )
+        best = self.head.best(self.logits(output), rows, positions, roots.sampling, shape.topk)
+        return best.tokens, best.log_probs
 
 
 def _read_vocabulary(config: Eagle3Config, weights: Weights) -> Tensor:

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..pool import KVLayout
-from .layers import Attention, GatedMLP, RMSNorm, Source, Vocabulary
+from .layers import Attention, GatedMLP, RMSNorm, Source
 from .rotary import rotary_table
+from .vocabulary import Vocabularies
 
 
 class DecoderLayer:
@@ -25,15 +26,10 @@ class Decoder:
     def __init__(self, source: Source, num_positions: int) -> None:
         config, weights = source.config, source.weights
         cos_sin = rotary_table(config, num_positions, weights.device)
-        self.embedding = Vocabulary(source, "embed_tokens", config.vocab_size)
+        self.vocabularies = Vocabularies(source)
+        self.embedding, self.head = self.vocabularies.embedding, self.vocabularies.head
         self.layers = [DecoderLayer(source, index, cos_sin) for index in range(config.num_layers)]
         self.norm = RMSNorm(source, "norm")
-        self.head = self.embedding
-        # As in transformers, a stored head that differs from the embedding outranks the config.
-        if "lm_head.weight" in weights or not config.tied_head:
-            head = Vocabulary(source, "lm_head", config.vocab_size)
-            if not head.weight.equal(self.embedding.weight):
-                self.head = head
         weights.check_all_read()
         self.kv_layout = KVLayout(
             config.num_layers, self.layers[0].attention.num_kv_heads, config.head_dim, weights.dtype

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...configs.model import ModelConfig
@@ -15,7 +13,7 @@ from ...kernels.norm import add_rms_norm
 from ...kernels.paging import Segments
 from ...kernels.rope import HeadNorms, rope_and_store
 from ..batch import Batch
-from ..group import Group
+from ..group import Group, Groups
 from ..weights import ALL, Weights
 
 
@@ -25,7 +23,7 @@ class Source:
 
     config: ModelConfig
     weights: Weights
-    group: Group
+    groups: Groups
 
 
 class RMSNorm:
@@ -58,8 +56,10 @@ class ColumnLinear:
 class RowLinear:
     """A projection back to the residual stream, from a rank's own slice of the input."""
 
-    def __init__(self, source: Source, name: str, width: int, shard: slice, bias: bool) -> None:
-        hidden_size, self.group = source.config.hidden_size, source.group
+    def __init__(
+        self, source: Source, group: Group, name: str, width: int, shard: slice, bias: bool
+    ) -> None:
+        hidden_size, self.group = source.config.hidden_size, group
         self.weight = arrange(
             source.weights.read(f"{name}.weight", (hidden_size, width), ALL, shard)
         )
@@ -75,9 +75,9 @@ class Attention:
     def __init__(
         self, source: Source, name: str, width: int, cos_sin: Tensor, window: int | None
     ) -> None:
-        config = source.config
+        config, group = source.config, source.groups.attention
         self.head_dim, self.cos_sin, self.window = config.head_dim, cos_sin, window
-        heads, kv_heads = source.group.shard_heads(config.num_heads, config.num_kv_heads)
+        heads, kv_heads = group.shard_heads(config.num_heads, config.num_kv_heads)
         self.num_kv_heads = kv_heads.stop - kv_heads.start
         queries = (config.num_heads * self.head_dim, self._columns(heads))
         keys = (config.num_kv_heads * self.head_dim, self._columns(kv_heads))
@@ -87,7 +87,7 @@ class Attention:
             (f"{name}.v_proj", *keys),
         ]
         self.qkv = ColumnLinear(source, outputs, width, config.qkv_bias)
-        self.output = RowLinear(source, f"{name}.o_proj", *queries, config.output_bias)
+        self.output = RowLinear(source, group, f"{name}.o_proj", *queries, config.output_bias)
         self.head_norms = None
         if config.qk_norm:
             query, key = (
@@ -120,38 +120,15 @@ class Attention:
 
 
 class GatedMLP:
+    """It spans all attention groups, each of which must bring the same number of tokens."""
+
     def __init__(self, source: Source, name: str) -> None:
-        config = source.config
-        inner = (config.intermediate_size, source.group.shard(config.intermediate_size))
+        config, group, self.peers = source.config, source.groups.mlp, source.groups.peers
+        inner = (config.intermediate_size, group.shard(config.intermediate_size))
         outputs = [(f"{name}.gate_proj", *inner), (f"{name}.up_proj", *inner)]
         self.gate_up = ColumnLinear(source, outputs, config.hidden_size, config.mlp_bias)
-        self.down = RowLinear(source, f"{name}.down_proj", *inner, config.mlp_bias)
+        self.down = RowLinear(source, group, f"{name}.down_proj", *inner, config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gate_up(x, is_gated=True))
-
-
-class Vocabulary:
-    """A vector for each token, sharded by token: an embedding, an output head, or both if tied."""
-
-    def __init__(self, source: Source, name: str, size: int) -> None:
-        self.size, self.group = size, source.group
-        self.shard = source.group.shard(size)
-        shape = (size, source.config.hidden_size)
-        self.weight = source.weights.read(f"{name}.weight", shape, self.shard)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        """[num_tokens] -> [num_tokens, hidden_size]"""
-        if self.group.size == 1:
-            return F.embedding(tokens, self.weight)
-        local = tokens - self.shard.start
-        is_local = (local >= 0) & (local < len(self.weight))
-        return self.group.all_reduce(F.embedding(local * is_local, self.weight) * is_local[:, None])
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[num_tokens, hidden_size] -> [num_tokens, size]"""
-        return self.group.gather_columns(linear(hidden, self._arranged), self.size)
-
-    @cached_property
-    def _arranged(self) -> Tensor:
-        return arrange(self.weight)
+        out = self.down(self.gate_up(self.peers.all_gather(x), is_gated=True))
+        return out[self.peers.shard(len(out))]

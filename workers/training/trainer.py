@@ -13,7 +13,7 @@ from ...configs.engine import EngineConfig
 from ...configs.errors import OutriderError
 from ...configs.model import ModelConfig
 from ...configs.training import TrainingSettings
-from ..group import Group
+from ..group import Groups
 from ..loading import load_models
 from .data import Conversation, collate, common_tokens, make_batches, padded_length
 from .head import TrainableHead, shift
@@ -67,7 +67,8 @@ def train_head(
     config = head_config(engine.model, settings.draft_vocab_size)
     vocabulary = common_tokens(studied, engine.model.vocab_size, config.draft_vocab_size)
     longest = padded_length(max(len(c.tokens) for c in conversations))
-    target, _, _ = load_models(engine, Group(), longest)
+    target = load_models(engine, Groups(), longest).target
+    assert target is not None
     teacher = Teacher(target, config.taps, vocabulary.to(device))
     head = _new_head(config, teacher, teacher(collate(batches[0]).to(device)), settings.seed)
 

@@ -1,0 +1,81 @@
+"""A replica's steps. Each has one tree shape, and a plan for every attention group, idle or not."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ..configs.engine import EngineConfig
+from ..workers.messages import Capacity, StepCost, StepPlan, StepResult
+from .affinity import Affinity
+from .pages import PageCounts
+from .requests import Output, Request
+from .scheduler import Counts, Flight, Limits, Scheduler
+from .tuner import Tuner
+
+MAX_IN_FLIGHT = 2
+Tally = TypeVar("Tally", Counts, PageCounts)
+
+
+class Coordinator:
+    def __init__(self, schedulers: Sequence[Scheduler], tuner: Tuner) -> None:
+        self.schedulers = schedulers
+        self.tuner = tuner
+        self.in_flight: deque[list[Flight]] = deque()
+        self.num_steps = 0
+        self._affinity = Affinity[Scheduler]()
+
+    @classmethod
+    def of(
+        cls, config: EngineConfig, capacity: Capacity, costs: Sequence[StepCost]
+    ) -> "Coordinator":
+        limits = Limits.of(config, capacity.num_pages)
+        schedulers = [Scheduler(limits) for _ in range(config.topology.num_groups)]
+        return cls(schedulers, Tuner(config.menu, costs, num_turns=1 + limits.takes_turns))
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.in_flight or any(s.num_requests for s in self.schedulers))
+
+    def add(self, request: Request) -> None:
+        loads = {scheduler: scheduler.num_requests for scheduler in self.schedulers}
+        self._affinity.choose(request.prompt, loads).add(request)
+
+    def abort(self, request_id: str) -> None:
+        for scheduler in self.schedulers:
+            scheduler.abort(request_id)
+
+    def schedule(self) -> list[StepPlan]:
+        """The next step, or nothing if there is no work or enough is in flight."""
+        if len(self.in_flight) >= MAX_IN_FLIGHT or not any(s.num_requests for s in self.schedulers):
+            return []
+        shape = self.tuner.choose(max(1, *(len(s.running) for s in self.schedulers)))
+        flights = [scheduler.schedule(self.num_steps, shape) for scheduler in self.schedulers]
+        if not any(flight.trees or flight.chunks for flight in flights):
+            return []
+        self.in_flight.append(flights)
+        self.num_steps += 1
+        if len(flights) == 1:
+            return [flights[0].plan]
+        sizes = tuple(flight.plan.size for flight in flights)
+        return [replace(flight.plan, sizes=sizes) for flight in flights]
+
+    def commit(self, results: Sequence[StepResult]) -> list[Output]:
+        """Takes the oldest step's result from each group."""
+        flights, outputs = self.in_flight.popleft(), []
+        runs = [run for result in results for run in result.runs]
+        self.tuner.observe(flights[0].plan.shape, len(runs), sum(map(len, runs)))
+        for scheduler, flight, result in zip(self.schedulers, flights, results, strict=True):
+            outputs += scheduler.commit(flight, result)
+        return outputs
+
+    def counts(self) -> Counts:
+        return add_up([scheduler.counts() for scheduler in self.schedulers])
+
+    def pages(self) -> PageCounts:
+        return add_up([scheduler.allocator.counts() for scheduler in self.schedulers])
+
+
+def add_up(tuples: Sequence[Tally]) -> Tally:
+    return type(tuples[0])(*map(sum, zip(*tuples, strict=True)))

@@ -1,0 +1,1 @@
+"""Everything that knows Ray: clusters, placement, actors and the Serve application."""

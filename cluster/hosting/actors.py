@@ -1,0 +1,98 @@
+"""A rank as a Ray actor. Its methods are the stages of start-up, in order."""
+
+import logging
+import os
+import threading
+import time
+from dataclasses import fields
+
+import ray
+import zmq
+
+from ...configs.engine import EngineConfig, localize
+from ...configs.errors import ConfigError
+from ...configs.topology import Topology
+from ...workers.messages import Capacity, Probe, Seat, StepCost, StepPlan
+from ..reports import RankInfo
+from ..wire import Channel, Endpoint, listen
+from .environment import inherit
+from .survey import Survey, survey_node
+
+
+@ray.remote
+class RankActor:
+    """The router imports this and stays free of torch, so each method imports what it needs."""
+
+    def survey(self, variables: dict[str, str], device: str) -> Survey:
+        end_with_parent()
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("outrider").setLevel(logging.INFO)
+        inherit(variables)
+        node_id, gpu_ids = ray.get_runtime_context().get_node_id(), map(str, ray.get_gpu_ids())
+        self._survey = survey_node(node_id, ray.util.get_node_ip_address(), [*gpu_ids], device)
+        return self._survey
+
+    def fetch(self, config: EngineConfig) -> EngineConfig:
+        try:
+            return localize(config)
+        except ConfigError as error:
+            raise ConfigError(f"on node {self._survey.node}, {error}") from None
+
+    def open_store(self) -> tuple[str, int]:
+        from ...workers.rendezvous import open_store
+
+        self._store = open_store(self._survey.address)
+        return self._survey.address, self._store.port
+
+    def connect(self, seat: Seat, topology: Topology, store: tuple[str, int]) -> None:
+        from ...workers.rendezvous import take_seat
+
+        self._seat, self._groups = seat, take_seat(seat, topology, store)
+
+    def load(self, config: EngineConfig) -> tuple[RankInfo, Capacity, Endpoint]:
+        from ...workers.worker import Worker
+
+        seat, survey, topology = self._seat, self._survey, config.topology
+        self._worker = Worker(config, self._groups, seat.num_neighbours)
+        socket, endpoint = listen(zmq.Context(), zmq.DEALER, survey.address)
+        self._router = Channel(socket, StepPlan)
+        members = {f.name: getattr(self._groups, f.name).members for f in fields(self._groups)}
+        info = RankInfo(
+            topology.role(seat.rank),
+            seat.rank,
+            topology.group_of(seat.rank),
+            survey.address,
+            survey.pid,
+            f"cuda:{survey.gpu_ids[0]}" if survey.gpu_ids else "cpu",
+            self._worker.weight_bytes,
+            {name: ranks for name, ranks in members.items() if ranks},
+        )
+        return info, self._worker.capacity, endpoint
+
+    def step_costs(self, config: EngineConfig) -> list[StepCost]:
+        from ...workers.costs import step_costs
+
+        return step_costs(self._worker, config)
+
+    def run(self, topology: Topology) -> None:
+        from ..rank import run_rank
+
+        run_rank(self._worker, self._router, self._seat.rank in topology.leaders)
+
+    def probe(self, download_dir: str | None) -> Probe:
+        """For `outrider doctor`, in place of `load`."""
+        from ...workers.probe import probe
+
+        return probe(self._groups.world, self._seat, download_dir)
+
+
+def end_with_parent() -> None:
+    """Ray's own exit waits for the running call, and a loop that holds a GPU never returns."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,81 @@
+"""The environment variables that Ray's processes are started with, and those that reach ranks."""
+
+import os
+from dataclasses import dataclass, field
+
+from huggingface_hub import get_token
+
+LOOPBACK = "127.0.0.1"
+# A Ray head asks cloud metadata addresses where it runs, even with usage statistics off. A proxy
+# on a closed local port keeps those requests on this machine.
+_DEAD_PROXY = f"http://{LOOPBACK}:9"
+_PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY")
+_SAVED = "OUTRIDER_SAVED_"
+_INHERITED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_ENDPOINT")
+
+SERVE_TUNING = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    # Each of these threads would add a hand-over to every streamed chunk.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a chunk costs a third of what a Ray generator takes
+}
+_RAY_TUNING = {
+    # On a small CPU, whenever one of Ray's own processes wakes, every thread of a step waits.
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long Serve's actors outlive a `kill -9`
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about itself
+}
+
+
+def for_own_node(address: str) -> dict[str, str]:
+    """This process's environment, tuned and contained for a Ray node at `address`."""
+    direct = f"{LOOPBACK},localhost,{address}"
+    values = (_DEAD_PROXY, _DEAD_PROXY, direct, direct)
+    return {
+        **SERVE_TUNING,
+        **_RAY_TUNING,
+        **os.environ,
+        **{_SAVED + name: os.environ.get(name, "") for name in _PROXY_VARIABLES},
+        **dict(zip(_PROXY_VARIABLES, values, strict=True)),
+        "grpc_proxy": "",  # Serve's calls to other nodes must not go to that proxy
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, 0 is what stops Ray from swapping loopback for an outside address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if address == LOOPBACK else "1",
+    }
+
+
+def restore_proxy() -> None:
+    """For a process of Ray's that downloads: it needs the user's own way out."""
+    if os.environ.get("http_proxy") == _DEAD_PROXY:
+        for name in _PROXY_VARIABLES:
+            os.environ.pop(name, None)
+            if saved := os.environ.get(_SAVED + name):
+                os.environ[name] = saved
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What the actors take from where the server was launched.
+
+    It travels as an argument. A runtime environment would show the token in Ray's logs and routes.
+    """
+
+    variables: dict[str, str] = field(repr=False)
+    num_threads: int | None = None  # for each rank
+
+    @classmethod
+    def capture(cls, num_threads: int | None = None) -> "Inheritance":
+        variables = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED)}
+        token = get_token()  # which may come from `hf auth login`
+        return cls(variables | ({"HF_TOKEN": token} if token else {}), num_threads)
+
+
+def inherit(variables: dict[str, str]) -> None:
+    """A node's own values win: it knows its interfaces best."""
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    restore_proxy()

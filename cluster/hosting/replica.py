@@ -1,0 +1,110 @@
+"""One replica of the model as a Serve replica: it is the router, and owns the ranks."""
+
+import asyncio
+import contextlib
+import gc
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+import ray
+from ray import serve
+
+from ...configs.engine import EngineConfig
+from ...configs.errors import OutriderError
+from ..coordinator import Coordinator
+from ..reports import Report
+from ..router import Router
+from .actors import end_with_parent
+from .autoscaling import QUEUE_DEPTH
+from .crew import Crew
+from .environment import Inheritance
+from .placement import Placement
+from .ports import keep_replica_port_on_this_node
+from .survey import check_addresses, check_versions, installed_versions
+
+_QUIET_SECONDS = 1  # for the last outputs to reach the API, and a last request to arrive
+
+
+class RouterDeployment:
+    async def __init__(self, config: EngineConfig, inheritance: Inheritance) -> None:  # type: ignore[misc]
+        """Returns when the ranks can take steps, so that Serve's rolling updates wait for that."""
+        keep_replica_port_on_this_node()
+        end_with_parent()
+        self._config = config
+        self._failure: str | None = None
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._identity = config.identity
+        self._cleanup = contextlib.ExitStack()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self._cleanup)
+            await asyncio.to_thread(self._start, config, inheritance)
+            on_failure.pop_all()
+
+    def _start(self, config: EngineConfig, inheritance: Inheritance) -> None:
+        topology, placement = config.topology, Placement(config)
+        self._cleanup.callback(placement.release)
+        crew = Crew(placement.spots, config.settings.dist_timeout)
+        self._cleanup.callback(crew.disband)
+        surveys = crew.survey(inheritance, config.device)
+        check_versions(surveys, installed_versions(), "the head node")
+        check_addresses(surveys)
+        num_crews = -(-topology.max_replicas * topology.num_nodes // config.settings.nnodes)
+        crew.connect(topology, inheritance.num_threads, num_crews, {})
+
+        pairs = list(zip(crew.actors, crew.fetch(config), strict=True))
+        loaded = crew.gather([actor.load.remote(own) for actor, own in pairs])
+        self._ranks, (self._capacity, *_), endpoints = map(list, zip(*loaded, strict=True))
+        costs, *_ = crew.gather([actor.step_costs.remote(own) for actor, own in pairs])
+        coordinator = Coordinator.of(config, self._capacity, costs)
+        self._router = Router(coordinator, topology, endpoints, ray.util.get_node_ip_address())
+
+        gc.freeze()
+        loops = [actor.run.remote(topology) for actor in crew.actors]
+        for work in (self._router.run, lambda: crew.gather(loops)):
+            threading.Thread(target=self._until_failure, args=(work,), daemon=True).start()
+
+    def _until_failure(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except OutriderError as error:
+            self._failure = self._failure or str(error)
+        except Exception:
+            self._failure = self._failure or f"the router failed:\n{traceback.format_exc()}"
+        self._cleanup.close()  # the other ranks may be stuck in a collective
+
+    async def report(self) -> Report:
+        return Report(
+            self._name,
+            self._identity,
+            self._router.endpoint,
+            self._capacity.max_length,
+            self._ranks,
+            self._router.status,
+            self._router.seconds_waited > self._config.settings.watchdog_timeout,
+            self._failure,
+        )
+
+    async def check_health(self) -> None:
+        if self._failure:
+            raise OutriderError(self._failure)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {QUEUE_DEPTH: self._queue_depth}
+
+    async def __del__(self) -> None:
+        """Serve calls this to stop the replica. It cannot see the requests, so it does not wait."""
+        last_busy = time.monotonic()
+        while hasattr(self, "_router") and not self._failure:
+            if self._queue_depth:
+                last_busy = time.monotonic()
+            elif time.monotonic() - last_busy > _QUIET_SECONDS:
+                break
+            await asyncio.sleep(0.1)
+        self._cleanup.close()
+
+    @property
+    def _queue_depth(self) -> int:
+        counts = self._router.status.counts
+        return counts.num_running + counts.num_waiting

@@ -1,0 +1,136 @@
+"""Runs the Serve application on a connected Ray, and sees it through to the end."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray import serve
+
+from ...configs.engine import EngineConfig
+from ...configs.errors import ConfigError, OutriderError
+from ..wire import host_and_port
+from .app import build_app
+from .environment import Inheritance
+from .processes import DRAIN_SECONDS, stop_signals
+
+logger = logging.getLogger(__name__)
+
+_APP_NAME = "outrider"
+_ANSWER_SECONDS = 5
+_FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
+_QUIET: Any = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def run_server(config: EngineConfig, inheritance: Inheritance) -> None:
+    """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if the only replica fails."""
+    # Serve would announce an address of its own, before ours can generate.
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    with _serving(config):
+        try:
+            api = serve.run(build_app(config, inheritance), name=_APP_NAME, logging_config=_QUIET)
+        except RuntimeError as error:
+            raise OutriderError(_why_it_failed() or str(error)) from None
+        asyncio.run(_supervise(api, config))
+
+
+@contextlib.contextmanager
+def _serving(config: EngineConfig) -> Iterator[None]:
+    """On the user's cluster it takes away what it brought, and nothing else."""
+    settings = config.settings
+    before = serve.status() if settings.ray_address else None
+    if before and _APP_NAME in before.applications:
+        raise ConfigError(f"this cluster already has a Serve application named {_APP_NAME}")
+    try:
+        try:
+            address = {"host": settings.host, "port": settings.port}
+            serve.start("HeadOnly", address, logging_config=_QUIET)
+        except (RuntimeError, serve.exceptions.RayServeException) as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise OutriderError(f"cannot listen at {_url(config)}: {cause}") from None
+        yield
+    finally:
+        if before and before.proxies:
+            serve.delete(_APP_NAME)
+        elif before:
+            serve.shutdown()
+
+
+def _why_it_failed() -> str | None:
+    """Serve gives a constructor's error only as the text of its traceback."""
+    application = serve.status().applications.get(_APP_NAME)
+    for deployment in application.deployments.values() if application else ():
+        if deployment.status == "DEPLOY_FAILED":
+            return re.split(r"outrider\.configs\.errors\.\w+: ", deployment.message)[-1].strip()
+    return None
+
+
+async def _supervise(api: Any, config: EngineConfig) -> None:
+    signals: list[int] = []
+    for number in stop_signals():
+        signal.signal(number, lambda number, _: signals.append(number))
+    num_pages = await api.wait_until_open.remote(config.topology.min_replicas)
+    logger.info("%s, KV for %d tokens", _summary(config), num_pages * config.settings.page_size)
+    logger.info("Outrider is ready at %s", _url(config))
+    # Of several replicas Serve replaces one that fails, and the others serve meanwhile.
+    failure = asyncio.create_task(_failure(api)) if config.topology.max_replicas == 1 else None
+
+    async def pause() -> None:
+        await asyncio.sleep(0.25)
+        if failure and failure.done():
+            raise OutriderError(failure.result())
+
+    reason = "the server is shutting down"
+    try:
+        while not signals:
+            await pause()
+        if signals == [signal.SIGTERM]:
+            logger.info("Finishing open requests; a second signal ends them at once")
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while signals == [signal.SIGTERM] and time.monotonic() < deadline:
+            if not await _ask(api.refuse_new_requests.remote()):
+                break
+            await pause()
+    except OutriderError as error:
+        reason = str(error).partition("\n")[0]
+        raise
+    finally:
+        await _ask(api.fail_open_requests.remote(reason))
+        await asyncio.sleep(_FLUSH_SECONDS)
+
+
+async def _failure(api: Any) -> str:
+    while True:
+        with contextlib.suppress(ray.exceptions.RayError):  # Serve restarts an API that died
+            return await api.wait_for_failure.remote()
+        await asyncio.sleep(1)
+
+
+async def _ask(call: Any) -> Any:
+    """None if the API is gone."""
+    try:
+        return await asyncio.wait_for(call, _ANSWER_SECONDS)
+    except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException):
+        return None
+
+
+def _summary(config: EngineConfig) -> str:
+    topology, menu = config.topology, config.menu
+    parts = [
+        f"{config.model_name} on {config.device} in {config.dtype}",
+        topology.tp_size > 1 and f"TP {topology.tp_size}",
+        topology.num_groups > 1 and f"{topology.num_groups} attention groups",
+        topology.min_replicas > 1 and f"{topology.min_replicas} replicas",
+        f"EAGLE3 with {menu}" if menu.largest.depth else "no speculation",
+        topology.has_dedicated_draft and "on dedicated ranks",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _url(config: EngineConfig) -> str:
+    return f"http://{host_and_port(config.settings.host, config.settings.port)}"

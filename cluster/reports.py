@@ -1,0 +1,40 @@
+"""What a replica tells the API about itself."""
+
+from dataclasses import dataclass
+
+from ..configs.shape import TreeShape
+from .pages import PageCounts
+from .scheduler import Counts
+from .wire import Endpoint
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    role: str
+    rank: int
+    attention_group: int
+    node: str
+    pid: int
+    device: str
+    weight_bytes: int
+    groups: dict[str, list[int]]  # the members of each process group that it is in
+
+
+@dataclass(frozen=True)
+class Status:
+    pages: PageCounts
+    counts: Counts
+    num_steps: int
+    shape: TreeShape
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    identity: str  # of the model and the release: during a redeploy, replicas may differ in it
+    endpoint: Endpoint
+    max_length: int
+    ranks: list[RankInfo]
+    status: Status
+    is_stalled: bool
+    failure: str | None

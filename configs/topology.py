@@ -1,0 +1,115 @@
+"""Which ranks make up one replica of the model, and how many replicas there are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import ConfigError
+from .model import ModelConfig
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The target's ranks come first, group by group, and then the dedicated drafts' likewise."""
+
+    tp_size: int = 1
+    num_groups: int = 1  # attention groups, each with its own requests and KV
+    draft_tp_size: int = 0  # dedicated ranks for each group; 0 if the target's ranks draft
+    num_nodes: int = 1  # that the target's ranks span
+    min_replicas: int = 1
+    max_replicas: int = 1
+
+    @property
+    def group_size(self) -> int:
+        return self.tp_size // self.num_groups
+
+    @property
+    def world_size(self) -> int:
+        return self.tp_size + self.num_groups * self.draft_tp_size
+
+    @property
+    def has_dedicated_draft(self) -> bool:
+        return self.draft_tp_size > 0
+
+    def target_ranks(self, group: int) -> range:
+        return range(group * self.group_size, (group + 1) * self.group_size)
+
+    def draft_ranks(self, group: int) -> range:
+        first = self.tp_size + group * self.draft_tp_size
+        return range(first, first + self.draft_tp_size)
+
+    def role(self, rank: int) -> Literal["target", "draft"]:
+        return "target" if rank < self.tp_size else "draft"
+
+    def group_of(self, rank: int) -> int:
+        if rank < self.tp_size:
+            return rank // self.group_size
+        return (rank - self.tp_size) // self.draft_tp_size
+
+    @property
+    def leaders(self) -> range:
+        """The rank that reports each group's results. The others hold the same ones."""
+        return range(0, self.tp_size, self.group_size)
+
+
+def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig | None) -> Topology:
+    num_groups, num_replicas = _split_dp_size(settings)
+    tp_size, nnodes = settings.tp_size, settings.nnodes
+    if tp_size % num_groups:
+        raise ConfigError(f"--tp-size {tp_size} cannot be split into {num_groups} attention groups")
+    num_nodes = max(nnodes // num_replicas, 1)
+    if tp_size % num_nodes or (nnodes > num_replicas and nnodes % num_replicas):
+        replicas = f" x {num_replicas} replicas" if num_replicas > 1 else ""
+        raise ConfigError(
+            f"--tp-size {tp_size}{replicas} cannot be spread evenly over --nnodes {nnodes}"
+        )
+    max_replicas = settings.max_replicas or num_replicas
+    if max_replicas < num_replicas:
+        raise ConfigError(f"--max-replicas is {max_replicas}, under --dp-size {num_replicas}")
+
+    group_size = tp_size // num_groups
+    draft_tp_size = _dedicated_ranks(settings, draft is not None, group_size)
+    for name, model, size in (
+        ("model", target, group_size),
+        ("draft", draft, draft_tp_size or group_size),
+    ):
+        if model and size > model.num_heads:
+            raise ConfigError(
+                f"the {name}'s {model.num_heads} attention heads cannot be split over {size} ranks"
+            )
+    return Topology(tp_size, num_groups, draft_tp_size, num_nodes, num_replicas, max_replicas)
+
+
+def ranks_on_a_node(settings: Settings) -> int:
+    """The most that one of the --nnodes may have to hold."""
+    num_groups, num_replicas = _split_dp_size(settings)
+    num_nodes = max(settings.nnodes // num_replicas, 1)
+    max_replicas = settings.max_replicas or num_replicas
+    num_targets = settings.tp_size // num_nodes * -(-max_replicas * num_nodes // settings.nnodes)
+    if settings.speculative_draft_placement == "colocated":
+        return num_targets
+    drafts = -(-max_replicas * num_groups // settings.nnodes)
+    return num_targets + drafts * (settings.speculative_draft_tp_size or 1)
+
+
+def _split_dp_size(settings: Settings) -> tuple[int, int]:
+    """Attention groups and replicas: SGLang's --dp-size counts one or the other."""
+    if not settings.enable_dp_attention:
+        return settings.attn_dp_size or 1, settings.dp_size
+    if settings.attn_dp_size and settings.dp_size not in (1, settings.attn_dp_size):
+        raise ConfigError("with --enable-dp-attention, --dp-size and --attn-dp-size must agree")
+    return settings.attn_dp_size or settings.dp_size, 1
+
+
+def _dedicated_ranks(settings: Settings, has_draft: bool, group_size: int) -> int:
+    size = settings.speculative_draft_tp_size
+    if settings.speculative_draft_placement == "dedicated":
+        if not has_draft:
+            raise ConfigError("--speculative-draft-placement is dedicated, but nothing is drafted")
+        return size or 1
+    if size not in (None, group_size):
+        raise ConfigError(
+            f"a colocated draft has the {group_size} ranks of its attention group: "
+            f"--speculative-draft-tp-size {size} needs --speculative-draft-placement dedicated"
+        )
+    return 0

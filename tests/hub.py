@@ -1,0 +1,70 @@
+"""A model hub for one repository, which wants a token and cuts off each host's first download."""
+
+import contextlib
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+NAME, TOKEN = "org/tiny", "hf_notForLogsOrRoutes"
+FIRST_COMMIT, LATER_COMMIT = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
+                for name, data in files.items()
+            ]
+            self.answer(200, json.dumps(entries).encode())
+        elif path.startswith("/api/"):
+            commit = FIRST_COMMIT if FIRST_COMMIT in path else hub.main
+            hub.main = LATER_COMMIT  # someone pushes just after the first look
+            siblings = [{"rfilename": name} for name in files]
+            self.answer(200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
+        else:
+            *_, commit, name = path.split("/")
+            self.send_file(commit, name, files[name])
+
+    do_HEAD = do_GET
+
+    def send_file(self, commit, name, data):
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"'}
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        is_weights = self.command == "GET" and name.endswith(".safetensors")
+        if is_weights:
+            self.server.downloads.append((self.client_address[0], commit, start))
+            time.sleep(self.server.delay if start else 0)
+        self.answer(206 if start else 200, data[start:], headers, is_cut=is_weights and not start)
+
+    def answer(self, status, body, headers=(), is_cut=False):
+        self.send_response(status)
+        for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) * 3 // 4] if is_cut else body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@contextlib.contextmanager
+def serving(folder, address, delay):
+    with ThreadingHTTPServer((address, 0), Handler) as hub:
+        hub.folder, hub.delay, hub.main, hub.downloads = folder, delay, FIRST_COMMIT, []
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
