@@ -51,7 +51,7 @@ def _bench_shape(
     for num_rows in settings.concurrency:
         runs = []
         for _ in range(settings.repeats):
-            runs.append(_time_steps(runtime, num_rows, settings))
+            runs.append(time_steps(runtime, num_rows, settings))
             bar.update()
         prefill, step, length = (statistics.median(column) for column in zip(*runs, strict=True))
         memory = roofline.memory_in_use(config)
@@ -68,7 +68,7 @@ def _bench_shape(
         }
 
 
-def _time_steps(
+def time_steps(
     runtime: Runtime, num_rows: int, settings: BenchSettings
 ) -> tuple[float, float, float]:
     """Seconds for all the prompts, seconds a step, and the mean length during those steps."""

@@ -69,12 +69,10 @@ class Crew:
         store = ("", 0)
         if topology.world_size > 1:
             (store,) = self.gather([self.actors[0].open_store.remote()], explain)
-        calls = [
-            actor.connect.remote(
-                self._seat(rank, num_threads, num_crews, environment), topology, store
-            )
-            for rank, actor in enumerate(self.actors)
-        ]
+        calls = []
+        for rank, actor in enumerate(self.actors):
+            seat = self._seat(rank, num_threads, num_crews, environment)
+            calls.append(actor.connect.remote(seat, topology, store))
         self.gather(calls, explain)
 
     def gather(

@@ -1,4 +1,4 @@
-"""Several ranks against one, through `Engine`. On a GPU they are NCCL ranks that share the card."""
+"""Several ranks against one, through `Engine`. Given a GPU, two are NCCL ranks that share it."""
 
 import signal
 
@@ -14,13 +14,16 @@ from tests import tiny
 from tests.engines import GREEDY, SEEDED, make_engine, output_ids, tokens_a_step, verify_steps
 
 DEDICATED = {"speculative_draft_placement": "dedicated"}
+ON_CPU = {"device": "cpu"}  # more than two ranks on a card would mostly wait for their turns
 LAYOUTS = {
     "tp2": {"tp_size": 2},
-    "tp3": {"tp": 3},
-    "tp4": {"tensor_parallel_size": 4},
+    "tp3": {"tp": 3} | ON_CPU,
+    "tp4": {"tensor_parallel_size": 4} | ON_CPU,
     "two-groups": {"tp_size": 2, "enable_dp_attention": True, "dp_size": 2},
     "dedicated": DEDICATED,
-    "everything": {"tp_size": 4, "attn_dp_size": 2, "speculative_draft_tp_size": 2} | DEDICATED,
+    "everything": {"tp_size": 4, "attn_dp_size": 2, "speculative_draft_tp_size": 2}
+    | DEDICATED
+    | ON_CPU,
 }
 UNFILTERED = GREEDY | {"temperature": 1.1, "sampling_seed": 3}
 # The long prompts take several chunks, so one group prefills while the other verifies or idles.
@@ -29,7 +32,11 @@ PROMPTS = tiny.prompts(5, 150, 30, 1, 90)
 
 @pytest.fixture(autouse=True)
 def _share_one_card(monkeypatch):
+    local_seats = spawned.local_seats
+
     def seats(config):
+        if config.device == "cpu":
+            return local_seats(config)
         size = config.topology.world_size
         on_lo = {"NCCL_SOCKET_IFNAME": "lo"}
         return [Seat(n, "cuda:0", size, on_lo | {"NCCL_HOSTID": f"host{n}"}) for n in range(size)]
@@ -66,7 +73,7 @@ def test_tokens_and_acceptance_equal_one_ranks(target, head, expected, layout):
 
 def test_self_tuning_preemption_and_every_change_of_shape(target, head, expected, monkeypatch):
     flags = {"tp_size": 2, "attn_dp_size": 2, "max_total_tokens": 200, "max_running_requests": 6}
-    with make_engine(target, head, None, **flags | DEDICATED) as engine:
+    with make_engine(target, head, None, **flags | DEDICATED | ON_CPU) as engine:
         assert output_ids(answers(engine)) == output_ids(expected)
         coordinator, shapes = (
             engine._runtime.coordinator,

@@ -1,0 +1,77 @@
+"""One rank's share of a step of the Llama-3.1-70B shape, with its collectives counted and left out.
+
+On a GPU, from the repository root: python benchmarks/rank_share.py
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outrider.cluster.bench.report import table
+from outrider.cluster.bench.steps import time_steps
+from outrider.cluster.runtime import OwnRank, Runtime
+from outrider.configs.bench import BenchSettings
+from outrider.configs.engine import Hardware, resolve
+from outrider.configs.shape import LONE_ROOT, TreeShape
+from outrider.workers.graphs import run_idle
+from outrider.workers.group import Group, Groups
+from outrider.workers.messages import StepSize
+
+SHAPE = "configs/shapes/llama-3.1-70b"
+TP_SIZES = (8, 16)
+SHAPES = (LONE_ROOT, TreeShape(5, 4, 8))
+BATCHES = (1, 32, 64)
+
+
+@dataclass(frozen=True)
+class Alone(Group):
+    """Rank 0 of a group whose other ranks are not there."""
+
+    num_ranks: int = 1
+    tally: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def size(self) -> int:
+        return self.num_ranks
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self.tally.update({"all-reduces": 1, "reduced, MB": x.nbytes / 1e6})
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        self.tally.update({"all-gathers": 1, "gathered, MB": self.size * x.nbytes / 1e6})
+        return torch.cat([x] * self.size)
+
+
+def measure(tp_size: int, shape: TreeShape) -> list[dict[str, Any]]:
+    settings = BenchSettings(
+        model_path=SHAPE,
+        load_format="dummy",
+        speculative_draft_model_path=f"{SHAPE}-eagle3",
+        speculative_num_steps=shape.depth,
+        speculative_eagle_topk=shape.topk or None,
+        speculative_num_draft_tokens=shape.size,
+        tp_size=tp_size,
+        max_running_requests=max(BATCHES),
+        max_total_tokens=40_000,
+        num_steps=64,
+    )
+    config, group = resolve(settings.for_engine(), Hardware(tp_size, False)), Alone(None, tp_size)
+    rank = OwnRank(config, Groups(attention=group, mlp=group))
+    runtime, rows = Runtime(config, rank), []
+    for batch in BATCHES:
+        seconds = min(time_steps(runtime, batch, settings)[1] for _ in range(2))
+        group.tally.clear()
+        with torch.inference_mode():
+            run_idle(rank.worker.step, StepSize(shape, batch, filters=False))
+        about = {"TP": tp_size, "shape": str(shape) if shape.depth else "plain", "batch": batch}
+        weights = {"weights, GiB": rank.worker.weight_bytes / 2**30}
+        rows.append(about | {"step, ms": 1000 * seconds} | weights | dict(group.tally))
+    return rows
+
+
+if __name__ == "__main__":
+    print(table([row for size in TP_SIZES for shape in SHAPES for row in measure(size, shape)]))

@@ -1,0 +1,37 @@
+# Fill in the addresses and the user. Then, from the repository root:
+#   ray up deploy/ray-up-on-premises.yaml     serves at http://HEAD:30000
+#   ray down deploy/ray-up-on-premises.yaml
+# The hosts need sshd, rsync, a C compiler, Python 3.11 or later with venv, and every TCP port open
+# to each other.
+cluster_name: outrider
+auth_mode: token # `ray up` copies ~/.ray/auth_token to every host
+provider:
+  type: local
+  head_ip: 192.0.2.1
+  worker_ips: [192.0.2.2]
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/id_ed25519 # the head gets a copy, to start the workers with
+
+file_mounts:
+  ~/outrider: .
+rsync_exclude: [.git, .venv, build]
+rsync_filter: [.gitignore]
+setup_commands:
+  - python3 -m venv ~/outrider-venv && ~/outrider-venv/bin/pip install ~/outrider
+  - grep -q outrider-venv ~/.bashrc || echo 'PATH=~/outrider-venv/bin:$PATH' >> ~/.bashrc
+
+# A node's address is the one that it was reached at, the third word of SSH_CONNECTION.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; . ~/outrider/deploy/ray.env; set -- $SSH_CONNECTION; no_proxy=$no_proxy,$3;
+    ulimit -n $(ulimit -Hn);
+    ray start --head --port=6379 --node-ip-address=$3 --object-store-memory=1000000000
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+  - serve deploy ~/outrider/deploy/serve.yaml
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; . ~/outrider/deploy/ray.env; set -- $SSH_CONNECTION; no_proxy=$no_proxy,$3;
+    ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$3 --object-store-memory=1000000000
