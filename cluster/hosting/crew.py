@@ -62,7 +62,7 @@ class Crew:
         def explain(late: list[int]) -> str:
             ends = {f"{s.reported_address} by {s.setting}" for s in self.surveys}
             return (
-                f"{self._name(late)} could not reach the others. Every TCP port must be open between "
+                f"{self._name(late)} could not reach its peers. All TCP ports must be open between "
                 + " and ".join(sorted(ends))
             )
 

@@ -1,6 +1,7 @@
 """The nodes other than the first: each joins node 0's Ray, and stays for as long as that lives."""
 
 import ctypes
+import ipaddress
 import json
 import logging
 import signal
@@ -53,11 +54,20 @@ def wait_for_head(address: str, seconds: float) -> str:
     return own_address
 
 
+def refuse_loopback(address: str, dist_init_addr: str) -> None:
+    if ipaddress.ip_address(address).is_loopback:
+        raise ConfigError(
+            f"--dist-init-addr {dist_init_addr} is a loopback address here, which other nodes "
+            "cannot reach: give node 0's address on the network"
+        )
+
+
 def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
     head = settings.dist_init_addr
     assert head is not None
     logger.info("Node %d is waiting for node 0 at %s", settings.node_rank, head)
     address = wait_for_head(head, settings.dist_timeout)
+    refuse_loopback(address, head)
     flags = {
         "address": head,
         "node-ip-address": address,

@@ -16,7 +16,7 @@ from ...configs.errors import ConfigError
 from ...configs.settings import Settings, split_address
 from . import processes
 from .environment import LOOPBACK, for_own_node
-from .joining import node_label, token_error, wait_for_head
+from .joining import node_label, refuse_loopback, token_error, wait_for_head
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,8 @@ def _own_head(settings: Settings, num_gpus: int, num_cpus: int) -> Iterator[None
     if settings.dist_init_addr:
         host, port = split_address(settings.dist_init_addr)
         address = check_can_listen(host, port, "--dist-init-addr must be node 0's own, and free")
+        if settings.nnodes > 1:
+            refuse_loopback(address, settings.dist_init_addr)
         os.environ["RAY_GCS_SERVER_PORT"] = str(port)
     os.environ.update(for_own_node(address))
     if len(tempfile.gettempdir()) > _MAX_TEMP_PATH:

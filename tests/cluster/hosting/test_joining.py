@@ -75,6 +75,13 @@ def test_a_head_that_never_comes(nodes):
     assert result.stdout.endswith("no Ray head answers at 10.77.0.1:5000\n")
 
 
+def test_a_head_on_loopback(nodes, target):
+    line = [*TWO_NODES, "--model-path", target, "--dist-init-addr=localhost:5000"]
+    result = nodes[0].run(*COMMAND, "serve", *line, check=False)
+    assert result.returncode == 1
+    assert "--dist-init-addr localhost:5000 is a loopback address" in result.stdout
+
+
 @pytest.mark.slow
 def test_each_node_downloads_once_at_one_commit_however_long_it_takes(nodes, tmp_path):
     # Large enough that the hub's client has kept some of it when the connection is cut.
