@@ -36,7 +36,7 @@ class OwnRank:
 class Runtime:
     def __init__(self, config: EngineConfig, ranks: OwnRank | None = None) -> None:
         settings, topology = config.settings, config.topology
-        if settings.is_on_a_cluster or settings.nnodes > 1 or topology.max_replicas > 1:
+        if settings.is_on_a_cluster or topology.max_replicas > 1:
             raise ConfigError("several nodes or replicas need `outrider serve`")
         tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
         self.config = config

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import close_session, errors, get_token, snapshot_download
+from huggingface_hub import close_session, constants, errors, get_token, snapshot_download
 
 from .errors import ConfigError
 
@@ -49,6 +49,7 @@ def fetch(origin: Origin, patterns: list[str], download_dir: str | None) -> Path
                 cache_dir=download_dir,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
+                local_files_only=constants.HF_HUB_OFFLINE,  # some clients forget it, given a commit
                 endpoint=os.environ.get("HF_ENDPOINT"),  # an actor may get it after the import
             )
         )

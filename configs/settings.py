@@ -149,6 +149,10 @@ class Settings(ModelSettings):
             raise ValueError("give either --ray-address, or --dist-init-addr and --node-rank")
         if self.node_rank >= self.nnodes:
             raise ValueError(f"--node-rank {self.node_rank} must be under --nnodes {self.nnodes}")
+        if self.nnodes > 1 and not self.is_on_a_cluster:
+            raise ValueError(
+                f"--nnodes {self.nnodes} needs --ray-address, or --dist-init-addr and --node-rank"
+            )
         return self
 
     @field_validator("dist_init_addr", "ray_address")

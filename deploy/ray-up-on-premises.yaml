@@ -22,11 +22,12 @@ setup_commands:
   - grep -q outrider-venv ~/.bashrc || echo 'PATH=~/outrider-venv/bin:$PATH' >> ~/.bashrc
 
 # A node's address is the one that it was reached at, the third word of SSH_CONNECTION.
+# Ray's newer autoscaler never starts the workers of a fixed list, so the head runs the older.
 head_start_ray_commands:
   - ray stop
   - >-
     set -a; . ~/outrider/deploy/ray.env; set -- $SSH_CONNECTION; no_proxy=$no_proxy,$3;
-    ulimit -n $(ulimit -Hn);
+    RAY_enable_autoscaler_v2=0; ulimit -n $(ulimit -Hn);
     ray start --head --port=6379 --node-ip-address=$3 --object-store-memory=1000000000
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - serve deploy ~/outrider/deploy/serve.yaml

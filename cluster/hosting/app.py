@@ -23,10 +23,10 @@ _NOT_FOR_SERVE = ("host", "port", "ray_address", "dist_init_addr", "node_rank")
 
 def serve_app(args: dict[str, Any]) -> serve.Application:
     """For a Serve config's `import_path`. Its `args` are the flags of `outrider serve`."""
-    settings = Settings.parse(args)
-    for name in settings.model_fields_set.intersection(_NOT_FOR_SERVE):
-        raise ConfigError(f"{name} has no effect in a Serve config: Serve and Ray decide it")
-    settings = settings.model_copy(update={"ray_address": "auto"})
+    for name in args:
+        if name.replace("-", "_") in _NOT_FOR_SERVE:
+            raise ConfigError(f"{name} has no effect in a Serve config: Serve and Ray decide it")
+    settings = Settings.parse(args | {"ray_address": "auto"})
     return build_app(resolve(settings, cluster_hardware(settings)), Inheritance.capture())
 
 

@@ -50,9 +50,9 @@ def _serving(config: EngineConfig) -> Iterator[None]:
         try:
             address = {"host": settings.host, "port": settings.port}
             serve.start("HeadOnly", address, logging_config=_QUIET)
-        except (RuntimeError, serve.exceptions.RayServeException) as error:
+        except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
             cause = str(error).strip().splitlines()[-1]
-            raise OutriderError(f"cannot listen at {_url(config)}: {cause}") from None
+            raise OutriderError(f"Serve's proxy did not start at {_url(config)}: {cause}") from None
         yield
     finally:
         if before and before.proxies:

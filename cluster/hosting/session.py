@@ -30,10 +30,6 @@ def ray_session(
     assert "ray" not in sys.modules, "Ray reads its environment when it is imported"
     if settings.ray_address:
         return _attached(settings.ray_address, settings.dist_timeout)
-    if settings.nnodes > 1 and not settings.dist_init_addr:
-        raise ConfigError(
-            f"--nnodes {settings.nnodes} needs --ray-address, or --dist-init-addr and --node-rank"
-        )
     return _own_head(settings, num_gpus, num_cpus)
 
 

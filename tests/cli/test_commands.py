@@ -27,6 +27,10 @@ def run(capsys, *words):
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("generate hi --model-path ./nowhere", "the folder ./nowhere does not exist"),
         ("generate hi --temperature -1", "temperature"),
+        ("serve --nnodes 2 --tp 2", "needs --ray-address, or --dist-init-addr"),
+        ("serve --dist-init-addr 10.0.0.1", "--dist-init-addr: must be HOST:PORT"),
+        ("serve --node-rank 2 --nnodes 2", "--node-rank 2 must be under --nnodes 2"),
+        ("generate hi --dp-size 2 --device cpu", "replicas need `outrider serve`"),
         ("train-draft", "--output: Field required"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.engines import GREEDY, output_ids
 from tests.servers import Server, wait_until
 
 
@@ -53,6 +54,27 @@ def test_a_dead_rank_ends_open_streams_and_the_server(tmp_path, target):
         assert "outrider: error: rank 0 died" in server.log.read_text()
 
 
+def test_replicas_share_the_load_and_a_dead_one_is_replaced(tmp_path, target):
+    flags = ["--model-path", target, "--dp-size", 2, "--device", "cpu"]
+    with Server(tmp_path, *flags) as server:
+        server.wait_until_ready()
+        body = {"input_ids": tiny.prompts(*[100] * 6), "sampling_params": GREEDY}
+        _, cold = server.call("/generate", body)
+        assert [r["num_output_tokens"] for r in server.info()["replicas"]] == [120, 120]
+        _, warm = server.call("/generate", body | {"input_ids": body["input_ids"][::-1]})
+        assert [result["meta_info"]["cached_tokens"] for result in warm] == [96] * 6
+
+        def names():
+            return {replica["name"] for replica in server.info()["replicas"]}
+
+        victim, spared = server.info()["ranks"]
+        psutil.Process(victim["pid"]).kill()
+        wait_until(lambda: names() == {spared["replica"]})
+        assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
+        wait_until(lambda: len(names()) == 2, 120, pause=1)
+        assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
+
+
 def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
     model = tiny.edited_copy(target, tmp_path / "model", {"model.norm.weight": None})
     with Server(tmp_path, "--model-path", model) as server:
@@ -61,6 +83,17 @@ def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
         log = server.log.read_text()
         assert log.endswith(f"outrider: error: {model} lacks the tensor norm.weight\n")
         assert "Traceback" not in log
+
+
+@pytest.mark.slow
+def test_a_dead_router_ends_the_server(tmp_path, target):
+    with Server(tmp_path, "--model-path", target, "--tp", 2, "--device", "cpu") as server:
+        server.wait_until_ready()
+        (router,) = (p for p in server.processes() if "outrider:Router" in " ".join(p.cmdline()))
+        router.kill()
+        assert server.process.wait(30) == 1
+        assert server.processes() == []
+        assert "outrider: error: the router died" in server.log.read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)

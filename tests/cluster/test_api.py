@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -33,7 +34,7 @@ def server(tmp_path_factory, target, head):
     flags += (
         " --speculative-num-steps 4 --speculative-eagle-topk 3 --speculative-num-draft-tokens 10"
     )
-    flags += " --max-queued-requests 2"
+    flags += " --max-queued-requests 2 --watchdog-timeout 3"
     with Server(folder, *flags.split()) as server:
         yield server.wait_until_ready()
 
@@ -238,12 +239,19 @@ def test_bench_against_the_server(server, tmp_path):
     assert row["tokens a step"] > 1.2
 
 
-@pytest.mark.slow
-def test_a_stalled_rank_is_unhealthy(server):
+def test_a_long_prefill_is_healthy_and_a_stalled_rank_is_not(server):
     rank = psutil.Process(server.info()["ranks"][0]["pid"])
-    rank.suspend()
-    with server.send("/v1/completions", ENDLESS):
-        wait_until(lambda: server.call("/health")[0] == 503, 90)
+    with server.send("/v1/completions", ENDLESS | {"prompt": "slow " * 6500}):
+        wait_until(lambda: server.info()["pages"]["held"])
+        for _ in range(5):  # longer than the watchdog's time in all, with progress in between
+            rank.suspend()
+            time.sleep(0.8)
+            assert server.call("/health")[0] == 200
+            num_steps = server.info()["num_steps"]
+            rank.resume()
+            wait_until(lambda: server.info()["num_steps"] > num_steps)  # noqa: B023
+        rank.suspend()
+        wait_until(lambda: server.call("/health")[0] == 503)
         rank.resume()
         wait_until(lambda: server.call("/health")[0] == 200)
     wait_until_idle(server)
@@ -251,7 +259,9 @@ def test_a_stalled_rank_is_unhealthy(server):
 
 @pytest.mark.slow
 def test_a_restarted_api_replica_serves_again(server):
-    (replica,) = (p for p in server.processes() if "ServeReplica" in " ".join(p.cmdline()))
+    (replica,) = (
+        p for p in server.processes() if "ServeReplica:outrider:Api" in " ".join(p.cmdline())
+    )
     replica.kill()
     replica.wait()
     body = {"prompt": "Hi", "max_tokens": 1}

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 from outrider.cluster import Engine
 from outrider.configs.errors import ConfigError, OutriderError, RequestError
 from outrider.configs.shape import TUNING_SHAPES
-from outrider.workers.inputs import StepSize
 from tests import tiny
 from tests.engines import GREEDY, SEEDED, make_engine, output_ids, record_calls, tokens_a_step
 
@@ -124,7 +123,7 @@ def test_the_largest_batch_beside_a_full_chunk(target, head, plain, monkeypatch)
     engine = make_engine(target, head, (9, 8, 64), page_size=64)
     launched = record_calls(monkeypatch, engine._runtime.ranks.worker, "launch")
     results = engine.generate(input_ids=prompts, sampling_params=SEEDED)
-    assert (7, 60) in {(len(s.plan.tree_rows), StepSize.of(s.plan).longest_chunk) for s in launched}
+    assert (7, 60) in {(len(s.plan.tree_rows), s.plan.size.longest_chunk) for s in launched}
     assert output_ids(results) == output_ids(
         plain.generate(input_ids=prompts, sampling_params=SEEDED)
     )

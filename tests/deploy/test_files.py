@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from ray._common.utils import import_attr
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
 from ray.serve.schema import ServeDeploySchema
 
@@ -21,6 +21,7 @@ from outrider.configs.settings import PRESETS, Settings, read_settings_file
 from outrider.configs.topology import Topology, choose_topology
 
 DEPLOY = Path("deploy")
+ON_A_CLUSTER = {"ray_address": "auto"}
 START_FLAGS = {flag for parameter in start.params for flag in parameter.opts}
 
 
@@ -42,7 +43,7 @@ def check_serve_config(config):
     (application,) = schema.applications
     assert import_attr(application.import_path) is serve_app
     assert schema.http_options.host == "0.0.0.0"
-    return schema.http_options.port, Settings.parse(application.args)
+    return schema.http_options.port, Settings.parse(application.args | ON_A_CLUSTER)
 
 
 def test_the_serve_config():
@@ -58,14 +59,7 @@ def test_a_serve_config_cannot_set_what_serve_decides():
 @pytest.mark.parametrize("name", ["ray-up-on-premises.yaml", "ray-up-aws.yaml"])
 def test_ray_up_files(name):
     config = load(name)
-    validate_config(
-        {
-            "available_node_types": {"": {"node_config": {}, "resources": {}}},
-            "head_node_type": "",
-            "max_workers": 1,
-        }
-        | config
-    )
+    validate_config(prepare_config(config))
     assert config["auth_mode"] == "token"
     for role in ("head", "worker"):
         (command,) = (c for c in config[f"{role}_start_ray_commands"] if "ray start" in c)
@@ -121,7 +115,9 @@ def test_the_dockerfile():
 def test_presets():
     one_node = Topology(8, min_replicas=2, max_replicas=2)
     assert {
-        preset.stem: topology_of(Settings.parse(read_settings_file(Path(preset.stem))))
+        preset.stem: topology_of(
+            Settings.parse(read_settings_file(Path(preset.stem)) | ON_A_CLUSTER)
+        )
         for preset in PRESETS.iterdir()
     } == {
         "llama-3.1-8b-eagle3": Topology(),

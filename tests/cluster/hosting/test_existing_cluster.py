@@ -48,7 +48,7 @@ def test_one_command_spreads_the_default_model_over_two_nodes(nodes):
     body = {"text": "The capital of France is", "sampling_params": GREEDY | {"max_new_tokens": 16}}
     plain = Engine(device="cpu", dtype="float32", speculative_algorithm="NONE")
     flags = [*TWO_NODES, "--dtype=float32", "--max-running-requests=1"]
-    with nodes[0].serve(*flags, NCCL_ALGO="Ring") as server, nodes[0].entered():
+    with nodes[0].serve(*flags) as server, nodes[0].entered():
         server.wait_until_ready()
         reply = server.call("/generate", body)[1]
         assert reply["text"] == plain.generate(*body.values())["text"]
