@@ -61,7 +61,8 @@ def server(*flags: str, **environment: str) -> Iterator[float]:
 
 def cold_start(model: list[str], scratch: Path) -> None:
     caches = {"TRITON_CACHE_DIR": str(scratch / "kernels"), "XDG_CACHE_HOME": str(scratch)}
-    with server(*model, f"--speculative-draft-model-path={SHAPE}-eagle3", **caches) as seconds:
+    flags = [f"--speculative-draft-model-path={SHAPE}-eagle3", "--max-total-tokens=8000"]
+    with server(*model, *flags, **caches) as seconds:
         print(f"self-tuning, with no kernel and no step cost cached: ready in {seconds:.0f} s")
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -21,12 +22,11 @@ def bench_locally(
     config: EngineConfig, prompts: Sequence[Prompt], settings: BenchSettings
 ) -> Iterator[Row]:
     runtime = Runtime(config)
-    encoded = [_encode(runtime.intake.tokenizer, prompt) for prompt in prompts]
-    _answer(runtime, encoded[:1], 1, settings)  # warms up
-    gc.freeze()  # as the server does: one full collection takes as long as hundreds of steps
+    encoded = [encode(runtime.intake.tokenizer, prompt) for prompt in prompts]
+    answer(runtime, encoded[:1], 1, settings)  # warms up
     for concurrency in settings.concurrency:
         runtime.reset()  # so that no run finds an earlier one's prefixes
-        timings = _answer(runtime, workload(encoded, concurrency), concurrency, settings)
+        timings = answer(runtime, workload(encoded, concurrency), concurrency, settings)
         counts = runtime.coordinator.counts()
         tokens_a_step = counts.num_output_tokens / max(counts.num_verify_steps, 1)
         yield summarize("Outrider", concurrency, timings, tokens_a_step, memory_in_use(config))
@@ -34,11 +34,22 @@ def bench_locally(
         yield summarize("transformers", 1, _answer_with_transformers(config, encoded, settings))
 
 
-def _encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
 
 
-def _answer(
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """As in the server: one full collection over torch's objects takes hundreds of steps' time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_frozen_heap()
+def answer(
     runtime: Runtime, prompts: Sequence[list[int]], concurrency: int, settings: BenchSettings
 ) -> list[Timing]:
     shared = settings.model_dump(include=set(SamplingParams.model_fields))

@@ -1,0 +1,71 @@
+"""Self-tuning beside each fixed shape, plain decoding and a useless draft, on the default model.
+
+On a GPU, from the repository root: python benchmarks/self_tuning.py PROMPTS.jsonl
+"""
+
+import shutil
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from outrider.cluster.bench.local import answer, encode
+from outrider.cluster.bench.prompts import read_prompts
+from outrider.cluster.bench.report import table
+from outrider.cluster.bench.timing import summarize, workload
+from outrider.cluster.runtime import Runtime
+from outrider.cluster.tuner import Tuner
+from outrider.configs.bench import BenchSettings
+from outrider.configs.draft import BUNDLED_HEAD
+from outrider.configs.engine import resolve
+from outrider.configs.shape import TUNING_SHAPES, Menu
+from outrider.workers.loading import detect_hardware
+
+SETTINGS = BenchSettings(disable_radix_cache=True, max_total_tokens=120_000)
+REPEATS = {1: 1, 8: 3, 64: 3, 256: 3}  # by streams; the runs with many are short
+
+
+def start(**flags: str) -> Runtime:
+    return Runtime(resolve(SETTINGS.for_engine().model_copy(update=flags), detect_hardware()))
+
+
+def start_with_useless_draft() -> Runtime:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(BUNDLED_HEAD / "config.json", folder)
+        tensors = load_file(BUNDLED_HEAD / "model.safetensors")
+        head = tensors["lm_head.weight"]
+        shuffled = {"lm_head.weight": head[torch.randperm(len(head))]}
+        save_file(tensors | shuffled, Path(folder, "model.safetensors"))
+        return start(speculative_draft_model_path=folder)
+
+
+def main(path: Path) -> None:
+    tuned = start()
+    cases = {
+        "self-tuning": (tuned, None),
+        "no speculation": (start(speculative_algorithm="NONE"), None),
+        "self-tuning, useless draft": (start_with_useless_draft(), None),
+    } | {str(shape): (tuned, shape) for shape in TUNING_SHAPES[2:]}
+    prompts = [encode(tuned.intake.tokenizer, prompt) for prompt in read_prompts(path)]
+
+    rows = {name: {"streams": name} | dict.fromkeys(map(str, REPEATS)) for name in cases}
+    for streams, repeats in REPEATS.items():
+        speeds = defaultdict(list)
+        for name, (runtime, shape) in list(cases.items()) * repeats:
+            if shape and runtime.config.menu.max_rows[shape] < streams:
+                continue
+            runtime.reset()
+            if shape:
+                runtime.coordinator.tuner = Tuner(Menu({shape: streams}), [])
+            timings = answer(runtime, workload(prompts, streams), streams, SETTINGS)
+            speeds[name].append(summarize(name, streams, timings)["tokens/s"])
+            rows[name][str(streams)] = statistics.median(speeds[name])
+    print(table(list(rows.values())))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
