@@ -12,12 +12,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from outrider.cluster.hosting.environment import for_own_node
 from tests.servers import COMMAND, Server, wait_until
 
 BIN = Path(sys.executable).parent
 _NAMESPACES = ["--net", "--pid", "--mount", "--uts"]
 _CLONE_NEWNET = 0x40000000
+
+
+def ray_environment():
+    """What deploy/ray.env sets."""
+    lines = Path("deploy/ray.env").read_text().splitlines()
+    return dict(line.split("=", 1) for line in lines if not line.startswith("#"))
 
 
 class Host:
@@ -74,7 +79,7 @@ class Host:
         (self.home / ".ray" / "auth_token").write_text(token)
 
     def start_ray(self, *flags):
-        contained = dict(for_own_node(self.address).items() - os.environ.items())
+        contained = ray_environment() | {"no_proxy": f"127.0.0.1,localhost,{self.address}"}
         sizes = ["--num-cpus=3", f"--object-store-memory={2**27}"]
         self.run("ray", "start", f"--node-ip-address={self.address}", *sizes, *flags, **contained)
 

@@ -19,6 +19,7 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.model import read_model_config
 from outrider.configs.settings import PRESETS, Settings, read_settings_file
 from outrider.configs.topology import Topology, choose_topology
+from tests.hosts import ray_environment
 
 DEPLOY = Path("deploy")
 ON_A_CLUSTER = {"ray_address": "auto"}
@@ -70,13 +71,11 @@ def test_ray_up_files(name):
 
 
 def test_the_environment_file_tunes_and_contains_ray_as_our_own_head_is():
-    lines = (DEPLOY / "ray.env").read_text().splitlines()
-    variables = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
     own = for_own_node(LOOPBACK)
     contained = {
         name: own[name] for name in ("http_proxy", "grpc_proxy", "RAY_USAGE_STATS_ENABLED")
     }
-    assert variables == SERVE_TUNING | contained | {"no_proxy": "127.0.0.1,localhost"}
+    assert ray_environment() == SERVE_TUNING | contained | {"no_proxy": "127.0.0.1,localhost"}
 
 
 def test_the_ray_service():
