@@ -80,6 +80,8 @@ def _start(settings: BenchSettings) -> tuple[str, Iterator[Row]]:
 
     config = resolve(settings.for_engine(), detect_hardware())
     subject = f"{Path(config.model_name).name}, {config.dtype}, {device_name(config.device)}"
+    if config.topology.world_size > 1:
+        subject += f", {config.topology.world_size} ranks"
     if prompts:
         return subject, bench_locally(config, prompts, settings)
     return subject, bench_steps(config, settings)

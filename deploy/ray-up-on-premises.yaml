@@ -31,8 +31,10 @@ head_start_ray_commands:
     ray start --head --port=6379 --node-ip-address=$3 --object-store-memory=1000000000
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - serve deploy ~/outrider/deploy/serve.yaml
+# `ray down` stops only the head. With --block, all of a worker's Ray ends a minute after that.
 worker_start_ray_commands:
   - ray stop
   - >-
     set -a; . ~/outrider/deploy/ray.env; set -- $SSH_CONNECTION; no_proxy=$no_proxy,$3;
-    ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$3 --object-store-memory=1000000000
+    setsid --fork ray start --block --address=$RAY_HEAD_IP:6379 --node-ip-address=$3
+    --object-store-memory=1000000000 </dev/null >~/ray-start.log 2>&1; sleep 10

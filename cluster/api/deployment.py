@@ -38,11 +38,15 @@ class ApiDeployment:
         intake = Intake(
             config, Tokenizer(folder, config.settings.trust_remote_code), config.context_length
         )
+        self._sees_other_models = False
         self._client = RouterClient(self._ask_replicas)
         self._service = Service(config, intake, self._client)
         # In a redeploy, traffic comes as soon as this returns.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.wait_until_open(), _OPENING_SECONDS)
+        # Those are the old API's, which stays until then: for good, if the new model never loads.
+        while self._sees_other_models and not self._client.fleet.open_links:
+            await asyncio.sleep(0.25)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         # FastAPI's documentation pages would make a browser load scripts from elsewhere.
@@ -76,7 +80,9 @@ class ApiDeployment:
                 timeout_s=_ANSWER_SECONDS, return_exceptions=True
             )
         except DeploymentUnavailableError:
-            return []
+            answers = []
         except TimeoutError:
             raise UnavailableError("a router is not answering") from None
-        return [a for a in answers if isinstance(a, Report) and a.identity == self._identity]
+        reports = [answer for answer in answers if isinstance(answer, Report)]
+        self._sees_other_models = any(report.identity != self._identity for report in reports)
+        return [report for report in reports if report.identity == self._identity]

@@ -38,8 +38,10 @@ def native_routes(service: Service) -> APIRouter:
 
     @routes.get("/health")
     async def health() -> Response:
-        service.client.check_available()
-        if all(report.is_stalled for report in await reports()):
+        links = service.client.check_available()
+        # Asking anew takes an answer from each, and one silent router must not fail the others.
+        known = [link.report for link in links] if len(links) > 1 else await reports()
+        if all(report.is_stalled for report in known):
             seconds = service.config.settings.watchdog_timeout
             raise UnavailableError(f"no step has finished for {seconds:g} s")
         return Response()

@@ -46,7 +46,12 @@ def build_app(config: EngineConfig, inheritance: Inheritance) -> serve.Applicati
         "max_constructor_retry_count": 1,  # a second try would fail alike, minutes later
     }
     routers = serve.deployment(
-        RouterDeployment, name="Router", health_check_period_s=2, **shared, **_scaling(config)
+        RouterDeployment,
+        name="Router",
+        health_check_period_s=2,
+        health_check_timeout_s=10,
+        **shared,
+        **_scaling(config),
     )
     # It needs no device, so in a redeploy the new one starts before the old one stops.
     api = serve.deployment(serve.ingress()(ApiDeployment), name="Api", **shared)

@@ -15,6 +15,7 @@ _INHERITED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_ENDPOINT")
 
 SERVE_TUNING = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about itself
     # Each of these threads would add a hand-over to every streamed chunk.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -27,7 +28,6 @@ _RAY_TUNING = {
     "RAY_enable_metrics_collection": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long Serve's actors outlive a `kill -9`
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns about itself
 }
 
 

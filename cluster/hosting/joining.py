@@ -1,5 +1,6 @@
 """The nodes other than the first: each joins node 0's Ray, and stays for as long as that lives."""
 
+import contextlib
 import ctypes
 import ipaddress
 import json
@@ -19,7 +20,7 @@ from .processes import DRAIN_SECONDS, OBJECT_STORE_BYTES, kill_descendants, stop
 logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
-_PATIENCE = 3  # looks at the head that must fail in a row
+_PATIENCE_SECONDS = 60  # with a head that cannot be reached; about as long as Ray has with a node
 
 
 def node_label(node_rank: int) -> str:
@@ -34,24 +35,28 @@ def token_error(address: str) -> ConfigError:
     )
 
 
-def route_to(address: str) -> str | None:
-    """This node's address as `address` sees it, or None if nothing listens there."""
+def _route_to(address: str) -> str:
+    """This node's address as `address` sees it."""
+    with socket.create_connection(split_address(address), timeout=2) as connection:
+        return connection.getsockname()[0]
+
+
+def _has_stopped(head: str) -> bool | None:
+    """None if the network does not say."""
     try:
-        with socket.create_connection(split_address(address), timeout=2) as connection:
-            return connection.getsockname()[0]
-    except OSError:
-        return None
+        _route_to(head)
+    except OSError as error:
+        return True if isinstance(error, ConnectionRefusedError) else None
+    return False
 
 
 def wait_for_head(address: str, seconds: float) -> str:
     deadline = time.monotonic() + seconds
-    while not (own_address := route_to(address)):
-        if time.monotonic() > deadline:
-            raise ConfigError(
-                f"after --dist-timeout {seconds:g} s, no Ray head answers at {address}"
-            )
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            return _route_to(address)
         time.sleep(0.5)
-    return own_address
+    raise ConfigError(f"after --dist-timeout {seconds:g} s, no Ray head answers at {address}")
 
 
 def refuse_loopback(address: str, dist_init_addr: str) -> None:
@@ -94,7 +99,7 @@ def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
         finally:
             has_failed = node.poll() is not None
             kill_descendants()
-        if has_failed and route_to(head):
+        if has_failed and not _has_stopped(head):
             log.seek(0)
             output = log.read()
             if "token" in output.lower():
@@ -106,15 +111,18 @@ def _stay(node: subprocess.Popen, head: str) -> None:
     signals: list[int] = []
     for number in stop_signals():
         signal.signal(number, lambda number, _: signals.append(number))
-    num_misses, deadline = 0, float("inf")
+    last_seen, deadline = time.monotonic(), float("inf")
     while node.poll() is None and signals in ([], [signal.SIGTERM]) and time.monotonic() < deadline:
         if signals and deadline == float("inf"):
             logger.info(
                 "Waiting for node 0 to finish open requests; a second signal ends it at once"
             )
             deadline = time.monotonic() + DRAIN_SECONDS
-        num_misses = 0 if route_to(head) else num_misses + 1
-        if num_misses == _PATIENCE:
-            logger.info("Node 0 has stopped")
+        if has_stopped := _has_stopped(head):
+            logger.info("Node 0 has stopped; its log says why")
             return
+        if has_stopped is not None:
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > _PATIENCE_SECONDS:
+            raise OutriderError(f"node 0 at {head} has been out of reach for {_PATIENCE_SECONDS} s")
         time.sleep(1)

@@ -1,6 +1,8 @@
 """Reserves a replica's devices: a GPU for each rank or, without GPUs, one of Ray's CPUs."""
 
 import logging
+import time
+from typing import NamedTuple
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -17,27 +19,32 @@ from ...configs.errors import ConfigError
 from .crew import Spot
 from .joining import node_label
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve")  # a replica's log has only this one
 
-_QUICK_SECONDS = 5
+
+class Node(NamedTuple):
+    node_rank: int  # 0 unless it joined with --node-rank
+    address: str
+    id: str
+    num_free: float
+    num_devices: float
 
 
 class Placement:
-    def __init__(self, config: EngineConfig) -> None:
-        self._settings, topology = config.settings, config.topology
-        self._kind = kind = "GPU" if config.device == "cuda" else "CPU"
+    def __init__(self, config: EngineConfig, replica: int) -> None:
+        """It waits for room, since an autoscaler may add a node or an old replica leave."""
+        self._config, self._kind, topology = config, _kind(config), config.topology
+        self._deadline = time.monotonic() + config.settings.dist_timeout
         self._groups: list[PlacementGroup] = []
         self.spots: list[Spot] = []  # by rank
-
-        per_node = topology.tp_size // topology.num_nodes
-        bundles: list[dict[str, float]] = [{kind: per_node} for _ in range(topology.num_nodes)]
-        if self._settings.dist_init_addr and topology.num_nodes == self._settings.nnodes:
-            bundles = [own | {node_label(n): 0.001} for n, own in enumerate(bundles)]
+        if lack := shortfall(config, num_replicas=1):
+            logger.warning("Waiting, since %s", lack)
         try:
-            self._reserve(bundles, "STRICT_SPREAD", "the target")
+            per_node = topology.tp_size // topology.num_nodes
+            homes = self._homes(replica, per_node)
+            self._reserve(per_node, topology.num_nodes, "STRICT_SPREAD", homes)
             if topology.has_dedicated_draft:
-                bundles = [{kind: topology.draft_tp_size} for _ in range(topology.num_groups)]
-                self._reserve(bundles, "SPREAD", "the dedicated draft")
+                self._reserve(topology.draft_tp_size, topology.num_groups, "SPREAD", None)
         except BaseException:
             self.release()
             raise
@@ -46,34 +53,83 @@ class Placement:
         for group in self._groups:
             remove_placement_group(group)
 
-    def _reserve(self, bundles: list[dict[str, float]], strategy: str, who: str) -> None:
-        """A bundle is ranks that must share a node."""
-        kind, size = self._kind, int(bundles[0][self._kind])
-        group = placement_group(bundles, strategy)
+    def _homes(self, replica: int, per_node: int) -> list[dict[str, str]] | None:
+        """Replicas take the nodes in turn. If those are full, or yet to come, any will do."""
+        count, nnodes = self._config.topology.num_nodes, self._config.settings.nnodes
+        # A replica's own reservation asks for all its nodes, but none asks for the other replicas'.
+        while nnodes > count and len(_with_devices(self._config)) < nnodes:
+            if time.monotonic() > self._deadline:
+                raise ConfigError(_describe_need(self._config))
+            time.sleep(1)
+        nodes = _with_devices(self._config)
+        if nnodes == 1 or len(nodes) < count:
+            return None
+        own = [nodes[(replica * count + n) % len(nodes)] for n in range(count)]
+        has_room = all(node.num_free >= per_node for node in own)
+        return [{"ray.io/node-id": node.id} for node in own] if has_room else None
+
+    def _reserve(
+        self, size: int, count: int, strategy: str, homes: list[dict[str, str]] | None
+    ) -> None:
+        """`count` bundles, each of `size` ranks that must share a node."""
+        bundles: list[dict[str, float]] = [{self._kind: size} for _ in range(count)]
+        group = placement_group(bundles, strategy, bundle_label_selector=homes)  # type: ignore[arg-type]
         self._groups.append(group)
-        if not group.wait(min(_QUICK_SECONDS, self._settings.dist_timeout)):
-            places = "on each of" if strategy == "STRICT_SPREAD" else "in each of"
-            units = "node(s)" if strategy == "STRICT_SPREAD" else "group(s)"
-            need = f"{who} needs {size} free {kind}(s) {places} {len(bundles)} {units}"
-            # An autoscaler may add a node, or an old replica leave, but only on a user's cluster.
-            seconds = self._settings.dist_timeout - _QUICK_SECONDS
-            if is_worth_waiting := bool(self._settings.ray_address) and seconds > 0:
-                logger.warning("Waiting, since %s, and %s", need, _supply(kind))
-            if not (is_worth_waiting and group.wait(seconds)):
-                raise ConfigError(f"{need}, but {_supply(kind)}")
-        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        if not group.wait(max(self._deadline - time.monotonic(), 1)):
+            raise ConfigError(_describe_need(self._config))
+        addresses = {node.id: node.address for node in _nodes(self._config)}
         for index, node_id in sorted(placement_group_table(group)["bundles_to_node_id"].items()):
-            where = PlacementGroupSchedulingStrategy(group, index)
-            self.spots += [
-                Spot(addresses[node_id], int(kind == "CPU"), int(kind == "GPU"), where)
-            ] * size
+            where, on_gpu = PlacementGroupSchedulingStrategy(group, index), self._kind == "GPU"
+            self.spots += [Spot(addresses[node_id], int(not on_gpu), int(on_gpu), where)] * size
 
 
-def _supply(kind: str) -> str:
-    free, nodes = available_resources_per_node(), [node for node in ray.nodes() if node["Alive"]]
-    counts = (
-        f"{node['NodeManagerAddress']} with {free.get(node['NodeID'], {}).get(kind, 0):g} "
-        f"of {node['Resources'].get(kind, 0):g} free"
-        for node in nodes
+def shortfall(config: EngineConfig, num_replicas: int | None = None) -> str | None:
+    """What is plainly missing now, by default for all the replicas that start at first."""
+    topology, free = config.topology, [node.num_free for node in _with_devices(config)]
+    count, per_node = num_replicas or topology.min_replicas, topology.tp_size // topology.num_nodes
+    has_room = (
+        len(free) >= config.settings.nnodes
+        and sum(n >= per_node for n in free) >= topology.num_nodes
+        and sum(n // per_node for n in free) >= count * topology.num_nodes
+        and sum(free) >= count * topology.world_size
     )
-    return f"the cluster has {len(nodes)} node(s): {', '.join(sorted(counts))}"
+    return None if has_room else _describe_need(config)
+
+
+def _describe_need(config: EngineConfig) -> str:
+    topology, kind, nodes = config.topology, _kind(config), _nodes(config)
+    per_node = topology.tp_size // topology.num_nodes
+    need = f"a replica needs {per_node} free {kind}(s) on each of {topology.num_nodes} node(s)"
+    if topology.has_dedicated_draft:
+        need += f" and {topology.num_groups} x {topology.draft_tp_size} for its draft"
+    if topology.min_replicas > 1:
+        need += f", for {topology.min_replicas} replicas over --nnodes {config.settings.nnodes}"
+    supply = (
+        f"{node.address} with {node.num_free:g} of {node.num_devices:g} free" for node in nodes
+    )
+    return f"{need}, but the cluster has {len(nodes)} node(s): {', '.join(supply)}"
+
+
+def _kind(config: EngineConfig) -> str:
+    return "GPU" if config.device == "cuda" else "CPU"
+
+
+def _nodes(config: EngineConfig) -> list[Node]:
+    kind, free = _kind(config), available_resources_per_node()
+    return sorted(
+        Node(
+            next(
+                (n for n in range(config.settings.nnodes) if node_label(n) in own["Resources"]), 0
+            ),
+            own["NodeManagerAddress"],
+            own["NodeID"],
+            free.get(own["NodeID"], own["Resources"]).get(kind, 0),
+            own["Resources"].get(kind, 0),
+        )
+        for own in ray.nodes()
+        if own["Alive"]
+    )
+
+
+def _with_devices(config: EngineConfig) -> list[Node]:
+    return [node for node in _nodes(config) if node.num_devices]

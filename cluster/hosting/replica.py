@@ -34,7 +34,8 @@ class RouterDeployment:
         end_with_parent()
         self._config = config
         self._failure: str | None = None
-        self._name = serve.get_replica_context().replica_id.unique_id
+        context = serve.get_replica_context()
+        self._name, self._number = context.replica_id.unique_id, context.rank.rank
         self._identity = config.identity
         self._cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
@@ -43,7 +44,7 @@ class RouterDeployment:
             on_failure.pop_all()
 
     def _start(self, config: EngineConfig, inheritance: Inheritance) -> None:
-        topology, placement = config.topology, Placement(config)
+        topology, placement = config.topology, Placement(config, self._number)
         self._cleanup.callback(placement.release)
         crew = Crew(placement.spots, config.settings.dist_timeout)
         self._cleanup.callback(crew.disband)
@@ -82,11 +83,15 @@ class RouterDeployment:
             self._capacity.max_length,
             self._ranks,
             self._router.status,
-            self._router.seconds_waited > self._config.settings.watchdog_timeout,
+            self._is_stalled,
             self._failure,
         )
 
     async def check_health(self) -> None:
+        # The only replica is left to recover. One of several would keep its requests hanging.
+        if self._is_stalled and self._config.topology.max_replicas > 1:
+            seconds = self._config.settings.watchdog_timeout
+            self._failure = self._failure or f"a replica finished no step for {seconds:g} s"
         if self._failure:
             raise OutriderError(self._failure)
 
@@ -103,6 +108,10 @@ class RouterDeployment:
                 break
             await asyncio.sleep(0.1)
         self._cleanup.close()
+
+    @property
+    def _is_stalled(self) -> bool:
+        return self._router.seconds_waited > self._config.settings.watchdog_timeout
 
     @property
     def _queue_depth(self) -> int:

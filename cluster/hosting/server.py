@@ -11,12 +11,14 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from ...configs.engine import EngineConfig
 from ...configs.errors import ConfigError, OutriderError
 from ..wire import host_and_port
 from .app import build_app
 from .environment import Inheritance
+from .placement import shortfall
 from .processes import DRAIN_SECONDS, stop_signals
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _APP_NAME = "outrider"
 _ANSWER_SECONDS = 5
 _FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
+_SERVE_ERRORS = (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException)
 _QUIET: Any = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -31,34 +34,48 @@ def run_server(config: EngineConfig, inheritance: Inheritance) -> None:
     """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if the only replica fails."""
     # Serve would announce an address of its own, before ours can generate.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    if lack := shortfall(config):
+        if not config.settings.ray_address:
+            raise ConfigError(lack)
+        logger.warning("Waiting up to %g s, since %s", config.settings.dist_timeout, lack)
     with _serving(config):
         try:
             api = serve.run(build_app(config, inheritance), name=_APP_NAME, logging_config=_QUIET)
-        except RuntimeError as error:
-            raise OutriderError(_why_it_failed() or str(error)) from None
+        except _SERVE_ERRORS as error:
+            raise OutriderError(_why_it_failed() or _last_line(error)) from None
         asyncio.run(_supervise(api, config))
 
 
 @contextlib.contextmanager
 def _serving(config: EngineConfig) -> Iterator[None]:
     """On the user's cluster it takes away what it brought, and nothing else."""
-    settings = config.settings
-    before = serve.status() if settings.ray_address else None
-    if before and _APP_NAME in before.applications:
-        raise ConfigError(f"this cluster already has a Serve application named {_APP_NAME}")
+    address = {"host": config.settings.host, "port": config.settings.port}
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running:
+        if _APP_NAME in serve.status().applications:
+            raise ConfigError(f"this cluster already has a Serve application named {_APP_NAME}")
+        if address != (theirs := running.http_config.model_dump(include=set(address))):
+            raise ConfigError(
+                "Serve is running on this cluster, and keeps its address: "
+                f"give --host {theirs['host']} --port {theirs['port']}"
+            )
     try:
         try:
-            address = {"host": settings.host, "port": settings.port}
-            serve.start("HeadOnly", address, logging_config=_QUIET)
-        except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise OutriderError(f"Serve's proxy did not start at {_url(config)}: {cause}") from None
+            if not running:
+                serve.start("HeadOnly", address, logging_config=_QUIET)
+        except _SERVE_ERRORS as error:
+            raise OutriderError(f"cannot listen at {_url(config)}: {_last_line(error)}") from None
         yield
     finally:
-        if before and before.proxies:
-            serve.delete(_APP_NAME)
-        elif before:
-            serve.shutdown()
+        if config.settings.ray_address:
+            if running or serve.status().applications.keys() - {_APP_NAME}:
+                serve.delete(_APP_NAME)
+            else:
+                serve.shutdown()
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
 
 
 def _why_it_failed() -> str | None:
@@ -71,10 +88,10 @@ def _why_it_failed() -> str | None:
 
 
 async def _supervise(api: Any, config: EngineConfig) -> None:
+    num_pages = await api.wait_until_open.remote(config.topology.min_replicas)
     signals: list[int] = []
     for number in stop_signals():
         signal.signal(number, lambda number, _: signals.append(number))
-    num_pages = await api.wait_until_open.remote(config.topology.min_replicas)
     logger.info("%s, KV for %d tokens", _summary(config), num_pages * config.settings.page_size)
     logger.info("Outrider is ready at %s", _url(config))
     # Of several replicas Serve replaces one that fails, and the others serve meanwhile.

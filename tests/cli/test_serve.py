@@ -54,8 +54,8 @@ def test_a_dead_rank_ends_open_streams_and_the_server(tmp_path, target):
         assert "outrider: error: rank 0 died" in server.log.read_text()
 
 
-def test_replicas_share_the_load_and_a_dead_one_is_replaced(tmp_path, target):
-    flags = ["--model-path", target, "--dp-size", 2, "--device", "cpu"]
+def test_replicas_share_the_load_and_a_stalled_one_is_replaced(tmp_path, target):
+    flags = ["--model-path", target, "--dp-size", 2, "--device", "cpu", "--watchdog-timeout", 5]
     with Server(tmp_path, *flags) as server:
         server.wait_until_ready()
         body = {"input_ids": tiny.prompts(*[100] * 6), "sampling_params": GREEDY}
@@ -68,8 +68,10 @@ def test_replicas_share_the_load_and_a_dead_one_is_replaced(tmp_path, target):
             return {replica["name"] for replica in server.info()["replicas"]}
 
         victim, spared = server.info()["ranks"]
-        psutil.Process(victim["pid"]).kill()
-        wait_until(lambda: names() == {spared["replica"]})
+        psutil.Process(victim["pid"]).suspend()
+        status, reply = server.call("/generate", body)
+        assert (status, reply["error"]["message"]) == (503, "a replica finished no step for 5 s")
+        assert (server.call("/health")[0], names()) == (200, {spared["replica"]})
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
         wait_until(lambda: len(names()) == 2, 120, pause=1)
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)

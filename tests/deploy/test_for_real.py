@@ -82,11 +82,12 @@ def test_ray_up_ends_with_an_endpoint_and_ray_down_clears_it(tmp_path_factory, t
         assert dashboard.environ()["http_proxy"] == "http://127.0.0.1:9"
 
         laptop.run("env", "-C", clone, "ray", "down", "-y", "cluster.yaml")
-        for host in (head, worker):
-            wait_until(lambda: set(host.processes()) == set(host.processes("ssh")), 60, pause=1)  # noqa: B023
+        for host in (head, worker):  # Ray gives a lost head 60 s to come back
+            wait_until(lambda: set(host.processes()) == set(host.processes("ssh")), 120, pause=1)  # noqa: B023
 
 
-def test_serve_deploy_routes_scales_and_redeploys(tmp_path_factory, target):
+def test_serve_deploy_routes_scales_and_redeploys(tmp_path_factory, tmp_path, target):
+    broken = tiny.edited_copy(target, tmp_path, {"model.norm.weight": None})
 
     params = GREEDY | {"max_new_tokens": 200}
     expected = make_engine(target).generate("Hi", params)["text"]
@@ -141,7 +142,7 @@ def test_serve_deploy_routes_scales_and_redeploys(tmp_path_factory, target):
                 assert endpoint.info()["page_size"] == 8
                 wait_until(lambda: status() == "RUNNING", 100)
 
-                deploy(**{"mem-fraction-static": 1e-9})  # which no replica can start with
+                deploy(**{"model-path": str(broken)})
                 wait_until(lambda: status() == "DEPLOY_FAILED", 300, pause=5)
                 assert len(replicas(endpoint)) == 2
                 deploy(**{"page-size": 8})

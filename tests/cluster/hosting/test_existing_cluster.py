@@ -91,9 +91,34 @@ def test_the_whole_topology_at_once(nodes, target, head):
 
 
 def test_more_ranks_than_there_is_room_for(nodes, target):
-    error = refusal(nodes[0], *ATTACHED, "--model-path", target, "--tp=4", "--dist-timeout=1")
-    assert "needs 4 free CPU(s) on each of 1 node(s), but the cluster has 2 node(s)" in error
-    assert "10.77.0.2 with 3 of 3 free" in error
+    flags = [*ATTACHED, "--model-path", target, "--tp=4", "--dist-timeout=1"]
+    result = nodes[0].run(*COMMAND, "serve", *flags, check=False)
+    lack = "a replica needs 4 free CPU(s) on each of 1 node(s), but the cluster has 2 node(s): "
+    lack += "10.77.0.1 with 3 of 3 free, 10.77.0.2 with 3 of 3 free\n"
+    assert result.returncode == 1
+    assert f"Waiting up to 1 s, since {lack}" in result.stdout
+    assert f"outrider: error: {lack}" in result.stdout
+
+
+@pytest.mark.slow
+def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes, target):
+    def python(code):
+        start = "import ray; from ray import serve; ray.init('10.77.0.1:6379'); "
+        return nodes[0].run("python", "-c", start + code).stdout
+
+    flags = [*ATTACHED, "--model-path", target, "--nnodes=2", "--dp=2"]
+    with nodes[0].serve(*flags) as server, nodes[0].entered():
+        server.wait_until_ready()
+        assert {rank["node"] for rank in server.info()["ranks"]} == {n.address for n in nodes}
+        python(
+            "serve.run(serve.deployment(lambda: 1, name='A').bind(), name='other', route_prefix=None)"
+        )
+        stop(nodes[0], server)
+    assert "['other']" in python("print(list(serve.status().applications))")
+    assert refusal(nodes[0], *flags).endswith(f"give --host 127.0.0.1 --port {server.port}")
+    python("serve.run(serve.deployment(lambda: 1, name='A').bind(), name='other')")
+    assert "is being used" in refusal(nodes[0], *flags, "--port", server.port)
+    python("serve.shutdown()")
 
 
 def test_a_rank_that_reports_loopback(nodes, target):

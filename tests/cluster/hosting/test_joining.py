@@ -67,6 +67,20 @@ def test_a_node_without_the_token_is_told_how_to_get_it_and_is_missed_by_name(no
         wait_until(lambda: not any(node.processes() for node in nodes))
 
 
+@pytest.mark.slow
+def test_a_node_outlasts_a_short_cut_in_the_network(nodes, target):
+    line, body = [*TWO_NODES, "--model-path", target], {"text": "Hi", "sampling_params": GREEDY}
+    with (
+        nodes[1].serve(*line, "--node-rank=1") as second,
+        nodes[0].serve(*line) as first,
+        nodes[0].entered(),
+    ):
+        expected = first.wait_until_ready().call("/generate", body)[1]["text"]
+        nodes[1].run("sh", "-ec", "ip link set eth1 down; sleep 5; ip link set eth1 up")
+        assert first.call("/generate", body)[1]["text"] == expected
+        assert second.process.poll() is None
+
+
 def test_a_head_that_never_comes(nodes):
     result = nodes[1].run(
         *COMMAND, "serve", *TWO_NODES, "--node-rank=1", "--dist-timeout=1", check=False
