@@ -107,16 +107,15 @@ def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes
         return nodes[0].run("python", "-c", start + code).stdout
 
     flags = [*ATTACHED, "--model-path", target, "--nnodes=2", "--dp=2"]
+    other = "serve.deployment(lambda: 1, name='A').bind(), name='other'"
     with nodes[0].serve(*flags) as server, nodes[0].entered():
         server.wait_until_ready()
         assert {rank["node"] for rank in server.info()["ranks"]} == {n.address for n in nodes}
-        python(
-            "serve.run(serve.deployment(lambda: 1, name='A').bind(), name='other', route_prefix=None)"
-        )
+        python(f"serve.run({other}, route_prefix=None)")
         stop(nodes[0], server)
     assert "['other']" in python("print(list(serve.status().applications))")
     assert refusal(nodes[0], *flags).endswith(f"give --host 127.0.0.1 --port {server.port}")
-    python("serve.run(serve.deployment(lambda: 1, name='A').bind(), name='other')")
+    python(f"serve.run({other})")
     assert "is being used" in refusal(nodes[0], *flags, "--port", server.port)
     python("serve.shutdown()")
 
