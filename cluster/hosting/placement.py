@@ -73,7 +73,7 @@ class Placement:
     ) -> None:
         """`count` bundles, each of `size` ranks that must share a node."""
         bundles: list[dict[str, float]] = [{self._kind: size} for _ in range(count)]
-        group = placement_group(bundles, strategy, bundle_label_selector=homes)  # type: ignore[arg-type]
+        group = placement_group(bundles, strategy, bundle_label_selector=homes)
         self._groups.append(group)
         if not group.wait(max(self._deadline - time.monotonic(), 1)):
             raise ConfigError(_describe_need(self._config))
