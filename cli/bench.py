@@ -12,6 +12,7 @@ from ..configs.bench import BenchSettings
 from ..configs.engine import resolve
 from ..configs.errors import ConfigError
 from ..configs.settings import Settings
+from ..configs.topology import require_one_local_replica
 from .flags import add_flags, read_flags
 
 _FOR_PROMPTS = {"num_prompts", "max_new_tokens", "ignore_eos", "url", "with_transformers"}
@@ -78,6 +79,7 @@ def _start(settings: BenchSettings) -> tuple[str, Iterator[Row]]:
     from ..workers.loading import detect_hardware
     from ..workers.roofline import device_name
 
+    require_one_local_replica(settings)
     config = resolve(settings.for_engine(), detect_hardware())
     subject = f"{Path(config.model_name).name}, {config.dtype}, {device_name(config.device)}"
     if config.topology.world_size > 1:

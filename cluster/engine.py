@@ -8,6 +8,7 @@ from tqdm import tqdm
 from ..configs.engine import resolve
 from ..configs.errors import OutriderError
 from ..configs.settings import Settings
+from ..configs.topology import require_one_local_replica
 from ..workers.loading import detect_hardware
 from .chat import Message
 from .completion import Params, as_batch
@@ -21,9 +22,9 @@ class Engine:
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._open_runtime: Runtime | None = Runtime(
-            resolve(Settings.parse(settings), detect_hardware())
-        )
+        parsed = Settings.parse(settings)
+        require_one_local_replica(parsed)
+        self._open_runtime: Runtime | None = Runtime(resolve(parsed, detect_hardware()))
 
     @property
     def _runtime(self) -> Runtime:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 
 from ..configs.engine import EngineConfig
-from ..configs.errors import ConfigError
 from ..workers.costs import step_costs
 from ..workers.group import Groups
 from ..workers.messages import StepPlan, StepResult
@@ -36,8 +35,6 @@ class OwnRank:
 class Runtime:
     def __init__(self, config: EngineConfig, ranks: OwnRank | None = None) -> None:
         settings, topology = config.settings, config.topology
-        if settings.is_on_a_cluster or topology.max_replicas > 1:
-            raise ConfigError("several nodes or replicas need `outrider serve`")
         tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
         self.config = config
         self.ranks = ranks or (

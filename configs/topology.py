@@ -80,6 +80,12 @@ def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig 
     return Topology(tp_size, num_groups, draft_tp_size, num_nodes, num_replicas, max_replicas)
 
 
+def require_one_local_replica(settings: Settings) -> None:
+    """For what runs without Ray. It needs no checkpoint, so it can come before any download."""
+    if settings.is_on_a_cluster or (settings.max_replicas or _split_dp_size(settings)[1]) > 1:
+        raise ConfigError("several nodes or replicas need `outrider serve`")
+
+
 def ranks_on_a_node(settings: Settings) -> int:
     """The most that one of the --nnodes may have to hold."""
     num_groups, num_replicas = _split_dp_size(settings)

@@ -17,7 +17,7 @@ from outrider.workers.messages import Sampling
 @pytest.fixture(scope="module", params=["byte-level", "byte fallback"])
 def tokenizer(request, tmp_path_factory):
     if request.param == "byte-level":
-        return Tokenizer(hub.fetch(DEFAULT_MODEL, hub.METADATA_FILES, None, None), False)
+        return Tokenizer(hub.fetch(hub.Origin(DEFAULT_MODEL), hub.METADATA_FILES, None), False)
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
     folder = tmp_path_factory.mktemp("sentencepiece")
     vocabulary = {piece: index for index, piece in enumerate(pieces)}

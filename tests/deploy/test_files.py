@@ -65,7 +65,7 @@ def test_ray_up_files(name):
     for role in ("head", "worker"):
         (command,) = (c for c in config[f"{role}_start_ray_commands"] if "ray start" in c)
         assert "deploy/ray.env" in command
-        assert set(re.findall(r"--[a-z-]+", command)) <= START_FLAGS
+        assert set(re.findall(r"--[a-z-]+", command.partition("ray start")[2])) <= START_FLAGS
     if group := config["provider"].get("security_group"):
         assert group["IpPermissions"][0]["FromPort"] == load("serve.yaml")["http_options"]["port"]
 
