@@ -15,7 +15,7 @@ import time
 from ...configs.errors import ConfigError, OutriderError
 from ...configs.settings import Settings, split_address
 from .environment import for_own_node
-from .processes import DRAIN_SECONDS, OBJECT_STORE_BYTES, kill_descendants, stop_signals
+from .processes import DRAIN_SECONDS, OBJECT_STORE_BYTES, kill_descendants, record_signals
 
 logger = logging.getLogger(__name__)
 
@@ -108,9 +108,7 @@ def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
 
 
 def _stay(node: subprocess.Popen, head: str) -> None:
-    signals: list[int] = []
-    for number in stop_signals():
-        signal.signal(number, lambda number, _: signals.append(number))
+    signals = record_signals()
     last_seen, deadline = time.monotonic(), float("inf")
     while node.poll() is None and signals in ([], [signal.SIGTERM]) and time.monotonic() < deadline:
         if signals and deadline == float("inf"):

@@ -22,6 +22,14 @@ def interrupt_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
+def record_signals() -> list[int]:
+    """From now on, a signal to stop is only added to the list that this returns."""
+    signals: list[int] = []
+    for number in stop_signals():
+        signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
 @contextlib.contextmanager
 def shielded() -> Iterator[None]:
     """Processes started here ignore signals to the whole group, so that we can drain first."""

@@ -99,7 +99,7 @@ class RouterDeployment:
         return {QUEUE_DEPTH: self._queue_depth}
 
     async def __del__(self) -> None:
-        """Serve calls this to stop the replica. It cannot see the requests, so it does not wait."""
+        """Serve calls this to stop the replica. It cannot see the requests, so we drain them."""
         last_busy = time.monotonic()
         while hasattr(self, "_router") and not self._failure:
             if self._queue_depth:

@@ -19,7 +19,7 @@ from ..wire import host_and_port
 from .app import build_app
 from .environment import Inheritance
 from .placement import shortfall
-from .processes import DRAIN_SECONDS, stop_signals
+from .processes import DRAIN_SECONDS, record_signals
 
 logger = logging.getLogger(__name__)
 
@@ -89,9 +89,7 @@ def _why_it_failed() -> str | None:
 
 async def _supervise(api: Any, config: EngineConfig) -> None:
     num_pages = await api.wait_until_open.remote(config.topology.min_replicas)
-    signals: list[int] = []
-    for number in stop_signals():
-        signal.signal(number, lambda number, _: signals.append(number))
+    signals = record_signals()
     logger.info("%s, KV for %d tokens", _summary(config), num_pages * config.settings.page_size)
     logger.info("Outrider is ready at %s", _url(config))
     # Of several replicas Serve replaces one that fails, and the others serve meanwhile.
