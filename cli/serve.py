@@ -1,7 +1,6 @@
 """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
 
 import argparse
-import os
 
 from ..cluster.hosting.processes import interrupt_on_signals
 from ..configs.engine import EngineConfig, Hardware, resolve
@@ -26,15 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ..workers.loading import detect_hardware
 
     hardware = detect_hardware()
-    # Ray keeps an idle process for each of its CPUs, and only a rank without a GPU asks for one.
-    on_gpu = hardware.num_gpus > 0 and settings.device != "cpu"
-    num_gpus, num_cpus = (hardware.num_gpus, 1) if on_gpu else (0, ranks_on_a_node(settings))
+    num_gpus, num_cpus = hardware.offer(settings.device, ranks_on_a_node(settings))
     if settings.node_rank:
         join_head(settings, num_gpus, num_cpus)
         return
 
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    inheritance = Inheritance.capture(int(threads) if threads.isdecimal() else None)
+    inheritance = Inheritance.capture_here()
     session = ray_session(settings, num_gpus, num_cpus)
     # Before a head of our own starts, which cuts this process off from any proxy.
     config = None if settings.ray_address else _resolve(settings, hardware)

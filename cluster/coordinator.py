@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..configs.engine import EngineConfig
 from ..workers.messages import Capacity, StepCost, StepPlan, StepResult
+from .acceptance import AcceptanceWatch
 from .affinity import Affinity
 from .pages import PageCounts
 from .requests import Output, Request
@@ -19,7 +20,10 @@ Tally = TypeVar("Tally", Counts, PageCounts)
 
 
 class Coordinator:
-    def __init__(self, schedulers: Sequence[Scheduler], tuner: Tuner) -> None:
+    def __init__(
+        self, schedulers: Sequence[Scheduler], tuner: Tuner, watch: AcceptanceWatch | None = None
+    ) -> None:
+        self._watch = watch
         self.schedulers = schedulers
         self.tuner = tuner
         self.in_flight: deque[list[Flight]] = deque()
@@ -32,7 +36,8 @@ class Coordinator:
     ) -> "Coordinator":
         limits = Limits.of(config, capacity.num_pages)
         schedulers = [Scheduler(limits) for _ in range(config.topology.num_groups)]
-        return cls(schedulers, Tuner(config.menu, costs, num_turns=1 + limits.takes_turns))
+        tuner = Tuner(config.menu, costs, num_turns=1 + limits.takes_turns)
+        return cls(schedulers, tuner, AcceptanceWatch(config))
 
     @property
     def is_idle(self) -> bool:
@@ -64,11 +69,19 @@ class Coordinator:
     def commit(self, results: Sequence[StepResult]) -> list[Output]:
         """Takes the oldest step's result from each group."""
         flights, outputs = self.in_flight.popleft(), []
-        runs = [run for result in results for run in result.runs]
-        self.tuner.observe(flights[0].plan.shape, len(runs), sum(map(len, runs)))
+        self._learn_from(flights, results)
         for scheduler, flight, result in zip(self.schedulers, flights, results, strict=True):
             outputs += scheduler.commit(flight, result)
         return outputs
+
+    def _learn_from(self, flights: Sequence[Flight], results: Sequence[StepResult]) -> None:
+        shape, runs = flights[0].plan.shape, list[list[int]]()
+        for flight, result in zip(flights, results, strict=True):
+            blind = flight.blind if shape.depth else ()
+            runs += (run for index, run in enumerate(result.runs) if index not in blind)
+        replayed = any(flight.plan.replays for flight in flights)
+        if self.tuner.observe(shape, len(runs), sum(map(len, runs)), replayed) and self._watch:
+            self._watch.observe(runs)
 
     def counts(self) -> Counts:
         return add_up([scheduler.counts() for scheduler in self.schedulers])

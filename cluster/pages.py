@@ -36,6 +36,7 @@ class PageAllocator:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self.stale: set[int] = set()  # known pages whose draft KV is not written yet
 
     @property
     def num_available(self) -> int:
@@ -69,11 +70,13 @@ class PageAllocator:
         self._holders.update(dict.fromkeys(pages, 1))
         return pages
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: bytes, is_stale: bool = False) -> None:
         """Offers a page whose content is final. If its twin came first, it stays private."""
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
+            if is_stale:
+                self.stale.add(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives what extends it.
@@ -94,4 +97,5 @@ class PageAllocator:
             return SCRATCH_PAGE + self._num_touched
         page, _ = self._cached.popitem(last=False)
         del self._page_by_key[self._key_by_page.pop(page)]
+        self.stale.discard(page)
         return page

@@ -17,8 +17,8 @@ from .tokenizer import Tokenizer
 class OwnRank:
     """A single rank needs no process of its own."""
 
-    def __init__(self, config: EngineConfig, groups: Groups) -> None:
-        self.worker = Worker(config, groups)
+    def __init__(self, config: EngineConfig, groups: Groups, num_neighbours: int = 1) -> None:
+        self.worker = Worker(config, groups, num_neighbours)
         self.capacity, self.costs = self.worker.capacity, step_costs(self.worker, config)
         self._launched: deque[LaunchedStep] = deque()
 

@@ -14,9 +14,11 @@ from msgspec.structs import replace
 
 from ..configs.engine import EngineConfig
 from ..configs.shape import TreeShape
-from ..workers.messages import Chunk, Grant, Join, StepPlan, StepResult
+from ..workers.messages import Chunk, Grant, Join, Replay, StepPlan, StepResult
+from .admissions import Admission, Sequence
+from .backlog import Backlog
 from .pages import PageAllocator, extend_keys
-from .requests import FinishReason, Output, Request
+from .requests import Output, Request
 
 # Attending to this many keys takes about as long as the rest of a prompt token's work.
 _KEYS_PER_TOKEN = 8192
@@ -31,6 +33,7 @@ class Limits:
     reuse_prefixes: bool
     max_reach: int  # of any shape: it may change between the chunks of a prompt
     takes_turns: bool = False  # a dedicated draft works on one half while the other is verified
+    draft_falls_behind: bool = False  # in steps that do not draft
 
     @classmethod
     def of(cls, config: EngineConfig, num_pages: int) -> "Limits":
@@ -42,59 +45,8 @@ class Limits:
             reuse_prefixes=not config.settings.disable_radix_cache,
             max_reach=config.menu.reach,
             takes_turns=config.topology.has_dedicated_draft,
+            draft_falls_behind=bool(config.draft and config.draft.can_fall_behind),
         )
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    """A request's committed progress, which survives preemption."""
-
-    request: Request
-    tokens: list[int]
-    page_keys: list[bytes] = field(default_factory=list)
-    num_cached_tokens: int | None = None  # at its first admission
-    num_verify_steps: int = 0
-
-    def commit(self, run: list[int]) -> Output:
-        """The only place where tokens become output. They go one at a time, as if not drafted."""
-        start, request = len(self.tokens), self.request
-        finish_reason: FinishReason | None = None
-        for token in run:
-            self.tokens.append(token)
-            if token in request.stop_token_ids:
-                finish_reason = "stop"
-                break
-            if len(self.tokens) >= request.max_length:
-                finish_reason = "length"
-                break
-        num_cached = self.num_cached_tokens or 0
-        return Output(
-            request.id, self.tokens[start:], finish_reason, num_cached, self.num_verify_steps
-        )
-
-
-@dataclass(slots=True, eq=False)
-class Admission:
-    """One stay of a sequence on the ranks. Results for a stay that has ended are dropped."""
-
-    sequence: Sequence
-    row: int
-    pages: list[int]
-    num_published: int  # pages offered to the prefix cache
-    prefill_end: int
-    length_bound: int  # KV entries once the plans in flight have run, at most
-    num_runs_in_flight: int = 0
-    last_step: int = 0  # that it was planned for
-    has_ended: bool = False
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.length_bound >= self.prefill_end
-
-    @property
-    def is_sure_to_finish(self) -> bool:
-        sequence = self.sequence
-        return len(sequence.tokens) + self.num_runs_in_flight >= sequence.request.max_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +56,7 @@ class Flight:
     plan: StepPlan
     trees: list[Admission]
     chunks: list[Admission]
+    blind: set[int] = field(default_factory=set)  # trees that say nothing of the drafter
 
 
 class Counts(NamedTuple):
@@ -123,6 +76,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.num_output_tokens = 0
         self.num_verify_steps = 0
+        self._backlog = Backlog(self.allocator, limits.page_size, limits.max_chunk_tokens)
         self._num_filtering = 0  # of the running requests
         self._free_rows = list(reversed(range(limits.max_rows)))
 
@@ -152,9 +106,9 @@ class Scheduler:
         while not (self._plan_trees(flight) or flight.trees):
             pass  # a whole half was preempted, so it is the other's turn
         self._plan_chunks(flight, may_admit=self.num_preemptions == num_preemptions)
-        return Flight(
-            replace(flight.plan, filters=self._num_filtering > 0), flight.trees, flight.chunks
-        )
+        replays = self._plan_replays(flight) if self.limits.draft_falls_behind else ()
+        plan = replace(flight.plan, filters=self._num_filtering > 0, replays=replays)
+        return Flight(plan, flight.trees, flight.chunks, flight.blind)
 
     def commit(self, flight: Flight, result: StepResult) -> list[Output]:
         assert result.step == flight.plan.step
@@ -229,6 +183,19 @@ class Scheduler:
             flight.plan.chunks.append(Chunk(admission.row, start, tokens[start:end], next_token))
             budget = budget - (end - start) * price if admission.is_decoding else 0
 
+    def _plan_replays(self, flight: Flight) -> tuple[Replay, ...]:
+        plan, replays = flight.plan, []
+        flight.blind.update(n for n, a in enumerate(flight.trees) if a.has_blind_tree)
+        starts = {a: a.length_bound - plan.shape.max_run for a in flight.trees}
+        starts |= {a: chunk.start for a, chunk in zip(flight.chunks, plan.chunks, strict=True)}
+        if plan.shape.depth:
+            replays = self._backlog.replay(starts)
+        else:
+            self._backlog.skip(starts)
+        for admission in starts:
+            admission.has_blind_tree = admission.stale_from is not None
+        return tuple(replays)
+
     def _admit(self, plan: StepPlan) -> Admission | None:
         if not (self.waiting and self._free_rows):
             return None
@@ -251,6 +218,7 @@ class Scheduler:
             prefill_end=len(sequence.tokens),
             length_bound=len(shared) * page_size,
         )
+        self._backlog.admit(admission, shared)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = admission.length_bound
         self.running[sequence.request.id] = admission
@@ -273,7 +241,9 @@ class Scheduler:
         if self.limits.reuse_prefixes and num_full > admission.num_published:
             extend_keys(sequence.page_keys, sequence.tokens, self.limits.page_size)
             for index in range(admission.num_published, num_full):
-                self.allocator.publish(admission.pages[index], sequence.page_keys[index])
+                stale_from, end = admission.stale_from, (index + 1) * self.limits.page_size
+                is_stale = stale_from is not None and stale_from < end
+                self.allocator.publish(admission.pages[index], sequence.page_keys[index], is_stale)
             admission.num_published = num_full
 
     def _evict(self, admission: Admission) -> None:

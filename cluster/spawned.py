@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..configs.engine import EngineConfig
-from ..configs.errors import OutriderError
+from ..configs.errors import ConfigError, OutriderError
 from ..workers.costs import step_costs
 from ..workers.messages import Seat, StepPlan, StepResult
 from ..workers.rendezvous import open_store, take_seat
@@ -39,6 +39,9 @@ def local_seats(config: EngineConfig) -> list[Seat]:
 
 class SpawnedRanks:
     def __init__(self, config: EngineConfig) -> None:
+        plugin = config.draft and config.draft.plugin
+        if plugin and (plugin.__module__ == "__main__" or "<" in plugin.__qualname__):
+            raise ConfigError(f"other ranks cannot import {plugin.__name__}: put it in a module")
         self._topology, seats = config.topology, local_seats(config)
         self._pipes, theirs = zip(*(multiprocessing.Pipe() for _ in seats), strict=True)
         descriptors = [pipe.fileno() for pipe in theirs]
@@ -46,6 +49,7 @@ class SpawnedRanks:
             [sys.executable, "-m", __name__, *map(str, descriptors)],
             stdin=subprocess.PIPE,
             pass_fds=descriptors,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # to find a plugin
             start_new_session=True,  # Ctrl-C is for this process to act on
         )
         self.close = weakref.finalize(self, _end, launcher)

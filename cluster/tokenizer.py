@@ -27,6 +27,10 @@ class Tokenizer:
             self.eos_token_ids = frozenset({backend.eos_token_id} - {None})
 
     @property
+    def has_vocabulary(self) -> bool:
+        return self._backend is not None
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._backend and self._backend.chat_template)
 
@@ -39,20 +43,22 @@ class Tokenizer:
             raise RequestError("the prompt holds a lone surrogate, which is not text") from None
         return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def render_chat(self, messages: list[Message]) -> str:
-        """The conversation as text, up to where the assistant's answer starts."""
+    def render_chat(self, messages: list[Message], *, opens_answer: bool = True) -> str:
+        """The conversation as text, by default up to where the assistant's answer starts."""
         if not self.has_chat_template:
             raise RequestError("this model has no chat template: send a plain prompt")
         messages = normalize(messages)
         try:
             return self._backend.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                messages, tokenize=False, add_generation_prompt=opens_answer
             )
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from None
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        return self.encode(self.render_chat(messages), add_special_tokens=False)
+    def encode_chat(self, messages: list[Message], *, opens_answer: bool = True) -> list[int]:
+        return self.encode(
+            self.render_chat(messages, opens_answer=opens_answer), add_special_tokens=False
+        )
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text. It may be only part of a character."""

@@ -21,6 +21,8 @@ _MEMORY_STEPS = 8  # and over no fewer steps
 _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
 _SWITCH_GAIN = 1.02  # a wider tree is paid for one step before it is of use
 _PROBE_SHARE = 0.01  # of the time, while speculation is off
+_MAX_PATIENCE = 4  # that share halves with each probe that changes nothing, down to this fraction
+_REPLAY_STEPS = 4  # about what a replay costs, in plain steps: no graph holds it
 _PROBE_STEPS = 2  # after those that only draft
 
 
@@ -55,7 +57,8 @@ class Tuner:
         self._drafting_shapes = deque([LONE_ROOT] * num_turns, num_turns)  # of the next one's trees
         self._probe_steps = _PROBE_STEPS + num_turns
         self._num_trees_seen = 0
-        self._seconds_off = 0.0
+        self._savings = 0.0  # seconds that the next probe may cost
+        self._patience = 1
         self._num_probes_left = 0
 
     def choose(self, num_rows: int) -> TreeShape:
@@ -76,34 +79,45 @@ class Tuner:
             return probe
         return self.shape
 
-    def observe(self, shape: TreeShape, num_trees: int, num_tokens: int) -> None:
-        """Takes the result of every step, in order."""
+    def observe(
+        self, shape: TreeShape, num_trees: int, num_tokens: int, replayed: bool = False
+    ) -> bool:
+        """Takes the result of every step, in order. True if its trees were drafted whole."""
         if self._menu.is_fixed:
-            return
+            return shape.depth > 0
         was_drafted_whole = all(shape == earlier for earlier in self._drafting_shapes)
         self._drafting_shapes.append(shape)
         if shape == LONE_ROOT:
             self._save_up_for_a_probe(num_trees)
-            return
+            return False
         if was_drafted_whole and num_trees:
-            self._num_trees_seen = min(self._num_trees_seen + num_trees, _MEMORY_TREES)
-            weight = min(num_trees / self._num_trees_seen, 1 / _MEMORY_STEPS)
-            weight = max(weight, _PROBE_WEIGHT) if self._num_probes_left else weight
-            # Averaged as run lengths: their mean is what counts, and the model is not linear.
-            runs = self._runs[shape]
-            run = float(np.interp(self.hit_rate, _HIT_RATES, runs))
-            run += weight * (num_tokens / num_trees - run)
-            self.hit_rate = float(np.interp(run, runs, _HIT_RATES))
-        self._num_probes_left = max(self._num_probes_left - 1, 0)
+            self._update_hit_rate(shape, num_trees, num_tokens)
+        if self.shape != LONE_ROOT:
+            self._patience = 1
+        elif replayed:
+            self._savings -= _REPLAY_STEPS * self._seconds[LONE_ROOT][1]
+        if num_trees or not replayed:  # a probe waits for a drafter that is still behind
+            self._num_probes_left = max(self._num_probes_left - 1, 0)
+        return was_drafted_whole
+
+    def _update_hit_rate(self, shape: TreeShape, num_trees: int, num_tokens: int) -> None:
+        self._num_trees_seen = min(self._num_trees_seen + num_trees, _MEMORY_TREES)
+        weight = min(num_trees / self._num_trees_seen, 1 / _MEMORY_STEPS)
+        weight = max(weight, _PROBE_WEIGHT) if self._num_probes_left else weight
+        # Averaged as run lengths: their mean is what counts, and the model is not linear.
+        runs = self._runs[shape]
+        run = float(np.interp(self.hit_rate, _HIT_RATES, runs))
+        run += weight * (num_tokens / num_trees - run)
+        self.hit_rate = float(np.interp(run, runs, _HIT_RATES))
 
     def _save_up_for_a_probe(self, num_rows: int) -> None:
         plain, probe = self._seconds[LONE_ROOT], self._seconds[self._shapes[1]]
         if num_rows < len(probe) and not self._num_probes_left:
-            self._seconds_off += plain[num_rows]
+            self._savings += plain[num_rows] * _PROBE_SHARE / self._patience
             num_steps = self._probe_steps + 1  # one is in flight
-            price = num_steps * (probe[num_rows] - plain[num_rows])
-            if self._seconds_off * _PROBE_SHARE >= price:
-                self._seconds_off, self._num_probes_left = 0.0, self._probe_steps
+            if self._savings >= num_steps * (probe[num_rows] - plain[num_rows]):
+                self._savings, self._num_probes_left = 0.0, self._probe_steps
+                self._patience = min(2 * self._patience, _MAX_PATIENCE)
 
 
 def _cost_by_rows(costs: Sequence[StepCost], shape: TreeShape, max_rows: int) -> list[float]:

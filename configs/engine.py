@@ -1,25 +1,21 @@
 """Settings with every default decided and every checkpoint found: what an engine is built from."""
 
-import logging
-import math
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from . import hub
-from .draft import BUNDLED_HEAD, Eagle3Config, read_eagle3_config
+from .algorithms import NONE
+from .dialects import named_target
+from .draft import Draft, find_draft
 from .errors import ConfigError
+from .fields import read_fields
+from .menu import choose_menu
 from .model import ModelConfig, read_eos_token_ids, read_model_config
-from .settings import DEFAULT_MODEL, Settings
-from .shape import LONE_ROOT, TUNING_SHAPES, Menu, TreeShape
+from .settings import Settings
+from .shape import LONE_ROOT, Menu
 from .topology import Topology, choose_topology
-
-logger = logging.getLogger(__name__)
-
-_USUAL_SHAPE = TreeShape(5, 4, 16)
-# Self-tuning tries no step with more nodes: long before, each node costs a whole token's time.
-MAX_TUNED_NODES = {"cuda": 2048, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -29,12 +25,9 @@ class Hardware:
     num_gpus: int
     has_cpu_bfloat16: bool
 
-
-@dataclass(frozen=True)
-class Draft:
-    origin: hub.Origin | None  # None for the bundled head, wherever a node has it installed
-    folder: Path
-    config: Eagle3Config
+    def offer(self, device: str, num_ranks: int) -> tuple[int, int]:
+        """GPUs and CPUs for a Ray node. It keeps an idle process for each CPU, so those are few."""
+        return (self.num_gpus, 1) if self.num_gpus and device != "cpu" else (0, num_ranks)
 
 
 @dataclass(frozen=True)
@@ -69,6 +62,7 @@ class EngineConfig:
     def effective_settings(self) -> dict[str, Any]:
         """The flags, with the values that were chosen for those left open."""
         shape = self.menu.largest if self.menu.is_fixed else None
+        folder = self.draft and self.draft.folder
         return self.settings.model_dump() | {
             "served_model_name": self.model_name,
             "device": self.device,
@@ -76,8 +70,8 @@ class EngineConfig:
             "context_length": self.context_length,
             "max_running_requests": self.max_requests_a_replica,
             "chunked_prefill_size": self.chunked_prefill_size * self.topology.num_groups,
-            "speculative_algorithm": "EAGLE3" if self.draft else "NONE",
-            "speculative_draft_model_path": str(self.draft.folder) if self.draft else None,
+            "speculative_algorithm": self.draft.algorithm if self.draft else NONE,
+            "speculative_draft_model_path": folder and str(folder),
             "speculative_num_steps": shape and shape.depth,
             "speculative_eagle_topk": shape and shape.topk,
             "speculative_num_draft_tokens": shape and shape.size,
@@ -94,7 +88,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     on_gpu = hardware.num_gpus > 0 and settings.device != "cpu"
     device = "cuda" if on_gpu else "cpu"
 
-    origin, folder = _locate(settings, settings.model_path, settings.revision, _metadata(settings))
+    settings, origin, folder = _locate_target(settings)
     model = read_model_config(folder)
     context_length = settings.context_length or model.max_positions
     if context_length > model.max_positions:
@@ -102,8 +96,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
             f"--context-length is {context_length}, but the model has {model.max_positions}"
         )
 
-    draft = _find_draft(settings, model)
-    topology = choose_topology(settings, model, draft.config.layer if draft else None)
+    draft = find_draft(settings, model, folder)
+    topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas
     if (
         on_gpu
@@ -116,7 +110,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     max_rows = -(-(settings.max_running_requests or (256 if on_gpu else 64)) // topology.num_groups)
     chunk_size = settings.chunked_prefill_size or (4096 if on_gpu else 512)
     chunk_size = context_length if chunk_size == -1 else -(-chunk_size // topology.num_groups)
-    menu = _menu(settings, model, device, max_rows) if draft else Menu({LONE_ROOT: max_rows})
+    menu = choose_menu(settings, model, draft, device, max_rows)
     if topology.has_dedicated_draft and menu.largest == LONE_ROOT:
         raise ConfigError("--speculative-draft-placement is dedicated, but the tree is empty")
     config = EngineConfig(
@@ -144,10 +138,7 @@ def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
     patterns = _metadata(settings) + (hub.WEIGHT_FILES if with_weights else [])
     folder = hub.fetch(config.origin, patterns, settings.download_dir)
     if draft and with_weights:
-        own = BUNDLED_HEAD
-        if draft.origin:
-            own = hub.fetch(draft.origin, hub.DRAFT_FILES, settings.download_dir)
-        draft = Draft(hub.Origin(str(own)), own, draft.config)
+        draft = draft.localized(settings.download_dir)
     return replace(config, origin=hub.Origin(str(folder)), folder=folder, draft=draft)
 
 
@@ -155,58 +146,25 @@ def _metadata(settings: Settings) -> list[str]:
     return hub.METADATA_FILES + (["*.py"] if settings.trust_remote_code else [])
 
 
-def _locate(
-    settings: Settings, name: str, revision: str | None, patterns: list[str]
-) -> tuple[hub.Origin, Path]:
-    origin = hub.Origin(name, revision)
-    folder = hub.fetch(origin, patterns, settings.download_dir)
-    # Only for a cluster: given a commit, some hub clients need the network even when all is cached.
-    return origin.pinned(folder) if settings.is_on_a_cluster else origin, folder
-
-
-def _find_draft(settings: Settings, target: ModelConfig) -> Draft | None:
-    if settings.speculative_algorithm == "NONE":
-        return None
-    origin, folder = None, BUNDLED_HEAD
-    if name := settings.speculative_draft_model_path:
-        origin, folder = _locate(settings, name, None, ["config.json"])
-    elif settings.model_path.lower() != DEFAULT_MODEL.lower():
-        if settings.speculative_algorithm or any(_shape_flags(settings)):
-            raise ConfigError(
-                f"speculation on {settings.model_path} needs --speculative-draft-model-path: the "
-                f"bundled head is for {DEFAULT_MODEL}, and `outrider train-draft` makes others"
-            )
-        return None
-    return Draft(origin, folder, read_eagle3_config(folder, target))
-
-
-def _shape_flags(settings: Settings) -> tuple[int | None, int | None, int | None]:
-    return (
-        settings.speculative_num_steps,
-        settings.speculative_eagle_topk,
-        settings.speculative_num_draft_tokens,
+def _locate_target(settings: Settings) -> tuple[Settings, hub.Origin, Path]:
+    """As in vLLM, a `speculators` checkpoint stands for its target with itself as the draft."""
+    name = settings.model_path
+    origin, folder = hub.locate(
+        hub.Origin(name, settings.revision),
+        _metadata(settings),
+        settings.download_dir,
+        settings.is_on_a_cluster,
     )
-
-
-def _menu(settings: Settings, model: ModelConfig, device: str, max_rows: int) -> Menu:
-    window = min(filter(None, model.windows), default=math.inf)
-    if _shape_flags(settings) != (None, None, None):
-        shape = _fixed_shape(settings)
-        if shape.depth >= window:
-            raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
-        return Menu({shape: max_rows})
-    limits = {s: min(MAX_TUNED_NODES[device] // s.size, max_rows) for s in TUNING_SHAPES}
-    return Menu({s: rows for s, rows in limits.items() if s.depth < window} | {LONE_ROOT: max_rows})
-
-
-def _fixed_shape(settings: Settings) -> TreeShape:
-    (depth, topk, size), usual = _shape_flags(settings), _USUAL_SHAPE
-    shape = TreeShape.fit(
-        usual.depth if depth is None else depth, topk or usual.topk, size or usual.size
-    )
-    if size not in (None, shape.size):
-        logger.warning("This depth and top-k give trees of %d nodes, not %d", shape.size, size)
-    return shape
+    target = named_target(read_fields(folder / "config.json"))
+    if not target or settings.speculative_draft_model_path:
+        return settings, origin, folder
+    meant = {
+        "model_path": target,
+        "revision": None,
+        "served_model_name": settings.served_model_name or name,
+        "speculative_draft_model_path": name,
+    }
+    return _locate_target(settings.model_copy(update=meant))
 
 
 def _dtype(settings: Settings, model: ModelConfig, on_gpu: bool, hardware: Hardware) -> str:

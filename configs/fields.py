@@ -35,6 +35,20 @@ class _Rope(_Fields):
 
 class _Eagle(_Fields):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    use_aux_hidden_state: bool | None = None
+    norm_before_residual: bool | None = None
+    norm_before_fc: bool | None = None
+    fc_norm: bool | None = None
+    use_aux_norm: bool | None = None
+    norm_output: bool | None = None
+
+
+class _Verifier(_Fields):
+    name_or_path: str | None = None
+
+
+class _Speculators(_Fields):
+    verifier: _Verifier | None = None
 
 
 class _Config(_Eagle):
@@ -51,6 +65,7 @@ class _Config(_Eagle):
     head_dim: Annotated[Count, Field(multiple_of=2)] | None = None
     max_position_embeddings: Count = 1
     sliding_window: Count | None = None
+    layer_types: list[str] | None = None
     rms_norm_eps: Positive = 1
     rope_theta: Positive = 1
     rope_scaling: _Rope | None = None
@@ -62,6 +77,9 @@ class _Config(_Eagle):
     target_hidden_size: Count | None = None
     target_layer_ids: list[int] | None = None
     eagle_config: _Eagle | None = None
+    speculators_model_type: str | None = None
+    speculators_config: _Speculators | None = None
+    transformer_layer_config: "_Config | None" = None
 
 
 def read_fields(path: Path) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from .errors import ConfigError
 METADATA_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 # Not `*.safetensors`: some repositories hold a second copy of the weights in another layout.
 WEIGHT_FILES = ["model*.safetensors"]
-DRAFT_FILES = [*WEIGHT_FILES, "config.json", "model.safetensors.index.json", "pytorch_model.bin"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,37 @@ def fetch(origin: Origin, patterns: list[str], download_dir: str | None) -> Path
         raise ConfigError(f"{name} is not a folder, and its download failed: {cause}") from None
     finally:
         close_session()  # a server should hold no connection to the outside
+
+
+def locate(
+    origin: Origin, patterns: list[str], download_dir: str | None, pin: bool
+) -> tuple[Origin, Path]:
+    """Pin only for a cluster: given a commit, some hub clients need the network even if cached."""
+    folder = fetch(origin, patterns, download_dir)
+    return origin.pinned(folder) if pin else origin, folder
+
+
+def fetch_draft(origin: Origin, download_dir: str | None) -> Path:
+    """Many heads are published as pickles. Those are taken only if there is nothing else."""
+    folder = fetch(origin, [*WEIGHT_FILES, "*.json"], download_dir)
+    if any(folder.glob(WEIGHT_FILES[0])):
+        return folder
+    return fetch(origin, ["pytorch_model*.bin", "*.json"], download_dir)
+
+
+def is_local(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name)) or name.startswith((".", "/", "~"))
+
+
+def fetch_file(name: str, download_dir: str | None) -> Path:
+    """A file on this machine, or `<repository>/<file>` from the hub."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if not is_local(name) and name.count("/") == 2:
+        repository, _, file = name.rpartition("/")
+        path = fetch(Origin(repository), [file], download_dir) / file
+    if not path.is_file():
+        raise ConfigError(f"there is no file {name}")
+    return path
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -43,14 +43,14 @@ class ModelConfig:
 
 def read_model_config(folder: Path) -> ModelConfig:
     raw = read_fields(folder / "config.json")
+    if "draft_vocab_size" in raw:
+        raise ConfigError(f"{folder} is a draft head: give it as --speculative-draft-model-path")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     family = FAMILIES.get(architecture, architecture)
     if family not in FAMILIES.values():
         raise ConfigError(
             f"the architecture {architecture} is not supported; these are: {', '.join(FAMILIES)}"
         )
-    if "draft_vocab_size" in raw:
-        raise ConfigError(f"{folder} is a draft head: give it as --speculative-draft-model-path")
     return parse_model_config(raw, family, folder)
 
 

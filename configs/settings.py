@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from .algorithms import NONE, find_algorithm
 from .errors import ConfigError, explain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +66,50 @@ class ModelSettings(BaseModel):
         return _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name
 
 
-class Settings(ModelSettings):
+class ClusterSettings(ModelSettings):
+    """Which ranks there are, and where."""
+
+    tp_size: int = Field(1, ge=1, le=1024, description="ranks that share one copy of the model")
+    dp_size: int = Field(
+        1, ge=1, le=1024, description="replicas; with --enable-dp-attention, attention groups"
+    )
+    nnodes: int = Field(1, ge=1, le=1024, description="nodes to spread the ranks over")
+    ray_address: str | None = Field(
+        None, min_length=1, description="a running Ray cluster to use: HOST:PORT, or auto"
+    )
+    dist_init_addr: str | None = Field(
+        None, description="HOST:PORT of node 0, where the other nodes join it"
+    )
+    node_rank: int = Field(0, ge=0, description="which of the --nnodes this one is")
+    dist_timeout: float = Field(
+        120, gt=0, le=86_400, description="seconds to wait for a node, a device or a rank"
+    )
+
+    @property
+    def is_on_a_cluster(self) -> bool:
+        return bool(self.ray_address or self.dist_init_addr)
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.ray_address and (self.dist_init_addr or self.node_rank):
+            raise ValueError("give either --ray-address, or --dist-init-addr and --node-rank")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank {self.node_rank} must be under --nnodes {self.nnodes}")
+        if self.nnodes > 1 and not self.is_on_a_cluster:
+            raise ValueError(
+                f"--nnodes {self.nnodes} needs --ray-address, or --dist-init-addr and --node-rank"
+            )
+        return self
+
+    @field_validator("dist_init_addr", "ray_address")
+    @classmethod
+    def _host_and_port(cls, address: str | None, field: ValidationInfo) -> str | None:
+        if address is not None and (field.field_name, address) != ("ray_address", "auto"):
+            split_address(address)
+        return address
+
+
+class Settings(ClusterSettings):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy fills the weights at random, for benchmarks"
     )
@@ -94,11 +138,20 @@ class Settings(ModelSettings):
     disable_radix_cache: bool = Field(False, description="do not reuse the KV of earlier prefixes")
     disable_cuda_graph: bool = Field(False, description="launch every kernel from Python")
 
-    speculative_algorithm: Literal["NONE", "EAGLE3"] | None = Field(
-        None, description="by default EAGLE3 where there is a head, else NONE"
+    speculative_algorithm: str | None = Field(
+        None, description="EAGLE, EAGLE3, STANDALONE, NGRAM or NONE; by default the draft's own"
     )
     speculative_draft_model_path: str | None = Field(
-        None, min_length=1, description="the head: a folder or a hub name"
+        None, min_length=1, description="a head or a smaller model: a folder or a hub name"
+    )
+    speculative_token_map: str | None = Field(
+        None, min_length=1, description="FR-Spec's frequent tokens: a file, or REPOSITORY/FILE"
+    )
+    speculative_draft_rope_theta: float | None = Field(
+        None, gt=1, allow_inf_nan=False, description="for a head whose config has the wrong base"
+    )
+    speculative_ngram_merge: Literal["on", "off"] = Field(
+        "on", description="add a branch copied from the text to a model's trees"
     )
     speculative_num_steps: int | None = Field(None, ge=0, description="the tree's depth")
     speculative_eagle_topk: int | None = Field(None, ge=1, description="nodes expanded at a depth")
@@ -112,10 +165,6 @@ class Settings(ModelSettings):
         None, ge=1, description="dedicated ranks for each attention group (1)"
     )
 
-    tp_size: int = Field(1, ge=1, le=1024, description="ranks that share one copy of the model")
-    dp_size: int = Field(
-        1, ge=1, le=1024, description="replicas; with --enable-dp-attention, attention groups"
-    )
     enable_dp_attention: bool = Field(False, description="make --dp-size count attention groups")
     attn_dp_size: int | None = Field(
         None, ge=1, description="attention groups, each with its own requests and KV"
@@ -124,48 +173,26 @@ class Settings(ModelSettings):
         None, ge=1, le=1024, description="add replicas up to this many while requests queue"
     )
 
-    nnodes: int = Field(1, ge=1, le=1024, description="nodes to spread the ranks over")
-    ray_address: str | None = Field(
-        None, min_length=1, description="a running Ray cluster to use: HOST:PORT, or auto"
-    )
-    dist_init_addr: str | None = Field(
-        None, description="HOST:PORT of node 0, where the other nodes join it"
-    )
-    node_rank: int = Field(0, ge=0, description="which of the --nnodes this one is")
-    dist_timeout: float = Field(
-        120, gt=0, le=86_400, description="seconds to wait for a node, a device or a rank"
-    )
     watchdog_timeout: float = Field(
         60, gt=0, description="seconds that one step may take before /health fails"
     )
 
     @property
-    def is_on_a_cluster(self) -> bool:
-        return bool(self.ray_address or self.dist_init_addr)
+    def shape_flags(self) -> tuple[int | None, int | None, int | None]:
+        depth, topk = self.speculative_num_steps, self.speculative_eagle_topk
+        return depth, topk, self.speculative_num_draft_tokens
 
-    @model_validator(mode="after")
-    def _check_nodes(self) -> Self:
-        if self.ray_address and (self.dist_init_addr or self.node_rank):
-            raise ValueError("give either --ray-address, or --dist-init-addr and --node-rank")
-        if self.node_rank >= self.nnodes:
-            raise ValueError(f"--node-rank {self.node_rank} must be under --nnodes {self.nnodes}")
-        if self.nnodes > 1 and not self.is_on_a_cluster:
-            raise ValueError(
-                f"--nnodes {self.nnodes} needs --ray-address, or --dist-init-addr and --node-rank"
-            )
-        return self
-
-    @field_validator("dist_init_addr", "ray_address")
+    @field_validator("speculative_algorithm")
     @classmethod
-    def _host_and_port(cls, address: str | None, field: ValidationInfo) -> str | None:
-        if address is not None and (field.field_name, address) != ("ray_address", "auto"):
-            split_address(address)
-        return address
+    def _known_in_any_case(cls, name: str | None) -> str | None:
+        if name is None or name.upper() == NONE:
+            return name and NONE
+        return find_algorithm(name).name
 
-    @field_validator("speculative_algorithm", mode="before")
+    @field_validator("speculative_ngram_merge", mode="before")
     @classmethod
-    def _ignore_case(cls, name: Any) -> Any:
-        return name.upper() if isinstance(name, str) else name
+    def _take_yaml_booleans(cls, value: Any) -> Any:
+        return ("off", "on")[value] if isinstance(value, bool) else value
 
     @field_validator("chunked_prefill_size")
     @classmethod

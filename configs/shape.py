@@ -15,6 +15,7 @@ class TreeShape:
     depth: int
     topk: int
     size: int  # counts the root
+    copy_depth: int = 0  # of an n-gram branch that competes with those nodes
 
     @classmethod
     def fit(cls, depth: int, topk: int, size: int) -> "TreeShape":
@@ -42,7 +43,7 @@ class TreeShape:
     @property
     def max_run(self) -> int:
         """The most tokens that one step commits."""
-        return self.depth + 1
+        return max(self.depth, self.copy_depth) + 1
 
     @property
     def num_candidates(self) -> int:
@@ -51,13 +52,13 @@ class TreeShape:
 
     @property
     def num_draft_slots(self) -> int:
-        """KV slots that drafting writes past the committed tokens."""
+        """KV slots that drafting writes past the root's."""
         return self.topk * max(self.depth - 1, 0)
 
     @property
     def reach(self) -> int:
         """KV slots that one step may write past the length it starts from."""
-        return max(self.size, self.max_run + self.num_draft_slots)
+        return max(self.size, self.max_run + (self.depth > 0) + self.num_draft_slots)
 
     def __str__(self) -> str:
         return f"({self.depth},{self.topk},{self.size})"
@@ -73,6 +74,13 @@ TUNING_SHAPES = (
     TreeShape(5, 4, 16),
     TreeShape(6, 8, 32),
     TreeShape(7, 8, 64),
+)
+# For NGRAM, whose k is the matches that it follows, and whose depth costs nothing.
+NGRAM_SHAPES = (
+    *TUNING_SHAPES[:3],
+    TreeShape(7, 3, 8),
+    TreeShape(15, 4, 16),
+    TreeShape(22, 3, 32),
 )
 
 

@@ -1,4 +1,4 @@
-"""Residual add and RMSNorm in one pass."""
+"""RMSNorm, in one pass with a residual add or with a concatenation."""
 
 import torch
 import triton
@@ -77,4 +77,53 @@ def _add_rms_norm_triton(
     return out, stream
 
 
+def _join_norms_torch(
+    left: Tensor,  # [num_tokens, width]
+    right: Tensor,  # [num_tokens, width]
+    left_weight: Tensor,  # [width]
+    right_weight: Tensor,  # [width]
+    eps: float,
+) -> Tensor:
+    """The norm of each, side by side: [num_tokens, 2 * width]."""
+    pairs = ((left, left_weight), (right, right_weight))
+    return torch.cat([_add_rms_norm_torch(x, None, weight, eps)[0] for x, weight in pairs], dim=1)
+
+
+@triton.jit
+def _join_norms_kernel(
+    left_ptr: tl.tensor,
+    right_ptr: tl.tensor,
+    left_weight_ptr: tl.tensor,
+    right_weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    hand_over(OVERLAP)
+    token, side = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    x_ptr, weight_ptr = left_ptr, left_weight_ptr
+    if side == 1:
+        x_ptr, weight_ptr = right_ptr, right_weight_ptr
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    weight = tl.load(weight_ptr + columns, inside)
+    x = tl.load(x_ptr + token * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    normed = rms_normalize(x, tl.rsqrt(tl.sum(x * x) / WIDTH + eps), weight)
+    tl.store(out_ptr + (2 * token + side) * WIDTH + columns, normed, inside)
+
+
+def _join_norms_triton(
+    left: Tensor, right: Tensor, left_weight: Tensor, right_weight: Tensor, eps: float
+) -> Tensor:
+    num_tokens, width = left.shape
+    out, block = left.new_empty(num_tokens, 2 * width), triton.next_power_of_2(width)
+    _join_norms_kernel[(num_tokens, 2)](
+        left, right, left_weight, right_weight, out, eps, width, block, **overlapped(left)
+    )
+    return out
+
+
 add_rms_norm = Op(_add_rms_norm_triton, _add_rms_norm_torch)
+join_norms = Op(_join_norms_triton, _join_norms_torch)

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..configs.shape import TreeShape
 from .dispatch import Op
 from .order import NO_KEY, largest_keys, pack_key, unpack_key
 from .overlap import hand_over, overlapped
+
+_DOUBLINGS = tl.constexpr(6)  # of the distance up the tree, until it spans 64 nodes
 
 
 class Tree(NamedTuple):
@@ -26,17 +28,27 @@ class Tree(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Every node that drafting scores, level after level, without the root."""
+    """The nodes that a drafter has scored, without the root.
 
-    tokens: Tensor  # [num_rows, num_candidates - 1] int32
+    Siblings hold different tokens. A child comes after its parent, and scores no higher. One that
+    scores -inf is not there.
+    """
+
+    tokens: Tensor  # [num_rows, num_candidates] int32
     parents: Tensor  # the same; an index into these, or -1 under the root
     scores: Tensor  # the same, float32: the log-probability of the path
 
     @classmethod
-    def empty(cls, num_rows: int, shape: TreeShape, device: torch.device) -> "Candidates":
-        size = (num_rows, shape.num_candidates - 1)
+    def empty(cls, num_rows: int, count: int, device: torch.device) -> "Candidates":
         dtypes = (torch.int32, torch.int32, torch.float32)
-        return cls(*(torch.empty(size, dtype=dtype, device=device) for dtype in dtypes))
+        return cls(*(torch.empty(num_rows, count, dtype=dtype, device=device) for dtype in dtypes))
+
+    @classmethod
+    def chain(cls, tokens: Tensor) -> "Candidates":
+        """One path for each row, from its tokens: [num_rows, depth]."""
+        levels = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
+        levels = levels.repeat(len(tokens), 1)
+        return cls(tokens.int().contiguous(), levels - 1, -levels.float())
 
 
 class Frontier(NamedTuple):
@@ -162,18 +174,22 @@ def _grow_triton(
 def _select_torch(
     roots: Tensor,  # [num_rows] int32
     candidates: Candidates,
-    shape: TreeShape,
+    size: int,
 ) -> Tree:
-    """The root and the best candidates. A tie goes to the shallower, so no parent is left out."""
-    best = _best_first(candidates.scores, shape.size - 1)
-    picked = torch.cat([torch.full_like(best[:, :1], -1), best], dim=1)
-    is_parent = candidates.parents.gather(1, best)[:, :, None] == picked[:, None, :]
-    parents = torch.cat([picked[:, :1], is_parent.int().argmax(2)], dim=1)
-    ancestors = (1 << torch.arange(shape.size)).repeat(len(roots), 1)
-    for _ in range(shape.depth):
-        ancestors |= ancestors.gather(1, parents.clamp(min=0))
-    tokens = torch.cat([roots[:, None], candidates.tokens.gather(1, best)], dim=1)
-    return Tree(tokens, parents.int(), ancestors)
+    """The root and the best candidates. A tie goes to the earlier, so no parent is left out."""
+    tokens, old_parents = (F.pad(column, (0, size)) for column in candidates[:2])
+    scores = F.pad(candidates.scores, (0, size), value=-torch.inf)
+    best = _best_first(scores, size - 1)
+    is_drafted = F.pad(scores.gather(1, best) > -torch.inf, (1, 0))
+    picked = F.pad(best, (1, 0), value=-1)
+    is_parent = old_parents.gather(1, best)[:, :, None] == picked[:, None, :]
+    nodes = torch.arange(size).repeat(len(roots), 1)
+    parents = F.pad(is_parent.int().argmax(2), (1, 0))
+    ancestors, above = 1 << nodes, torch.where(is_drafted, parents, nodes)
+    for _ in range(_DOUBLINGS.value):
+        ancestors, above = ancestors | ancestors.gather(1, above), above.gather(1, above)
+    tokens = torch.where(is_drafted, F.pad(tokens.gather(1, best), (1, 0)), roots[:, None])
+    return Tree(tokens, torch.where(is_drafted, parents, -1).int(), ancestors)
 
 
 @triton.jit
@@ -186,7 +202,6 @@ def _select_kernel(
     parents_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     NUM_CANDIDATES: tl.constexpr,
-    DEPTH: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_CANDIDATES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -199,35 +214,37 @@ def _select_kernel(
 
     # Node n is the n-th best candidate. The root is none of them, and so is -1.
     nodes = tl.arange(0, BLOCK_SIZE)
-    is_drafted = (nodes > 0) & (nodes < SIZE)
-    _, best = unpack_key(largest_keys(keys, SIZE - 1, BLOCK_SIZE))
-    picked = tl.where(is_drafted, tl.gather(best, tl.maximum(nodes - 1, 0), 0), -1)
+    best_keys = tl.gather(largest_keys(keys, SIZE - 1, BLOCK_SIZE), tl.maximum(nodes - 1, 0), 0)
+    best_scores, best = unpack_key(best_keys)
+    is_drafted = (nodes > 0) & (nodes < SIZE) & (best_scores > -float("inf"))
+    picked = tl.where(is_drafted, best, -1)
     tokens = tl.load(all_tokens_ptr + first + picked, is_drafted, other=tl.load(roots_ptr + row))
     picked_parents = tl.load(all_parents_ptr + first + picked, is_drafted, other=-1)
     parents = tl.argmax((picked_parents[:, None] == picked[None, :]).to(tl.int32), 1)
 
     ancestors = tl.full(nodes.shape, 1, tl.int64) << nodes
-    for _level in range(DEPTH):
-        ancestors |= tl.gather(ancestors, parents, 0)
+    above = tl.where(is_drafted, parents, nodes)
+    for _doubling in range(_DOUBLINGS):
+        ancestors |= tl.gather(ancestors, above, 0)
+        above = tl.gather(above, above, 0)
     offsets = row * SIZE + nodes
     tl.store(tokens_ptr + offsets, tokens, nodes < SIZE)
     tl.store(parents_ptr + offsets, tl.where(is_drafted, parents, -1), nodes < SIZE)
     tl.store(ancestors_ptr + offsets, ancestors, nodes < SIZE)
 
 
-def _select_triton(roots: Tensor, candidates: Candidates, shape: TreeShape) -> Tree:
+def _select_triton(roots: Tensor, candidates: Candidates, size: int) -> Tree:
     num_rows, num_candidates = candidates.tokens.shape
     dtypes = (torch.int32, torch.int32, torch.int64)
-    tree = Tree(*(roots.new_empty(num_rows, shape.size, dtype=dtype) for dtype in dtypes))
+    tree = Tree(*(roots.new_empty(num_rows, size, dtype=dtype) for dtype in dtypes))
     _select_kernel[(num_rows,)](
         roots,
         *candidates,
         *tree,
         num_candidates,
-        shape.depth,
-        shape.size,
+        size,
         triton.next_power_of_2(num_candidates),
-        triton.next_power_of_2(shape.size),
+        triton.next_power_of_2(size),
         num_warps=1,  # the search is a chain of reductions, which are fastest inside one warp
     )
     return tree

@@ -13,13 +13,17 @@ def make_engine(target, head=None, shape=(4, 3, 10), **settings):
         "max_running_requests": 8,
         "max_total_tokens": 4096,
         "chunked_prefill_size": 60,
+        "speculative_ngram_merge": "off",  # which would hide a broken drafter
     } | settings
-    if head:
+    if head or "speculative_algorithm" in settings:
         flags = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
-        settings |= dict(
-            zip(flags, shape or [None] * 3, strict=True), speculative_draft_model_path=str(head)
-        )
+        settings = dict(zip(flags, shape or [None] * 3, strict=True)) | settings
+        settings["speculative_draft_model_path"] = head and str(head)
     return Engine(model_path=str(target), **settings)
+
+
+def step_of(engine):
+    return engine._runtime.ranks.worker.step
 
 
 def output_ids(results):

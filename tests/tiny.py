@@ -11,10 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from outrider.cluster import Engine
 from outrider.configs.model import read_model_config
 from outrider.configs.training import TrainingSettings
+from outrider.workers.group import Group, Groups
 from outrider.workers.training.data import Conversation
-from outrider.workers.training.export import save_head
-from outrider.workers.training.head import TrainableHead
-from outrider.workers.training.trainer import TrainedHead, head_config, train_head
+from outrider.workers.training.export import head_files
+from outrider.workers.training.head import TrainableHead, head_config
+from outrider.workers.training.trainer import Trainer
 
 EOS = 256
 CHAT_TEMPLATE = (
@@ -74,10 +75,20 @@ def save_trained_head(folder, target):
     conversations = [
         Conversation(s + a["output_ids"], 3) for s, a in zip(starts, answers, strict=True)
     ]
-    settings = TrainingSettings(
-        output=str(folder), epochs=8, batch_tokens=384, learning_rate=1e-2, draft_vocab_size=240
-    )
-    save_head(train_head(engine._runtime.config, conversations, settings), folder)
+    uses = torch.tensor([c.tokens for c in conversations]).flatten().bincount(minlength=260)
+    vocabulary = sorted(uses.argsort(descending=True, stable=True)[:240].tolist())
+    settings = TrainingSettings(output=str(folder))
+    trainer = Trainer(engine._runtime.config, Groups(), Group(), settings, vocabulary)
+    batches = [conversations[n::16] for n in range(16)] * 8
+    trainer.initialize(batches[0])
+    trainer.study([(batch, 1e-2 * (1 - n / len(batches))) for n, batch in enumerate(batches)])
+    return _save_files(folder, trainer.export())
+
+
+def _save_files(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
     return folder
 
 
@@ -100,10 +111,10 @@ def prompts(*lengths, seed=0):
 
 def save_random_head(folder, target):
     config = head_config(read_model_config(target), draft_vocab_size=None)
-    folder.mkdir()
     torch.manual_seed(0)
-    save_head(
-        TrainedHead(config, TrainableHead(config), torch.arange(config.draft_vocab_size), []),
-        folder,
-    )
-    return folder
+    vocabulary = torch.arange(config.draft_vocab_size)
+    return _save_files(folder, head_files(config, TrainableHead(config), vocabulary))
+
+
+def tensor_names(folder, prefix):
+    return [name for name in load_file(folder / "model.safetensors") if name.startswith(prefix)]

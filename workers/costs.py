@@ -87,7 +87,7 @@ def _cache_path(config: EngineConfig) -> Path:
         hardware = torch.cuda.get_device_name()
     else:
         hardware = f"{platform.node()} {torch.get_num_threads()}"
-    draft = config.draft.config if config.draft else None
+    draft = config.draft and replace(config.draft, folder=None, origin=None)
     work = (config.model, draft, config.menu, config.dtype, config.settings.page_size)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)
     software = (version("outrider"), torch.__version__, config.settings.disable_cuda_graph)

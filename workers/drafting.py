@@ -1,37 +1,61 @@
 """A step's last stage: the drafter catches up with what was accepted, and proposes."""
 
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
-from ..kernels.tree import Tree
+from ..kernels.tree import Tree, select
 from .batch import Batch, even_starts
 from .drafters.base import Drafter, Progress, Roots
-from .inputs import join
+from .drafters.ngram import merge_copy
+from .inputs import StepInputs, join
 from .outcome import Outcome
 from .rows import Rows
 
 
-def draft(
-    drafter: Drafter,
-    kv: Tensor,
-    rows: Rows,
-    outcome: Outcome,
-    features: Tensor,  # [num_entries, num_taps * hidden_size]
-    batch: Batch | None = None,  # of those entries, if the caller has it
-) -> Tree | None:
-    inputs, shape = outcome.inputs, outcome.inputs.size.shape
-    batch = batch or inputs.lay_out(rows.table, outcome.old_lengths, shape.max_run)
-    in_chunks = inputs.chunk_next_tokens.index_copy(
-        0, inputs.chunk_ends.long(), outcome.after_chunks
-    )
-    state = drafter.catch_up(Progress(batch, features, join(outcome.runs.flatten(), in_chunks)), kv)
-    if shape.depth == 0:
-        return None
+@dataclass(frozen=True)
+class Drafting:
+    drafter: Drafter
+    rows: Rows
+    kv: Tensor  # the drafter's own entries, under the target's slot numbers
+    history: Tensor  # [num_slots] int32: the token after each entry
+    falls_behind: bool  # while nothing is proposed; the router then has it `replay`
 
-    run_starts = even_starts(outcome.run_lengths, shape.max_run)[:-1]
-    last_entries = join(
-        run_starts + outcome.run_lengths - 1, inputs.chunk_ends + outcome.runs.numel()
-    )
-    roots = Roots(
-        inputs.rows, outcome.last_tokens, outcome.lengths, last_entries, rows.table, rows.sampling
-    )
-    return drafter.propose(state, roots, shape, kv)
+    def __call__(
+        self,
+        outcome: Outcome,
+        features: Tensor,  # [num_entries, num_taps * hidden_size]
+        batch: Batch | None = None,  # of those entries, if the caller has it
+    ) -> Tree | None:
+        inputs, shape, rows = outcome.inputs, outcome.inputs.size.shape, self.rows
+        batch = batch or inputs.lay_out(rows.table, outcome.old_lengths, shape.max_run)
+        in_chunks = inputs.chunk_next_tokens.index_copy(
+            0, inputs.chunk_ends.long(), outcome.after_chunks
+        )
+        next_tokens = join(outcome.runs.flatten(), in_chunks)
+        self.history.index_copy_(0, batch.slots, next_tokens)
+        progress = Progress(batch, features, next_tokens, inputs.chunk_first_tokens)
+        if shape.depth == 0:
+            if not self.falls_behind:
+                self.drafter.catch_up(progress, self.kv)
+            return None
+
+        run_starts = even_starts(outcome.run_lengths, shape.max_run)[:-1]
+        last_entries = join(
+            run_starts + outcome.run_lengths - 1, inputs.chunk_ends + outcome.runs.numel()
+        )
+        ends = (inputs.rows, outcome.last_tokens, outcome.lengths, last_entries)
+        roots = Roots(*ends, rows.table, rows.sampling, inputs.size.filters, self.history)
+        candidates = self.drafter.propose(progress, roots, shape, self.kv)
+        if shape.copy_depth:
+            candidates = merge_copy(candidates, roots, shape)
+        return select(roots.tokens, candidates, shape.size)
+
+    def replay(self, inputs: StepInputs) -> None:
+        """Catches up on chunks whose tokens are in the history, but for the first of each."""
+        batch = inputs.lay_out(self.rows.table, inputs.tree_rows, 1)  # there are no trees
+        next_tokens = self.history.index_select(0, batch.slots)
+        no_features = torch.empty(len(next_tokens), 0, device=self.kv.device)
+        progress = Progress(batch, no_features, next_tokens, inputs.chunk_first_tokens)
+        self.drafter.catch_up(progress, self.kv)

@@ -56,6 +56,12 @@ def warm_up_sizes(
     return [*sizes, replace(sizes[0], filters=False)] if is_sharded else sizes
 
 
+def replay_sizes(max_tokens: int) -> list[tuple[int, int]]:
+    """The same for a drafter's replays, which no graph holds: how many, and how long."""
+    sizes = product((1, 17, 256), (1, 8, 24, 48, 128, 1024))
+    return [(count, length) for count, length in sizes if count * length <= max_tokens]
+
+
 def idle_inputs(size: StepSize, step: AnyStep) -> Tensor:
     """Packed inputs that are all padding: they touch only the scratch row and the scratch page."""
     packed = pack([], [], size, step.rows.scratch)

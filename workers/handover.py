@@ -25,9 +25,11 @@ class Tray:
 
     def __init__(self, config: EngineConfig, max_chunk_tokens: int, device: torch.device) -> None:
         assert config.draft is not None
-        self.taps = config.draft.config.taps
         in_runs = max(rows * shape.max_run for shape, rows in config.menu.max_rows.items())
-        size = (in_runs + max_chunk_tokens, len(self.taps) * config.model.hidden_size)
+        size = (
+            in_runs + max_chunk_tokens,
+            len(config.draft.config.taps) * config.model.hidden_size,
+        )
         self._features = torch.zeros(size, dtype=getattr(torch, config.dtype), device=device)
         # Ones are a valid outcome, for the steps that run before any has arrived.
         self._outcome = torch.ones(2 * size[0], dtype=torch.int32, device=device)
@@ -37,6 +39,10 @@ class Tray:
 
     def outcome(self, size: StepSize) -> Tensor:
         return self._outcome[: sum(packed_widths(size))]
+
+    def contents(self, size: StepSize, outcome: Tensor) -> list[Tensor]:
+        """What is sent. Not every drafter reads features."""
+        return [x for x in (outcome, self.features(size)) if x.numel()]
 
 
 def pack_trees(trees: Tree) -> Tensor:
@@ -75,7 +81,7 @@ class TargetEnd:
     def after_step(self, size: StepSize, rows: list[int], outcome: Tensor) -> None:
         groups, transfers = self._groups, Transfers(rows)
         if groups.attention.rank == 0:
-            transfers.sent += (outcome.clone(), self._tray.features(size).clone())
+            transfers.sent += (x.clone() for x in self._tray.contents(size, outcome))
             source = groups.world.rank
             transfers.works += (groups.features.start_broadcast(x, source) for x in transfers.sent)
         if size.shape.depth > 0:
@@ -92,7 +98,7 @@ class DraftEnd:
 
     def before_step(self, size: StepSize, rows: list[int]) -> None:
         group = self._groups.features
-        for x in (self._tray.outcome(size), self._tray.features(size)):
+        for x in self._tray.contents(size, self._tray.outcome(size)):
             group.start_broadcast(x, group.members[0]).wait()
 
     def after_step(self, size: StepSize, rows: list[int], trees: Tensor) -> None:

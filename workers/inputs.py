@@ -42,6 +42,10 @@ class StepInputs:
         """Each chunk's last token, as an index into `chunk_tokens`."""
         return self.chunk_starts[1:] - 1
 
+    @property
+    def chunk_first_tokens(self) -> Tensor:
+        return self.chunk_tokens.index_select(0, self.chunk_starts[:-1])
+
     def lay_out(
         self, table: PageTable, lengths: Tensor, width: int, ancestors: Tensor | None = None
     ) -> Batch:

@@ -6,14 +6,19 @@ from typing import NamedTuple
 import torch
 
 from ..configs.engine import EngineConfig, Hardware
-from .drafters.base import Drafter
+from .drafters.base import Drafter, Setup
+from .drafters.eagle import Eagle
 from .drafters.eagle3 import Eagle3
+from .drafters.ngram import NGram
+from .drafters.standalone import Standalone
 from .group import Groups
 from .memory import explain_shortage
 from .models.decoder import Decoder
 from .models.layers import Source
 from .models.vocabulary import Vocabularies
 from .weights import Checkpoint, RandomWeights, Weights
+
+_DRAFTERS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NGRAM": NGram, "STANDALONE": Standalone}
 
 
 def detect_hardware() -> Hardware:
@@ -34,22 +39,40 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     has_drafter = config.menu.largest.depth > 0 and not (
         has_target and config.topology.has_dedicated_draft
     )
-    weights = _open_weights(config, config.folder)
-    # Opened before the target loads, so that a damaged head is reported at once.
-    draft_weights = _open_weights(config, config.draft.folder) if config.draft else None
+    weights, draft = open_weights(config, config.folder), config.draft
     source = Source(config.model, weights, groups)
+    # Opened before the target loads, so that a damaged head is reported at once.
+    draft_weights = None
+    if has_drafter and draft and draft.folder and not draft.plugin:
+        draft_weights = open_weights(config, draft.folder)
     with explain_shortage("the weights", "free it, raise --tp-size, or choose a smaller --dtype"):
         target = Decoder(source, num_positions) if has_target else None
-        if not (has_drafter and config.draft and draft_weights):
+        if not (has_drafter and draft):
             return Models(target, None, weights.num_bytes)
-        borrowed = target.vocabularies if target else Vocabularies(source)
-        drafter = Eagle3(
-            config.draft.config, draft_weights, groups.inside_attention(), borrowed, num_positions
+        setup = Setup(
+            draft,
+            weights.device,
+            weights.dtype,
+            config.model.vocab_size,
+            config.model.hidden_size,
+            target.vocabularies if target else Vocabularies(source),
+            groups.inside_attention(),
+            num_positions,
+            draft_weights,
         )
-    return Models(target, drafter, weights.num_bytes + draft_weights.num_bytes)
+        num_other_bytes = _allocated(weights.device) - weights.num_bytes
+        drafter = (draft.plugin or _DRAFTERS[draft.algorithm])(setup)
+    # Measured where it can be, since a plugin or a token map makes tensors of its own.
+    read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
+    measured = _allocated(weights.device) - num_other_bytes
+    return Models(target, drafter, max(read, measured))
 
 
-def _open_weights(config: EngineConfig, folder: Path) -> Weights:
+def _allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
+
+
+def open_weights(config: EngineConfig, folder: Path) -> Weights:
     device, dtype = torch.device(config.device), getattr(torch, config.dtype)
     if config.settings.load_format == "dummy":
         return RandomWeights(device, dtype)

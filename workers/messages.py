@@ -46,6 +46,15 @@ class Chunk(Struct, frozen=True, array_like=True):
     next_token: int | None  # for the drafter; None after the last piece, where it is sampled
 
 
+class Replay(Struct, frozen=True, array_like=True):
+    """Entries for a drafter that fell behind. The device has their tokens, from the second on."""
+
+    row: int
+    start: int
+    length: int
+    first_token: int
+
+
 @dataclass(frozen=True)
 class StepSize:
     """Everything that the shapes of a step's tensors depend on."""
@@ -108,6 +117,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     chunks: list[Chunk]
     filters: bool = True  # whether any of its requests may have a top-k, top-p or min-p
     sizes: tuple[StepSize, ...] = ()  # of every attention group's plan, if there are several
+    replays: tuple[Replay, ...] = ()  # run before the step
 
     @property
     def size(self) -> StepSize:

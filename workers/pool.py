@@ -21,11 +21,3 @@ class KVLayout:
         """Left unwritten: a slot is read only after a write, and a CPU pays only for those used."""
         shape = (self.num_layers, 2, num_slots, self.num_kv_heads, self.head_dim)
         return torch.empty(shape, dtype=self.dtype, device=device)
-
-
-@dataclass(frozen=True)
-class KVPool:
-    """The draft has its own entries under the target's slot numbers."""
-
-    target: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
-    draft: Tensor | None

@@ -5,6 +5,7 @@ import time
 import psutil
 import torch
 
+from ..configs.dialects import Eagle3Config
 from ..configs.engine import EngineConfig
 from ..configs.model import ModelConfig
 from ..configs.shape import TreeShape
@@ -29,10 +30,14 @@ def step_bytes(config: EngineConfig, shape: TreeShape, num_rows: int, length: in
     model = config.model
     count = model.num_layers * _layer_elements(model, model.hidden_size, num_rows * length)
     count += model.vocab_size * model.hidden_size
-    if config.draft and shape.depth:
-        draft, width = config.draft.config, config.draft.config.layer.hidden_size
-        level = _layer_elements(draft.layer, 2 * width, num_rows * length)
-        count += shape.depth * (level + draft.draft_vocab_size * width)
+    draft = config.draft.config if config.draft and shape.depth else None
+    if draft and (own := draft.model):
+        width, vocab_size = own.hidden_size, own.vocab_size
+        level = own.num_layers * _layer_elements(own, width, num_rows * length)
+        if isinstance(draft, Eagle3Config):  # its first layer reads twice the width
+            level += _layer_elements(own, 2 * width, 0) - _layer_elements(own, width, 0)
+            vocab_size = draft.draft_vocab_size
+        count += shape.depth * (level + vocab_size * width)
         count += len(draft.taps) * model.hidden_size * width
     return count * getattr(torch, config.dtype).itemsize
 

@@ -14,13 +14,11 @@ from ..kernels.accept import accept
 from ..kernels.compact import compact
 from ..kernels.tree import Tree
 from .batch import Batch, even_starts
-from .drafters.base import Drafter
-from .drafting import draft
+from .drafting import Drafting
 from .handover import Tray, pack_trees
 from .inputs import TO_BE_SAMPLED, StepInputs, join
 from .models.decoder import Decoder
 from .outcome import Outcome
-from .pool import KVPool
 from .rows import Rows
 
 
@@ -42,9 +40,10 @@ class Step:
     """On the target's ranks. For a dedicated draft, it leaves the features on `tray`."""
 
     target: Decoder
-    drafter: Drafter | None
     rows: Rows
-    pool: KVPool
+    kv: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    taps: tuple[int, ...]
+    drafting: Drafting | None
     tray: Tray | None
 
     def __call__(self, inputs: StepInputs) -> Tensor:
@@ -54,10 +53,9 @@ class Step:
         trees = None
         if self.tray:
             self.tray.features(inputs.size).copy_(_features(inputs, verified, paths))
-        elif self.drafter and self.pool.draft is not None:
-            features = _features(inputs, verified, paths)
+        elif self.drafting:
             batch = None if inputs.size.shape.depth else verified.batch
-            trees = draft(self.drafter, self.pool.draft, self.rows, outcome, features, batch)
+            trees = self.drafting(outcome, _features(inputs, verified, paths), batch)
         self.rows.advance(inputs.rows, outcome.lengths, trees or outcome.last_tokens)
         return outcome.pack()
 
@@ -67,10 +65,7 @@ class Step:
         lengths = self.rows.lengths.index_select(0, tree_rows)
         batch = inputs.lay_out(self.rows.table, lengths, width, trees.ancestors.flatten())
         tokens = join(trees.tokens.flatten(), inputs.chunk_tokens)
-        reader = self.drafter or self.tray
-        hidden, streams = self.target(
-            tokens, batch, self.pool.target, reader.taps if reader else ()
-        )
+        hidden, streams = self.target(tokens, batch, self.kv, self.taps)
 
         num_nodes = trees.tokens.numel()
         hidden, positions = (
@@ -91,7 +86,7 @@ class Step:
         accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, shape.max_run)
         if shape.depth > 0:
             slots = verified.batch.slots[:num_nodes].view_as(trees.tokens)
-            compact(self.pool.target, slots, accepted)
+            compact(self.kv, slots, accepted)
 
         given = inputs.chunk_next_tokens.index_select(0, inputs.chunk_ends)
         after_chunks = torch.where(given == TO_BE_SAMPLED, sampled[num_nodes:, 0], given)
@@ -101,6 +96,8 @@ class Step:
 
 def _features(inputs: StepInputs, verified: Verified, paths: Tensor) -> Tensor:
     """Along each accepted path, and then the chunks': [num_entries, num_taps * hidden_size]."""
+    if not verified.streams:
+        return verified.logits.new_empty(inputs.size.num_entries, 0)
     features, shape = torch.cat(verified.streams, dim=1), inputs.size.shape
     if shape.depth == 0:  # a lone root is its own path
         return features
@@ -113,16 +110,15 @@ def _features(inputs: StepInputs, verified: Verified, paths: Tensor) -> Tensor:
 class DraftStep:
     """On a dedicated draft's ranks: the third stage alone, from what arrives on `tray`."""
 
-    drafter: Drafter
     rows: Rows
-    kv: Tensor
+    drafting: Drafting
     tray: Tray
 
     def __call__(self, inputs: StepInputs) -> Tensor:
         """Returns the packed trees or, if the shape has none, the roots."""
         lengths = self.rows.lengths.index_select(0, inputs.tree_rows)
         outcome = Outcome.unpack(self.tray.outcome(inputs.size), inputs, lengths)
-        trees = draft(self.drafter, self.kv, self.rows, outcome, self.tray.features(inputs.size))
+        trees = self.drafting(outcome, self.tray.features(inputs.size))
         self.rows.advance(inputs.rows, outcome.lengths, outcome.last_tokens)
         return pack_trees(trees) if trees else outcome.last_tokens.clone()
 

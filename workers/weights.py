@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..configs.errors import ConfigError
-from ..configs.hub import read_json
+from ..configs.tensor_names import weight_files
 
 ALL = slice(None)
 
@@ -19,6 +19,7 @@ class Weights(ABC):
         self.device = device
         self.dtype = dtype
         self.num_bytes = 0
+        self.names = frozenset[str]()
 
     def read(
         self, name: str, shape: tuple[int, ...], *part: slice, dtype: torch.dtype | None = None
@@ -32,9 +33,12 @@ class Weights(ABC):
         self.num_bytes += tensor.nbytes
         return tensor
 
-    @abstractmethod
     def __contains__(self, name: str) -> bool:
         """Whether a tensor that may be absent is there."""
+        return name in self.names
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.names)
 
     @abstractmethod
     def check_all_read(self, *ignored: str) -> None:
@@ -50,9 +54,6 @@ class RandomWeights(Weights):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._generator = torch.Generator(device).manual_seed(0)
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     def check_all_read(self, *ignored: str) -> None:
         return
@@ -71,15 +72,17 @@ class Checkpoint(Weights):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._folder = folder
+        if not (paths := weight_files(folder)):
+            raise ConfigError(
+                f"{folder} has no model.safetensors and no model.safetensors.index.json"
+            )
         self._tensors = {
             name.removeprefix("model."): tensor
-            for path in _weight_files(folder)
+            for path in paths
             for name, tensor in _open(path).items()
         }
+        self.names = frozenset(self._tensors)
         self._unread = set(self._tensors)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
 
     def check_all_read(self, *ignored: str) -> None:
         ignored += ("rotary_emb.inv_freq",)  # older checkpoints store this computed table
@@ -101,19 +104,6 @@ class Checkpoint(Weights):
             )
         self._unread.discard(name)
         return tensor[part]
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        files = read_json(index).get("weight_map")
-        if not isinstance(files, dict):
-            raise ConfigError(f"{index} has no weight_map from tensors to files")
-        return [folder / name for name in sorted({str(name) for name in files.values()})]
-    if (pickled := folder / "pytorch_model.bin").exists():
-        return [pickled]
-    raise ConfigError(f"{folder} has no model.safetensors and no model.safetensors.index.json")
 
 
 def _open(path: Path) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """One rank: it takes plans, and launches steps without waiting for them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..configs.engine import EngineConfig
+from ..configs.shape import LONE_ROOT
 from . import memory
+from .drafting import Drafting
 from .graphs import (
     MAX_GRAPH_CHUNK_TOKENS,
     StepGraph,
     capture,
     compile_kernels,
     graph_sizes,
+    replay_sizes,
     run_idle,
     warm_up_sizes,
 )
@@ -20,8 +24,7 @@ from .group import Groups
 from .handover import DraftEnd, TargetEnd, Tray
 from .inputs import StepInputs, pack
 from .loading import Models, load_models
-from .messages import StepPlan, StepResult, StepSize
-from .pool import KVPool
+from .messages import Chunk, Replay, StepPlan, StepResult, StepSize
 from .rows import Rows, stage
 from .step import AnyStep, DraftStep, Step
 
@@ -67,17 +70,18 @@ class Worker:
         self.weight_bytes = models.num_bytes
         self._is_sharded = models.target is not None and groups.attention.size > 1
 
-        sizes, trial = [], _build_step(models, rows, tray, num_pages=0)
+        sizes, trial = [], _build_step(config, models, rows, tray, num_pages=0)
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
             sizes = graph_sizes(menu, config.chunked_prefill_size, self._is_sharded)
             compile_kernels(trial, sizes)
         work_bytes = memory.working_bytes(config, trial, sizes)
         slot_bytes = sum(m.kv_layout.bytes_per_slot for m in (models.target, models.drafter) if m)
+        slot_bytes += torch.int32.itemsize if models.drafter else 0  # its history
         self.capacity = memory.fit_pool(
             config, groups.world, total_bytes, models.num_bytes, work_bytes, slot_bytes
         )
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
-            self.step = _build_step(models, rows, tray, self.capacity.num_pages)
+            self.step = _build_step(config, models, rows, tray, self.capacity.num_pages)
             graphs = self._capture_and_warm_up(sizes, config) if sizes else []
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
@@ -92,6 +96,8 @@ class Worker:
         packed = stage(values, torch.int32, self.device)
         rows.join(plan.joins)
         rows.grant(plan.grants)
+        if plan.replays:
+            self._replay(plan.replays)
         if link:
             link.before_step(size, values[: size.num_rows])
         if plan.shape.size > self._drafted_size:
@@ -111,6 +117,16 @@ class Worker:
             copied.record()
         return LaunchedStep(plan, size, output, copied)
 
+    def _replay(self, replays: Sequence[Replay]) -> None:
+        if self.step.drafting is None:
+            return
+        chunks = [Chunk(r.row, r.start, [r.first_token] * r.length, 0) for r in replays]
+        size = StepPlan(0, LONE_ROOT, [], [], [], chunks).size
+        packed = stage(pack([], chunks, size, self.step.rows.scratch), torch.int32, self.device)
+        self.step.drafting.replay(
+            StepInputs.unpack(packed.to(self.device, non_blocking=True), size)
+        )
+
     def _choose_size(self, plan: StepPlan) -> tuple[StepSize, StepGraph | None]:
         """Every rank of the replica comes to the same one, so that their collectives match."""
         sizes = plan.sizes or (plan.size,)
@@ -125,17 +141,24 @@ class Worker:
         limits = (config.menu, config.max_running_requests, config.chunked_prefill_size)
         for size in warm_up_sizes(*limits, self._is_sharded):
             run_idle(self.step, size)
+        if config.draft and config.draft.can_fall_behind and not config.menu.is_fixed:
+            for count, length in replay_sizes(config.chunked_prefill_size):
+                self._replay([Replay(self.step.rows.scratch, 0, length, 0)] * count)
         return graphs
 
 
-def _build_step(models: Models, rows: Rows, tray: Tray | None, num_pages: int) -> AnyStep:
-    num_slots = (num_pages + 1) * rows.table.page_size
-    target, drafter, _ = models
-    draft_kv = drafter.kv_layout.allocate(num_slots, rows.device) if drafter else None
+def _build_step(
+    config: EngineConfig, models: Models, rows: Rows, tray: Tray | None, num_pages: int
+) -> AnyStep:
+    num_slots, device = (num_pages + 1) * rows.table.page_size, rows.device
+    (target, drafter, _), draft, drafting = models, config.draft, None
+    if draft and drafter:
+        history = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        kv = drafter.kv_layout.allocate(num_slots, device)
+        drafting = Drafting(drafter, rows, kv, history, draft.can_fall_behind)
     if target is None:
-        assert drafter
+        assert drafting
         assert tray
-        assert draft_kv is not None
-        return DraftStep(drafter, rows, draft_kv, tray)
-    pool = KVPool(target.kv_layout.allocate(num_slots, rows.device), draft_kv)
-    return Step(target, drafter, rows, pool, tray)
+        return DraftStep(rows, drafting, tray)
+    taps = draft.config.taps if draft and (drafting or tray) else ()
+    return Step(target, rows, target.kv_layout.allocate(num_slots, device), taps, drafting, tray)

@@ -9,8 +9,9 @@ from dataclasses import replace
 from tqdm import tqdm
 
 from ...configs.bench import BenchSettings
-from ...configs.engine import MAX_TUNED_NODES, EngineConfig
+from ...configs.engine import EngineConfig
 from ...configs.errors import ConfigError
+from ...configs.menu import MAX_TUNED_NODES, with_copies
 from ...configs.sampling import SamplingParams
 from ...configs.shape import Menu, TreeShape
 from ...workers import roofline
@@ -21,7 +22,8 @@ _WARM_UP_STEPS = 32
 
 
 def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
-    shapes = settings.shapes or list(config.menu.max_rows)
+    given = [with_copies(s, settings, config.model, config.draft) for s in settings.shapes or ()]
+    shapes = given or list(config.menu.max_rows)
     if config.draft is None and any(shape.depth for shape in shapes):
         raise ConfigError("--shapes needs --speculative-draft-model-path")
     if config.topology.has_dedicated_draft:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from dataclasses import fields
+from typing import Any
 
 import ray
 import zmq
@@ -25,8 +27,7 @@ class RankActor:
 
     def survey(self, variables: dict[str, str], device: str) -> Survey:
         end_with_parent()
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("outrider").setLevel(logging.INFO)
+        show_log()
         inherit(variables)
         node_id, gpu_ids = ray.get_runtime_context().get_node_id(), map(str, ray.get_gpu_ids())
         self._survey = survey_node(node_id, ray.util.get_node_ip_address(), [*gpu_ids], device)
@@ -79,11 +80,28 @@ class RankActor:
 
         run_rank(self._worker, self._router, self._seat.rank in topology.leaders)
 
+    def enrol(self, config: EngineConfig) -> None:
+        """For `outrider train-draft`, in place of `load`."""
+        from ..training.rank import TrainingRank
+
+        self._pupil = TrainingRank(config, self._groups, self._seat.num_neighbours)
+
+    def train(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return self._pupil.call(method, *arguments)[0]
+
     def probe(self, download_dir: str | None) -> Probe:
         """For `outrider doctor`, in place of `load`."""
         from ...workers.probe import probe
 
         return probe(self._groups.world, self._seat, download_dir)
+
+
+def show_log() -> None:
+    """Ray passes an actor's standard error on to the command that started it."""
+    logger = logging.getLogger("outrider")
+    logger.addHandler(logging.StreamHandler(sys.__stderr__))  # Serve replaces `sys.stderr`
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 def end_with_parent() -> None:

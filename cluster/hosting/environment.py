@@ -73,6 +73,12 @@ class Inheritance:
         token = get_token()  # which may come from `hf auth login`
         return cls(variables | ({"HF_TOKEN": token} if token else {}), num_threads)
 
+    @classmethod
+    def capture_here(cls) -> "Inheritance":
+        """For a command. In one of Ray's workers, OMP_NUM_THREADS would be Ray's choice."""
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        return cls.capture(int(threads) if threads.isdecimal() else None)
+
 
 def inherit(variables: dict[str, str]) -> None:
     """A node's own values win: it knows its interfaces best."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 
 DRAIN_SECONDS = 60
-OBJECT_STORE_BYTES = 128 * 2**20  # only HTTP bodies pass through it
+OBJECT_STORE_BYTES = 128 * 2**20  # for HTTP bodies; a training checkpoint overflows to the disk
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -16,7 +16,7 @@ from ...configs.errors import OutriderError
 from ..coordinator import Coordinator
 from ..reports import Report
 from ..router import Router
-from .actors import end_with_parent
+from .actors import end_with_parent, show_log
 from .autoscaling import QUEUE_DEPTH
 from .crew import Crew
 from .environment import Inheritance
@@ -32,6 +32,7 @@ class RouterDeployment:
         """Returns when the ranks can take steps, so that Serve's rolling updates wait for that."""
         keep_replica_port_on_this_node()
         end_with_parent()
+        show_log()
         self._config = config
         self._failure: str | None = None
         context = serve.get_replica_context()

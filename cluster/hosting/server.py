@@ -135,13 +135,13 @@ async def _ask(call: Any) -> Any:
 
 
 def _summary(config: EngineConfig) -> str:
-    topology, menu = config.topology, config.menu
+    topology, menu, draft = config.topology, config.menu, config.draft
     parts = [
         f"{config.model_name} on {config.device} in {config.dtype}",
         topology.tp_size > 1 and f"TP {topology.tp_size}",
         topology.num_groups > 1 and f"{topology.num_groups} attention groups",
         topology.min_replicas > 1 and f"{topology.min_replicas} replicas",
-        f"EAGLE3 with {menu}" if menu.largest.depth else "no speculation",
+        f"{draft.algorithm} with {menu}" if draft and menu.largest.depth else "no speculation",
         topology.has_dedicated_draft and "on dedicated ranks",
     ]
     return ", ".join(part for part in parts if part)

@@ -3,7 +3,6 @@ import json
 import socket
 
 import pytest
-from safetensors.torch import load_file
 
 from outrider.cli.main import main
 from tests.engines import GREEDY, make_engine
@@ -23,7 +22,7 @@ def run(capsys, *words):
         ("serve --no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("serve --port many", "--port: Input should be a valid integer"),
         ("serve --page-size 0", "--page-size"),
-        ("serve --speculative-algorithm medusa", "'NONE' or 'EAGLE3'"),
+        ("serve --speculative-algorithm medusa", "these are: NONE, EAGLE, EAGLE3, NEXTN, NGRAM"),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("generate hi --model-path ./nowhere", "the folder ./nowhere does not exist"),
         ("generate hi --temperature -1", "temperature"),
@@ -63,22 +62,3 @@ def test_generate(capsys, monkeypatch, target):
     monkeypatch.setattr("sys.stdin", io.StringIO("One\n"))
     _, printed, _ = run(capsys, "generate", "--raw", *flags.split())
     assert json.loads(printed)["text"] == engine.generate("One", GREEDY)["text"]
-
-
-def test_train_draft_writes_a_head_that_serves_and_never_overwrites_one(capsys, target, tmp_path):
-    words = ["train-draft", "--model-path", target, "--output", tmp_path, "--num-conversations", 6]
-    words += ["--max-answer-tokens", 8, "--epochs", 1]
-    assert run(capsys, *words)[0] == 0
-    assert "--num-conversations 6" in (tmp_path / "README.md").read_text()
-    tensors = load_file(tmp_path / "model.safetensors")
-    assert tensors["lm_head.weight"].shape == (65, 48)
-    assert tensors["t2d"].nonzero().flatten().tolist() == [
-        i + d for i, d in enumerate(tensors["d2t"].tolist())
-    ]
-    assert (
-        make_engine(target, tmp_path).generate("Hi", GREEDY)["meta_info"]["completion_tokens"] == 40
-    )
-
-    code, _, errors = run(capsys, *words)
-    assert code == 1
-    assert "already holds" in errors

@@ -36,7 +36,7 @@ class ModelRank:
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
         self.slots, self.tables, self.seeds, self.texts = {}, {}, {}, {}
-        self.filters = {}
+        self.filters, self.drafted, self.is_blind = {}, {}, {}
 
     def run(self, plan):
         self.shape = plan.shape
@@ -56,12 +56,18 @@ class ModelRank:
         assert not plan.sizes or plan.size in plan.sizes
         assert plan.filters or not any(self.filters[row] for row in rows)
 
+        self.blind_trees = {n for n, row in enumerate(plan.tree_rows) if self.is_blind[row]}
+        assert sum(replay.length for replay in plan.replays) <= self.limits.max_chunk_tokens
+        for replay in plan.replays:
+            assert self.slots[self._slot(replay.row, replay.start)][-2] == replay.first_token
+            self._draft(replay.row, replay.start, replay.length)
         runs = [self._decode(row) for row in plan.tree_rows]
         result = StepResult(plan.step, runs, [self._prefill(chunk) for chunk in plan.chunks])
         for row in rows:
             text = self.texts[row]
             for index in range(len(text) - 1):
                 assert self.slots[self._slot(row, index)] == text[: index + 2]
+            self.is_blind[row] = not self._is_drafted(row, len(text) - 1)
         return result
 
     def _decode(self, row):
@@ -91,6 +97,21 @@ class ModelRank:
             self.slots[self._slot(row, index)] = (
                 text[: index + 2] if index < len(text) - 1 else None
             )
+
+        if self.shape.depth or not self.limits.draft_falls_behind:
+            self._draft(row, start, reach)
+        else:
+            self.drafted |= {self._slot(row, start + n): None for n in range(reach)}
+
+    def _draft(self, row, start, length):
+        """A draft entry is good only if all before it were when it was written."""
+        is_good = self._is_drafted(row, start)
+        for slot in (self._slot(row, start + n) for n in range(length)):
+            self.drafted[slot] = self.slots.get(slot) if is_good else None
+
+    def _is_drafted(self, row, length):
+        slots = (self._slot(row, index) for index in range(length))
+        return all(self.drafted.get(slot) == self.slots[slot] for slot in slots)
 
     def _slot(self, row, index):
         page, offset = divmod(index, self.limits.page_size)
@@ -122,6 +143,7 @@ def simulate(seed):
         rng.random() < 0.8,
         menu.reach,
         takes_turns=rng.random() < 0.3,
+        draft_falls_behind=rng.random() < 0.5,
     )
     ranks = [ModelRank(limits, rng) for _ in range(rng.choice([1, 1, 3]))]
     coordinator = Coordinator([Scheduler(limits) for _ in ranks], RandomTuner(shapes, rng))
@@ -152,6 +174,11 @@ def simulate(seed):
             coordinator.abort(victim)
         if plans := coordinator.schedule():
             results.append([rank.run(plan) for rank, plan in zip(ranks, plans, strict=True)])
+            for rank, flight in zip(ranks, coordinator.in_flight[-1], strict=True):
+                assert rank.blind_trees <= flight.blind
+                events.update(
+                    ["replay"] * bool(flight.plan.replays) + ["blind"] * len(flight.blind)
+                )
         assert results or coordinator.is_idle  # or nothing would wake the router
         if results and rng.random() < 0.6:
             for output in coordinator.commit(results.popleft()):
@@ -183,6 +210,8 @@ def test_random_traffic():
         "prefill",
         "decoding",
         "preempted",
+        "replay",
+        "blind",
     }
 
 

@@ -3,7 +3,7 @@ import torch
 
 from outrider.kernels.activation import silu_mul
 from outrider.kernels.linear import arrange, linear
-from outrider.kernels.norm import add_rms_norm
+from outrider.kernels.norm import add_rms_norm, join_norms
 from outrider.kernels.rope import HeadNorms, rope_and_store
 from tests.kernels.harness import assert_twins_agree
 
@@ -53,3 +53,8 @@ def test_arranged_weights_give_the_same_product(num_tokens):
 def test_linear_with_many_outputs(num_tokens, num_inputs):
     x, weight = torch.randn(num_tokens, num_inputs), torch.randn(5000, num_inputs)
     assert_twins_agree(linear, x.bfloat16(), (weight / num_inputs**0.5).bfloat16())
+
+
+def test_join_norms(dtype):
+    left, right = torch.randn(2, 3, 48).to(dtype)
+    assert_twins_agree(join_norms, left, right, *torch.randn(2, 48).to(dtype), 1e-5)

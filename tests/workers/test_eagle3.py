@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from outrider.configs.errors import ConfigError
 from outrider.configs.shape import LONE_ROOT, TreeShape
-from outrider.workers.drafters import eagle3
+from outrider.workers.drafters import layered
+from outrider.workers.training.data import Conversation, collate
 from outrider.workers.training.head import TrainableHead
 from tests import tiny
 from tests.engines import (
@@ -16,6 +17,7 @@ from tests.engines import (
     make_engine,
     output_ids,
     record_calls,
+    step_of,
     tokens_a_step,
     verify_steps,
 )
@@ -37,9 +39,10 @@ def training_logits(engine, target, head, tokens, num_drafted):
         parameter.copy_(tensors[name])
     module.fc.weight.copy_(tensors["fc.weight"])
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    streams = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    streams = model(torch.tensor([[*tokens, 0]]), output_hidden_states=True).hidden_states
     features = torch.cat([streams[tap] for tap in config.taps], dim=-1)
-    *_, logits = module(features, streams[0], num_drafted + 1)
+    text = collate([Conversation([*tokens, 0], 1)], torch.device("cpu"))
+    *_, logits = module(features[0], streams[0][0], text, num_drafted + 1)
     return logits[0, len(tokens) - num_drafted - 2]
 
 
@@ -48,12 +51,12 @@ def test_every_node_has_the_logits_that_training_gives_its_path(
     target, head, monkeypatch, num_tokens
 ):
     engine = make_engine(target, head, (3, 3, 10), disable_cuda_graph=True)
-    logits = record_calls(monkeypatch, engine._runtime.ranks.worker.step.drafter, "logits")
-    frontiers = record_calls(monkeypatch, eagle3, "grow")
+    logits = record_calls(monkeypatch, step_of(engine).drafting.drafter, "logits")
+    frontiers = record_calls(monkeypatch, layered, "grow")
     text = PROMPT + engine.generate(input_ids=PROMPT, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=PROMPT, sampling_params=GREEDY | {"max_new_tokens": num_tokens})
 
-    paths = [text[: int(engine._runtime.ranks.worker.step.rows.lengths[0]) + 1]]
+    paths = [text[: int(step_of(engine).rows.lengths[0]) + 1]]
     for depth in range(3):
         for path, actual in zip(paths, logits[depth - 3], strict=True):
             assert_close(actual, training_logits(engine, target, head, path, depth))
@@ -64,11 +67,11 @@ def test_every_node_has_the_logits_that_training_gives_its_path(
 
 def proposal(engine, monkeypatch, prompt):
     """The draft's logits and KV after `prompt`, and how much of it was cached."""
-    step = engine._runtime.ranks.worker.step
-    logits = record_calls(monkeypatch, step.drafter, "logits")
+    step = step_of(engine)
+    logits = record_calls(monkeypatch, step.drafting.drafter, "logits")
     result = engine.generate(input_ids=prompt, sampling_params=ONE_TOKEN)
     slots = step.rows.table.slots(0, torch.arange(len(prompt), device=step.rows.device))
-    state = (logits[-4:], step.pool.draft[:, :, slots], [column[0] for column in step.rows.trees])
+    state = (logits[-4:], step.drafting.kv[:, :, slots], [column[0] for column in step.rows.trees])
     return state, result["meta_info"]["cached_tokens"]
 
 
@@ -156,11 +159,12 @@ def test_a_head_that_declares_64_positions_serves_the_full_context(target, head,
         ({"vocab_size": 300}, "another model: its vocab_size is 300"),
         ({"hidden_size": 96}, "another model: its hidden_size is 96"),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 30]}}, "another model"),
-        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, r"fc.weight .* should have \[48, 48\]"),
         ({"eagle_config": None, "target_layer_ids": [1, 2, 30]}, "another model"),
         ({"draft_vocab_size": "240"}, "draft_vocab_size"),
-        ({"norm_before_residual": True}, "norm_before_residual"),
-        ({"num_hidden_layers": 4}, "not a one-layer EAGLE3 head"),
+        ({"norm_before_residual": "yes"}, "norm_before_residual"),
+        ({"fc_norm": True}, "lacks the tensor fc_norm.0.weight"),
+        ({"num_hidden_layers": 4}, "lacks the tensor layers.1"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused_by_name(target, head, tmp_path, edit, cause):

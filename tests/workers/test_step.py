@@ -8,61 +8,44 @@ import torch
 import triton
 
 from outrider.configs.shape import TreeShape
-from outrider.kernels.tree import Tree
+from outrider.workers.drafters import Candidates, Drafter
 from outrider.workers.inputs import StepInputs
 from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan, StepSize
 from tests import tiny
-from tests.engines import GREEDY, SEEDED, make_engine
+from tests.engines import GREEDY, SEEDED, make_engine, step_of
 
 SHAPE = TreeShape(4, 3, 10)
 PROMPT = tiny.prompts(13)[0]
 
 
-class Script:
+class Script(Drafter):
     """Drafts `tokens` as the last of `topk` siblings at every depth."""
-
-    taps = (0,)
 
     def __init__(self, tokens):
         self.tokens = [*tokens, *[0] * 64]
 
-    def catch_up(self, progress, kv):
-        return progress.next_tokens
-
-    def propose(self, state, roots, shape, kv):
-        rows = [
-            self._tree(*root, shape)
-            for root in zip(roots.tokens.tolist(), roots.positions.tolist(), strict=True)
+    def propose(self, progress, roots, shape, kv):
+        levels = [(d, offset) for d in range(shape.depth) for offset in reversed(range(shape.topk))]
+        tokens = [
+            [(self.tokens[position + 1 + depth] + offset) % 260 for depth, offset in levels]
+            for position in roots.positions.tolist()
         ]
-        tokens, parents, ancestors = (
-            torch.tensor(x, device=state.device) for x in zip(*rows, strict=True)
-        )
-        return Tree(tokens.int(), parents.int(), ancestors)
-
-    def _tree(self, root, position, shape):
-        tokens, parents, ancestors = [root], [-1], [1]
-        for depth in range(1, shape.depth + 1):
-            parent = len(tokens) - 1
-            for offset in reversed(range(shape.topk)):
-                ancestors.append(ancestors[parent] | 1 << len(tokens))
-                tokens.append((self.tokens[position + depth] + offset) % 260)
-                parents.append(parent)
-        return tokens, parents, ancestors
+        parents = [[depth * shape.topk - 1 for depth, _ in levels]] * len(tokens)
+        tokens, parents = (torch.tensor(x, device=kv.device).int() for x in (tokens, parents))
+        return Candidates(tokens, parents, torch.zeros_like(tokens, dtype=torch.float32))
 
 
 def scripted(target, head, tokens, **settings):
     engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
-    engine._runtime.ranks.worker.step = replace(
-        engine._runtime.ranks.worker.step, drafter=Script(tokens)
-    )
+    step = step_of(engine)
+    drafting = replace(step.drafting, drafter=Script(tokens))
+    engine._runtime.ranks.worker.step = replace(step, drafting=drafting)
     return engine
 
 
 def first_rows_kv(engine, length):
     step = engine._runtime.ranks.worker.step
-    return step.pool.target[
-        :, :, step.rows.table.slots(0, torch.arange(length, device=step.rows.device))
-    ]
+    return step.kv[:, :, step.rows.table.slots(0, torch.arange(length, device=step.rows.device))]
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +107,7 @@ def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
     worker = make_engine(target, head)._runtime.ranks.worker
     eager = make_engine(target, head, disable_cuda_graph=True)._runtime.ranks.worker
     worker.graphs[SHAPE] = [g for g in worker.graphs[SHAPE] if g.size.num_trees == 8]
-    pools = (worker.step.pool.target, worker.step.pool.draft)
+    pools = (worker.step.kv, worker.step.drafting.kv)
     with torch.inference_mode():
         for pool in pools:
             pool.normal_()
@@ -167,13 +150,17 @@ def test_padding_changes_no_result(target, head):
 
 
 @pytest.mark.gpu
-def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch):
+@pytest.mark.parametrize("algorithm", ["EAGLE3", "STANDALONE"])
+def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm):
     # Sizes that no other test has compiled for.
     target = tiny.save_target(
         tmp_path, head_dim=128, hidden_size=96, num_attention_heads=8, max_position_embeddings=4096
     )
     head = tiny.save_random_head(tmp_path / "head", target)
+    if algorithm == "STANDALONE":  # which the tuner will switch off, and then probe
+        head = tiny.save_target(tmp_path / "small", head_dim=64, num_attention_heads=4)
     sizes = {"max_running_requests": 48, "max_total_tokens": 50_000, "chunked_prefill_size": 2048}
+    sizes["speculative_ngram_merge"] = "on"
     engine, compiled = make_engine(target, head, None, dtype="bfloat16", page_size=8, **sizes), []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"])
@@ -183,4 +170,5 @@ def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch):
     ):
         prompts = tiny.prompts(*[length] * min(count, 12_000 // length), seed=seed)
         engine.generate(input_ids=prompts, sampling_params=SEEDED | {"max_new_tokens": 6})
+    engine.generate(input_ids=tiny.prompts(9, 9), sampling_params=GREEDY | {"max_new_tokens": 3000})
     assert compiled == []

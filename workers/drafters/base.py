@@ -1,27 +1,52 @@
 """What a drafter is. Verification, paging, sampling and graphs are not its concern."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from ...configs.draft import Draft
 from ...configs.shape import TreeShape
+from ...kernels.ngram import Texts
 from ...kernels.paging import PageTable
-from ...kernels.tree import Tree
+from ...kernels.tree import Candidates
 from ...kernels.truncate import SamplingTable
 from ..batch import Batch
+from ..group import Groups
+from ..models.vocabulary import Vocabularies
 from ..pool import KVLayout
+from ..weights import Weights
 
-State = TypeVar("State")
+
+@dataclass(frozen=True)
+class Setup:
+    """What a drafter is built from, on each rank that drafts."""
+
+    draft: Draft
+    device: torch.device
+    dtype: torch.dtype
+    vocab_size: int  # the target's, as is the next
+    hidden_size: int
+    target: Vocabularies
+    groups: Groups
+    num_positions: int
+    weights: Weights | None  # of a built-in drafter's checkpoint
+
+    @property
+    def folder(self) -> Path | None:
+        return self.draft.folder
 
 
 @dataclass(frozen=True)
 class Progress:
     """The entries that the target has just committed. Those past a row's length are padding."""
 
-    batch: Batch
-    features: Tensor  # [num_tokens, num_taps * hidden_size]: the target's, at each entry
-    next_tokens: Tensor  # [num_tokens]: the token after each entry
+    batch: Batch  # each row's accepted run, and then, as its last part, any prompt chunks
+    features: Tensor  # [num_entries, num_taps * hidden_size]: the target's, at each entry
+    next_tokens: Tensor  # [num_entries]: the token after each entry
+    first_tokens: Tensor  # [num_chunks]: the token at each chunk's first entry
 
 
 @dataclass(frozen=True)
@@ -34,16 +59,29 @@ class Roots:
     last_entries: Tensor  # [num_rows]: where the entry before it is in the `Progress`
     table: PageTable
     sampling: SamplingTable
+    filters: bool  # whether any row may have a top-k, top-p or min-p
+    history: Tensor  # [num_slots] int32: the token after each entry
+
+    @property
+    def texts(self) -> Texts:
+        return Texts(self.history, self.table, self.rows, self.positions)
 
 
-class Drafter(Protocol[State]):
-    """Runs inside the step's CUDA graph: no host sync, and no shape that depends on a value."""
+class Drafter(ABC):
+    """It runs inside the step's CUDA graph: no host sync, and no shape that depends on a value."""
 
-    taps: tuple[int, ...]  # the target's residual streams that it reads
-    kv_layout: KVLayout
+    taps: tuple[int, ...] = ()  # the target's states that it reads
+    kv_layout = KVLayout(0, 0, 0, torch.float32)
 
-    def catch_up(self, progress: Progress, kv: Tensor) -> State:
-        """Writes its own KV for the new entries. It is all that runs while speculation is off."""
+    def __init__(self, setup: Setup) -> None:  # noqa: B027
+        """Loads whatever it needs."""
 
-    def propose(self, state: State, roots: Roots, shape: TreeShape, kv: Tensor) -> Tree:
-        """The next trees. It may use `shape.num_draft_slots` entries from each root's on."""
+    def catch_up(self, progress: Progress, kv: Tensor) -> None:  # noqa: B027
+        """Writes its KV for the new entries, in a step that has nothing to propose."""
+
+    @abstractmethod
+    def propose(self, progress: Progress, roots: Roots, shape: TreeShape, kv: Tensor) -> Candidates:
+        """Catches up, and scores nodes to follow the roots. The best will be verified.
+
+        It may use `shape.num_draft_slots` entries past each root's.
+        """

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...configs.dialects import FINAL_HIDDEN
 from ..batch import Batch
 from ..pool import KVLayout
 from .layers import Attention, GatedMLP, RMSNorm, Source
@@ -12,14 +13,28 @@ from .vocabulary import Vocabularies
 
 
 class DecoderLayer:
-    def __init__(self, source: Source, index: int, cos_sin: Tensor) -> None:
-        name, config = f"layers.{index}", source.config
-        self.attention_norm = RMSNorm(source, f"{name}.input_layernorm")
-        self.attention = Attention(
-            source, f"{name}.self_attn", config.hidden_size, cos_sin, config.windows[index]
-        )
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        cos_sin: Tensor,
+        window: int | None = None,
+        input_width: int | None = None,
+        has_input_norm: bool = True,
+    ) -> None:
+        if has_input_norm:
+            self.attention_norm = RMSNorm(source, f"{name}.input_layernorm")
+        width = input_width or source.config.hidden_size
+        self.attention = Attention(source, f"{name}.self_attn", width, cos_sin, window)
         self.mlp_norm = RMSNorm(source, f"{name}.post_attention_layernorm")
         self.mlp = GatedMLP(source, f"{name}.mlp")
+
+    def __call__(
+        self, x: Tensor, stream: Tensor, batch: Batch, kv: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From what `attention_norm` gave, to what the next norm adds up."""
+        x, stream = self.mlp_norm(self.attention(x, batch, kv), stream)
+        return self.mlp(x), stream
 
 
 class Decoder:
@@ -28,7 +43,10 @@ class Decoder:
         cos_sin = rotary_table(config, num_positions, weights.device)
         self.vocabularies = Vocabularies(source)
         self.embedding, self.head = self.vocabularies.embedding, self.vocabularies.head
-        self.layers = [DecoderLayer(source, index, cos_sin) for index in range(config.num_layers)]
+        self.layers = [
+            DecoderLayer(source, f"layers.{index}", cos_sin, window)
+            for index, window in enumerate(config.windows)
+        ]
         self.norm = RMSNorm(source, "norm")
         weights.check_all_read()
         self.kv_layout = KVLayout(
@@ -42,7 +60,7 @@ class Decoder:
         kv: Tensor,  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
         taps: Sequence[int] = (),
     ) -> tuple[Tensor, list[Tensor]]:
-        """The final hidden states, and each tapped residual stream: [num_tokens, hidden_size]."""
+        """The final hidden states, and each tapped state: [num_tokens, hidden_size]."""
         streams = {}
         # A block's output is added to the stream by the norm that follows it.
         x, stream = self.embedding.embed(tokens), None
@@ -50,7 +68,7 @@ class Decoder:
             x, stream = layer.attention_norm(x, stream)
             if index in taps:
                 streams[index] = stream
-            x, stream = layer.mlp_norm(layer.attention(x, batch, kv[index]), stream)
-            x = layer.mlp(x)
+            x, stream = layer(x, stream, batch, kv[index])
         hidden, streams[len(self.layers)] = self.norm(x, stream)
+        streams[FINAL_HIDDEN] = hidden
         return hidden, [streams[tap] for tap in taps]

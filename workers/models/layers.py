@@ -27,8 +27,8 @@ class Source:
 
 
 class RMSNorm:
-    def __init__(self, source: Source, name: str) -> None:
-        self.weight = source.weights.read(f"{name}.weight", (source.config.hidden_size,))
+    def __init__(self, source: Source, name: str, width: int | None = None) -> None:
+        self.weight = source.weights.read(f"{name}.weight", (width or source.config.hidden_size,))
         self.eps = source.config.norm_eps
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:

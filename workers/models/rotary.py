@@ -23,7 +23,9 @@ def rotary_table(config: ModelConfig, num_positions: int, device: torch.device) 
         case "yarn":
             frequencies = _blend(frequencies, rope["factor"], _yarn_kept(config.head_dim, rope))
             gain = _yarn_gain(rope)
-    angles = torch.arange(num_positions, device=device)[:, None] * frequencies.to(device)
+    angles = torch.arange(num_positions, device=device)[:, None] * frequencies.to(
+        device, non_blocking=True
+    )
     return torch.stack([angles.cos(), angles.sin()], dim=1) * gain
 
 

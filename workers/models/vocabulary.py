@@ -9,21 +9,33 @@ from torch import Tensor
 from ...kernels.linear import arrange, linear
 from ...kernels.sample import Best, best_tokens
 from ...kernels.truncate import SamplingTable, find_cutoffs
+from ..group import Group
 from .layers import Source
 
 
 class Vocabulary:
     """A vector for each token: an embedding, an output head, or both if they are tied."""
 
-    def __init__(self, source: Source, name: str, size: int, tokens: Tensor | None = None) -> None:
-        """`tokens` gives the id of each entry, if that is not its index."""
-        self.size, self.group = size, source.groups.attention
-        self.shard = self.group.shard(size)
-        shape = (size, source.config.hidden_size)
-        self.weight = source.weights.read(f"{name}.weight", shape, self.shard)
-        if tokens is None and self.group.size > 1:
-            tokens = torch.arange(size, dtype=torch.int32, device=self.weight.device)
+    def __init__(self, weight: Tensor, size: int, group: Group, tokens: Tensor | None) -> None:
+        """`weight` is this rank's shard. `tokens` gives each entry's id, if not its index."""
+        self.weight, self.size, self.group, self.shard = weight, size, group, group.shard(size)
+        if tokens is None and group.size > 1:
+            tokens = torch.arange(size, dtype=torch.int32, device=weight.device)
         self._tokens = tokens
+
+    @classmethod
+    def read(
+        cls, source: Source, name: str, size: int, tokens: Tensor | None = None
+    ) -> "Vocabulary":
+        group, shape = source.groups.attention, (size, source.config.hidden_size)
+        return cls(
+            source.weights.read(f"{name}.weight", shape, group.shard(size)), size, group, tokens
+        )
+
+    def subset(self, tokens: Tensor) -> "Vocabulary":
+        """A head of these tokens alone, sharded evenly again."""
+        weight = self.embed(tokens)[self.group.shard(len(tokens))].clone()
+        return Vocabulary(weight, len(tokens), self.group, tokens.int())
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[num_tokens] -> [num_tokens, hidden_size]"""
@@ -77,18 +89,18 @@ class Vocabularies:
     """A target's embedding and head. Each is read when first used: a draft may need neither."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self.hidden_size = source, source.config.hidden_size
+        self._source = source
 
     @cached_property
     def embedding(self) -> Vocabulary:
-        return Vocabulary(self._source, "embed_tokens", self._source.config.vocab_size)
+        return Vocabulary.read(self._source, "embed_tokens", self._source.config.vocab_size)
 
     @cached_property
     def head(self) -> Vocabulary:
         config = self._source.config
         # As in transformers, a stored head that differs from the embedding outranks the config.
         if "lm_head.weight" in self._source.weights or not config.tied_head:
-            head = Vocabulary(self._source, "lm_head", config.vocab_size)
+            head = Vocabulary.read(self._source, "lm_head", config.vocab_size)
             if not (config.tied_head and head.weight.equal(self.embedding.weight)):
                 return head
         return self.embedding

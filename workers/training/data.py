@@ -1,6 +1,5 @@
 """Conversations, and batches of them."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 _LENGTH_MULTIPLE = 16  # matrix units want aligned sizes
+_CONTEXT_FACTOR = 4  # a prompt's token costs a fraction of an answer's
 
 
 @dataclass(frozen=True)
@@ -16,49 +16,75 @@ class Conversation:
     tokens: list[int]
     prompt_length: int
 
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
 
 @dataclass(frozen=True)
 class TextBatch:
-    tokens: Tensor  # [batch, length] int32, padded at the end
-    writes_answer: Tensor  # [batch, length] bool: the token after this one is the model's own
+    """Conversations laid end to end, with two padded views of them as indices into `tokens`.
 
-    def to(self, device: torch.device) -> "TextBatch":
-        tensors = (self.tokens, self.writes_answer)
-        if device.type == "cuda":
-            tensors = (self.tokens.pin_memory(), self.writes_answer.pin_memory())
-        return TextBatch(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+    A *window* starts at a prompt's last token: each place in it is followed by the model's own.
+    """
+
+    tokens: Tensor  # [num_tokens] int32
+    starts: Tensor  # [batch + 1] int32
+    positions: Tensor  # [num_tokens] int32
+    contexts: Tensor  # [batch, length] int32
+    windows: Tensor  # [batch, window] int32
+    window_positions: Tensor  # [batch, window] int32
+    is_answer: Tensor  # [batch, window] bool: not padding
 
 
 def padded_length(length: int) -> int:
     return -(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
 
 
-def make_batches(
-    conversations: Sequence[Conversation], batch_tokens: int, rng: random.Random
-) -> list[list[Conversation]]:
-    """Groups of similar length, so that little is padding, in random order."""
-    by_length = sorted(conversations, key=lambda c: (-padded_length(len(c.tokens)), rng.random()))
-    batches, start = [], 0
-    while start < len(by_length):
-        size = max(batch_tokens // padded_length(len(by_length[start].tokens)), 1)
-        batches.append(by_length[start : start + size])
-        start += size
-    rng.shuffle(batches)
+def group_by_length(lengths: Sequence[Sequence[int]], batch_tokens: int) -> list[list[int]]:
+    """Batches with little padding, as indices of (length, prompt length) pairs."""
+    sizes = [(padded_length(length - prompt), padded_length(length)) for length, prompt in lengths]
+    batches: list[list[int]] = []
+    cost = 0  # of each row of the open batch
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        own = max(sizes[index][0], sizes[index][1] // _CONTEXT_FACTOR)
+        cost = max(cost, own)
+        if not batches or (len(batches[-1]) + 1) * cost > batch_tokens:
+            batches.append([])
+            cost = own
+        batches[-1].append(index)
     return batches
 
 
-def collate(conversations: Sequence[Conversation]) -> TextBatch:
-    length = padded_length(max(len(c.tokens) for c in conversations))
-    tokens = np.zeros((len(conversations), length), np.int32)
-    writes_answer = np.zeros(tokens.shape, np.bool_)
-    for row, conversation in enumerate(conversations):
-        tokens[row, : len(conversation.tokens)] = conversation.tokens
-        writes_answer[row, conversation.prompt_length - 1 : len(conversation.tokens) - 1] = True
-    return TextBatch(torch.from_numpy(tokens), torch.from_numpy(writes_answer))
+def batches_of(
+    conversations: Sequence[Conversation], batch_tokens: int
+) -> list[list[Conversation]]:
+    lengths = [(len(c.tokens), c.prompt_length) for c in conversations]
+    return [[conversations[i] for i in batch] for batch in group_by_length(lengths, batch_tokens)]
 
 
-def common_tokens(conversations: Sequence[Conversation], vocab_size: int, count: int) -> Tensor:
-    """The `count` tokens that answers use most, in ascending order. Ties go to the lower id."""
-    answers = np.concatenate([c.tokens[c.prompt_length :] for c in conversations])
-    uses = torch.from_numpy(np.bincount(answers, minlength=vocab_size))
-    return uses.argsort(descending=True, stable=True)[:count].sort().values
+def collate(conversations: Sequence[Conversation], device: torch.device) -> TextBatch:
+    lengths = np.array([len(c.tokens) for c in conversations])
+    lasts, prompts = lengths[:, None] - 1, np.array([[c.prompt_length] for c in conversations])
+    starts = np.concatenate([[0], lengths.cumsum()])
+    in_window = prompts - 1 + np.arange(padded_length(max(c.answer_length for c in conversations)))
+    arrays = (
+        np.concatenate([c.tokens for c in conversations]),
+        starts,
+        np.arange(starts[-1]) - starts[:-1].repeat(lengths),
+        starts[:-1, None] + np.minimum(np.arange(padded_length(lengths.max())), lasts),
+        starts[:-1, None] + np.minimum(in_window, lasts),
+        np.minimum(in_window, lasts),
+    )
+    tensors = [
+        *(torch.from_numpy(x.astype(np.int32)) for x in arrays),
+        torch.from_numpy(in_window < lasts),
+    ]
+    if device.type == "cuda":
+        tensors = [tensor.pin_memory() for tensor in tensors]
+    return TextBatch(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+
+
+def pick(values: Tensor, indices: Tensor) -> Tensor:
+    """[num_tokens, ...] -> [*indices.shape, ...]"""
+    return values.index_select(0, indices.flatten()).unflatten(0, indices.shape)

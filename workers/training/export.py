@@ -1,17 +1,19 @@
-"""Writes a trained head in SpecForge's layout, which SGLang and vLLM read too."""
+"""A trained head in SpecForge's layout, which SGLang and vLLM read too."""
 
 import json
-from pathlib import Path
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
-from .trainer import TrainedHead
+from ...configs.dialects import Eagle3Config
+from .head import TrainableHead
 
 
-def save_head(head: TrainedHead, folder: Path) -> None:
-    layer, vocabulary = head.config.layer, head.vocabulary
-    tensors = {name: x.to("cpu", torch.bfloat16) for name, x in head.module.tensors().items()}
+def head_files(head: Eagle3Config, module: TrainableHead, vocabulary: Tensor) -> dict[str, bytes]:
+    """`vocabulary` is the target's id for each of the draft's."""
+    layer = head.model
+    tensors = {name: x.to("cpu", torch.bfloat16) for name, x in module.tensors().items()}
     tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
     tensors["t2d"] = torch.isin(torch.arange(layer.vocab_size), vocabulary)
     config = {
@@ -31,8 +33,9 @@ def save_head(head: TrainedHead, folder: Path) -> None:
         "vocab_size": layer.vocab_size,
         "draft_vocab_size": len(vocabulary),
         "tie_word_embeddings": False,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in head.config.taps]},
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in head.taps]},
     }
-    # Not `save_file`, which makes a file that only its owner can read.
-    (folder / "model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    return {
+        "model.safetensors": save(tensors, metadata={"format": "pt"}),
+        "config.json": (json.dumps(config, indent=2) + "\n").encode(),
+    }

@@ -1,28 +1,42 @@
 """The EAGLE-3 head as a differentiable module, with SpecForge's names for its tensors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...configs.draft import Eagle3Config
+from ...configs.dialects import Eagle3Config, default_taps
+from ...configs.model import ModelConfig
 from ..models.rotary import rotary_table
+from .data import TextBatch, pick
 
 # Not cuDNN's, which builds a new plan for every length.
 _ATTENTION_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def shift(x: Tensor, count: int) -> Tensor:
-    """Position t takes what was at t + count. The end is filled with zeros."""
-    return torch.cat([x[:, count:], torch.zeros_like(x[:, :count])], dim=1)
+def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Config:
+    """One plain Llama layer of the target's size, whatever the target's family."""
+    layer = replace(
+        target,
+        windows=(None,),
+        rope={"rope_type": "default", "rope_theta": target.rope["rope_theta"]},
+        qkv_bias=False,
+        output_bias=False,
+        mlp_bias=False,
+        qk_norm=False,
+        tied_head=False,
+    )
+    size = min(draft_vocab_size or max(target.vocab_size // 4, 16), target.vocab_size)
+    return Eagle3Config(model=layer, taps=default_taps(target.num_layers), draft_vocab_size=size)
 
 
 class TrainableHead(nn.Module):
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
-        self.config = layer = config.layer
+        self.config = layer = config.model
         width, inner = layer.hidden_size, layer.intermediate_size
         query_width, key_width = (n * layer.head_dim for n in (layer.num_heads, layer.num_kv_heads))
 
@@ -48,37 +62,47 @@ class TrainableHead(nn.Module):
         # The channels of a residual stream differ in size by orders of magnitude.
         self.feature_scale = nn.Buffer(torch.ones(self.fc.in_features))
 
-    def forward(self, features: Tensor, embeddings: Tensor, num_steps: int) -> Iterator[Tensor]:
-        """Drafts `num_steps` tokens from every position at once, as it will when serving.
+    def forward(
+        self,
+        features: Tensor,  # [num_tokens, num_taps * hidden_size]
+        embeddings: Tensor,  # [num_tokens, hidden_size]
+        text: TextBatch,
+        num_steps: int,
+    ) -> Iterator[Tensor]:
+        """Drafts from every place of the windows at once, as it will when serving.
 
-        Position t of step j holds the token at t + j + 1, and gives logits for the one after it.
-        It sees step 0 up to t, and its own position in the steps since.
+        Place i of step j holds the token at i + j + 1, and gives logits for the one after it:
+        [batch, window - j - 1, draft_vocab_size]. It sees step 0 up to i, and its own place in the
+        steps since. A prompt gives only step 0's keys and values.
         """
-        length, device = features.shape[1], features.device
-        cos_sin = rotary_table(self.config, length + num_steps, device)
-        diagonal = torch.eye(length, dtype=torch.bool, device=device)
-        causal = torch.ones_like(diagonal).tril()
+        cos_sin = rotary_table(self.config, text.contexts.shape[1] + num_steps, features.device)
         embeddings = self.norms["input_layernorm"](embeddings.float())
         hidden = self.fc(features * self.feature_scale).float()
-        keys: list[Tensor] = []
-        values: list[Tensor] = []
+        x = torch.cat([embeddings.roll(-1, 0), self.norms["hidden_norm"](hidden)], dim=-1)
+        first = self._keys_and_values(x, pick(cos_sin, text.positions))
+        entries = [[self._spread(pick(half, text.contexts))] for half in first]
+        mask = _mask(text, num_steps, first[0].dtype)
+        x, hidden, embeddings = (pick(each, text.windows) for each in (x, hidden, embeddings))
+
         for step in range(num_steps):
-            x = torch.cat([shift(embeddings, step + 1), self.norms["hidden_norm"](hidden)], dim=-1)
-            query, key, value = (self._heads(self.attention[f"{n}_proj"](x)) for n in "qkv")
-            keys.append(self._spread(_rotate(key, cos_sin[step : step + length])))
-            values.append(self._spread(value))
+            angles = pick(cos_sin, text.window_positions + step)
+            if step:
+                x = torch.cat(
+                    [embeddings.roll(-step - 1, 1), self.norms["hidden_norm"](hidden)], -1
+                )
+                for kept, half in zip(entries, self._keys_and_values(x, angles), strict=True):
+                    kept.append(self._spread(half))
+            queries = _rotate(self._heads(self.attention["q_proj"](x)), angles).transpose(1, 2)
+            keys, values = (torch.cat(kept, dim=2) for kept in entries)
             with sdpa_kernel(_ATTENTION_BACKENDS):
                 attended = F.scaled_dot_product_attention(
-                    _rotate(query, cos_sin[step : step + length]),
-                    torch.cat(keys, dim=2),
-                    torch.cat(values, dim=2),
-                    attn_mask=torch.cat([causal, *[diagonal] * step], dim=1),
+                    queries, keys, values, mask[..., : keys.shape[2]]
                 )
             hidden = hidden + self.attention["o_proj"](attended.transpose(1, 2).flatten(2))
             x = self.norms["post_attention_layernorm"](hidden)
             gated = F.silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x)
             hidden = hidden + self.mlp["down_proj"](gated)
-            yield self.lm_head(self.norm(hidden))
+            yield self.lm_head(self.norm(hidden[:, : -step - 1]))
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         return [*self.attention.parameters(), *self.mlp.parameters(), *self.fc.parameters()]
@@ -94,16 +118,29 @@ class TrainableHead(nn.Module):
             **self.lm_head.state_dict(prefix="lm_head."),
         }
 
+    def _keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (self._heads(self.attention[name](x)) for name in ("k_proj", "v_proj"))
+        return _rotate(keys, angles), values
+
     def _heads(self, x: Tensor) -> Tensor:
-        """[batch, length, heads * head_dim] -> [batch, heads, length, head_dim]"""
-        return x.unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
+        return x.unflatten(-1, (-1, self.config.head_dim))
 
     def _spread(self, x: Tensor) -> Tensor:
-        """A copy of each KV head for every query head that reads it."""
+        """[batch, length, kv_heads, head_dim] -> [batch, heads, length, head_dim]"""
         group = self.config.num_heads // self.config.num_kv_heads
-        return x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
+        return x.transpose(1, 2)[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
 
 
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    (cos, sin), (low, high) = cos_sin.to(x.dtype).unbind(1), x.chunk(2, dim=-1)
+def _mask(text: TextBatch, num_steps: int, dtype: torch.dtype) -> Tensor:
+    """To add to the scores: [batch, 1, window, length + (num_steps - 1) * window]."""
+    (size, window), device = text.windows.shape, text.windows.device
+    causal = torch.arange(text.contexts.shape[1], device=device) <= text.window_positions[..., None]
+    own = torch.eye(window, dtype=torch.bool, device=device).expand(size, -1, -1)
+    visible = torch.cat([causal, *[own] * (num_steps - 1)], dim=2)[:, None]
+    return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """x is [..., heads, head_dim], and `angles` [..., 2, head_dim / 2]."""
+    (cos, sin), (low, high) = angles.to(x.dtype).chunk(2, dim=-2), x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

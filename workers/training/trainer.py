@@ -1,143 +1,137 @@
-"""EAGLE-3's multi-step training: the head drafts from its own outputs, as it will when serving."""
+"""One rank's copy of the head, and EAGLE-3's multi-step training of it.
 
-import random
+A batch is dealt out over all ranks and their gradients are added, so any number of ranks takes the
+same steps.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
-from tqdm import tqdm
 
-from ...configs.draft import Eagle3Config, default_taps
 from ...configs.engine import EngineConfig
-from ...configs.errors import OutriderError
-from ...configs.model import ModelConfig
+from ...configs.errors import ConfigError
 from ...configs.training import TrainingSettings
-from ..group import Groups
-from ..loading import load_models
-from .data import Conversation, collate, common_tokens, make_batches, padded_length
-from .head import TrainableHead, shift
+from ..group import Group, Groups
+from ..memory import explain_shortage
+from .data import Conversation, pick
+from .export import head_files
+from .head import TrainableHead, head_config
+from .scoring import NUM_DRAFT_STEPS, Score, summed_loss
 from .teacher import Lesson, Teacher
 
-NUM_DRAFT_STEPS = 5
-_STEP_DISCOUNT = 0.8  # a deeper guess matters only if those before it were right
-_HELD_OUT_SHARE = 0.01
-_WARMUP_SHARE = 0.02
-_REPORT_EVERY = 50
+_REMEDY = "lower --batch-tokens, or raise --tp-size"
 
 
-@dataclass(frozen=True)
-class TrainedHead:
-    config: Eagle3Config
-    module: TrainableHead
-    vocabulary: Tensor  # [draft_vocab_size]: the target's id for each of the draft's
-    accuracies: list[float]  # of the first guess at each draft step, on held-out conversations
+class Trainer:
+    def __init__(
+        self,
+        config: EngineConfig,
+        copy: Groups,  # of the ranks that hold one copy of the target
+        world: Group,
+        settings: TrainingSettings,
+        vocabulary: Sequence[int],  # the target's id for each of the draft's
+    ) -> None:
+        self._world, self._copy, device = world, copy.attention, torch.device(config.device)
+        self._config = head_config(config.model, len(vocabulary))
+        self._vocabulary = torch.tensor(vocabulary, device=device)
+        self._teacher = Teacher(config, copy, self._config.taps, self._vocabulary)
+        with torch.random.fork_rng(devices=[]), explain_shortage("the head", "raise --tp-size"):
+            torch.manual_seed(settings.seed)
+            self._head = head = TrainableHead(self._config).to(device)
+            sizes = [parameter.numel() for parameter in head.parameters()]
+            self._gradients = torch.zeros(sum(sizes), device=device)  # one all-reduce for all
+        for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
+            parameter.grad = own.view_as(parameter)
+        matrices = head.hidden_matrices()
+        others = [p for p in head.parameters() if all(p is not matrix for matrix in matrices)]
+        self._optimizers = [
+            torch.optim.Muon(matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
+        ]
 
+    @torch.no_grad()
+    def initialize(self, sample: Sequence[Conversation]) -> None:
+        head, teacher = self._head, self._teacher
+        # The target's own output head already knows which tokens are alike.
+        head.lm_head.weight.copy_(teacher.whole.head.weight[self._vocabulary])
+        head.norm.weight.copy_(teacher.target.norm.weight)
+        squares = torch.zeros_like(head.feature_scale)
+        with explain_shortage("a training step", _REMEDY):
+            if lesson := self._lesson(sample):
+                features = pick(lesson.features, lesson.text.windows[lesson.text.is_answer])
+                squares += features.float().square().sum(0)
+        mean = self._world.all_reduce(squares) / sum(c.answer_length for c in sample)
+        head.feature_scale.copy_(mean.add(1e-8).rsqrt())
 
-def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Config:
-    """One plain Llama layer of the target's size, whatever the target's family."""
-    layer = replace(
-        target,
-        windows=(None,),
-        rope={"rope_type": "default", "rope_theta": target.rope["rope_theta"]},
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        qk_norm=False,
-        tied_head=False,
-    )
-    size = min(draft_vocab_size or max(target.vocab_size // 4, 16), target.vocab_size)
-    return Eagle3Config(layer, size, default_taps(target.num_layers))
+    def study(self, lessons: Sequence[tuple[Sequence[Conversation], float]]) -> list[float]:
+        """A step for each batch and learning rate. Returns the losses."""
+        with explain_shortage("a training step", _REMEDY):
+            losses = [self._step(*lesson) for lesson in lessons]
+        return self._world.all_reduce(torch.stack(losses)).tolist()
 
+    @torch.no_grad()
+    def examine(self, batches: Sequence[Sequence[Conversation]]) -> Score:
+        """On this rank's share."""
+        lessons = filter(None, map(self._lesson, batches))
+        return Score.total([Score.of(self._guess(lesson), lesson) for lesson in lessons])
 
-def train_head(
-    engine: EngineConfig, conversations: Sequence[Conversation], settings: TrainingSettings
-) -> TrainedHead:
-    if len(conversations) < 2:
-        raise OutriderError("the model wrote fewer than two usable conversations")
-    device, rng = torch.device(engine.device), random.Random(settings.seed)
-    num_held_out = max(int(len(conversations) * _HELD_OUT_SHARE), 1)
-    held_out, studied = conversations[:num_held_out], conversations[num_held_out:]
-    batches = [
-        batch
-        for _ in range(settings.epochs)
-        for batch in make_batches(studied, settings.batch_tokens, rng)
-    ]
+    def state(self) -> bytes | None:
+        """From rank 0: the others hold the same."""
+        if self._world.rank > 0:
+            return None
+        tensors = dict(self._head.state_dict())
+        for name, parameter in self._head.named_parameters():
+            for optimizer in self._optimizers:
+                moments = optimizer.state.get(parameter, {})
+                tensors |= {f"{name}:{key}": value for key, value in moments.items()}
+        return save({name: tensor.cpu() for name, tensor in tensors.items()})
 
-    config = head_config(engine.model, settings.draft_vocab_size)
-    vocabulary = common_tokens(studied, engine.model.vocab_size, config.draft_vocab_size)
-    longest = padded_length(max(len(c.tokens) for c in conversations))
-    target = load_models(engine, Groups(), longest).target
-    assert target is not None
-    teacher = Teacher(target, config.taps, vocabulary.to(device))
-    head = _new_head(config, teacher, teacher(collate(batches[0]).to(device)), settings.seed)
+    def restore(self, state: bytes) -> None:
+        try:
+            tensors = load(state)
+            self._head.load_state_dict({n: x for n, x in tensors.items() if ":" not in n})
+        except (SafetensorError, RuntimeError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise ConfigError(
+                f"the checkpoint's state is damaged, or not this model's: {cause}"
+            ) from None
+        for optimizer in self._optimizers:
+            for name, parameter in self._head.named_parameters():
+                if any(parameter is own for own in optimizer.param_groups[0]["params"]):
+                    optimizer.state[parameter] = {
+                        key.partition(":")[2]: x.to(parameter.device, copy=True)
+                        for key, x in tensors.items()
+                        if key.startswith(f"{name}:")
+                    }
 
-    optimizers = _optimizers(head)
-    with tqdm(batches, unit="step") as bar:
-        for step, batch in enumerate(bar):
-            loss, _ = _study(head, teacher(collate(batch).to(device)))
+    def export(self) -> dict[str, bytes]:
+        if self._world.rank > 0:
+            return {}
+        return head_files(self._config, self._head, self._vocabulary.cpu())
+
+    def _step(self, batch: Sequence[Conversation], learning_rate: float) -> Tensor:
+        loss = self._gradients.new_zeros(())
+        if lesson := self._lesson(batch):
+            loss = summed_loss(self._guess(lesson), lesson) / sum(c.answer_length for c in batch)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-            for optimizer in optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = settings.learning_rate * _schedule(step, len(batches))
-                optimizer.step()
-                optimizer.zero_grad()
-            if step % _REPORT_EVERY == 0 or step == len(batches) - 1:
-                if not loss.isfinite():
-                    raise OutriderError("the loss is no longer finite: lower --learning-rate")
-                bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        norm = self._world.all_reduce(self._gradients).norm()
+        self._gradients /= norm.clamp(min=1)
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = learning_rate
+            optimizer.step()
+        self._gradients.zero_()
+        return loss.detach()
 
-    with torch.no_grad():
-        lessons = (
-            teacher(collate(batch).to(device))
-            for batch in make_batches(held_out, settings.batch_tokens, rng)
-        )
-        hits, tries = torch.stack([_study(head, lesson)[1] for lesson in lessons]).sum(0)
-    return TrainedHead(config, head, vocabulary, (hits / tries.clamp(min=1)).tolist())
+    def _lesson(self, batch: Sequence[Conversation]) -> Lesson | None:
+        first = self._world.rank - self._copy.rank
+        return self._teacher([batch[first + n :: self._world.size] for n in range(self._copy.size)])
 
-
-@torch.no_grad()
-def _new_head(config: Eagle3Config, teacher: Teacher, sample: Lesson, seed: int) -> TrainableHead:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        head = TrainableHead(config).to(sample.features.device)
-    # The target's own output head already knows which tokens are alike.
-    head.lm_head.weight.copy_(teacher.target.head.weight[teacher.vocabulary])
-    head.norm.weight.copy_(teacher.target.norm.weight)
-    features = sample.features[sample.writes_answer].float()
-    head.feature_scale.copy_(features.square().mean(0).add(1e-8).rsqrt())
-    return head
-
-
-def _optimizers(head: TrainableHead) -> list[torch.optim.Optimizer]:
-    matrices = head.hidden_matrices()
-    others = [p for p in head.parameters() if all(p is not matrix for matrix in matrices)]
-    return [
-        torch.optim.Muon(matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
-    ]
-
-
-def _schedule(step: int, num_steps: int) -> float:
-    return min((step + 1) / (_WARMUP_SHARE * num_steps), 1 - step / num_steps)
-
-
-def _study(head: TrainableHead, lesson: Lesson) -> tuple[Tensor, Tensor]:
-    """The loss, and the first guess's hits and tries at each draft step: [2, num_steps]."""
-    device = lesson.features.device
-    with torch.autocast(
-        device.type, torch.bfloat16, enabled=lesson.features.dtype != torch.float32
-    ):
-        all_logits = list(head(lesson.features, lesson.embeddings, NUM_DRAFT_STEPS))
-
-    losses, counts = [], []
-    for step, logits in enumerate(all_logits):
-        # Position t of this step is to predict what the target does at t + step + 1.
-        labels, best, counted = (
-            shift(x, step + 1) for x in (lesson.labels, lesson.best, lesson.writes_answer)
-        )
-        cross_entropy = -(labels * logits.log_softmax(-1)).sum(dtype=torch.float32)
-        losses.append(_STEP_DISCOUNT**step * cross_entropy / counted.sum().clamp(min=1))
-        counts.append(torch.stack([((logits.argmax(-1) == best) & counted).sum(), counted.sum()]))
-    return torch.stack(losses).sum(), torch.stack(counts, dim=1)
+    def _guess(self, lesson: Lesson) -> list[Tensor]:
+        is_narrow = lesson.features.dtype != torch.float32
+        with torch.autocast(lesson.features.device.type, torch.bfloat16, enabled=is_narrow):
+            return list(
+                self._head(lesson.features, lesson.embeddings, lesson.text, NUM_DRAFT_STEPS)
+            )

@@ -1,0 +1,1 @@
+"""`outrider train-draft` outside the ranks: the data, the clock and the files."""

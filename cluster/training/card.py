@@ -1,0 +1,67 @@
+"""A trained head's README, in the hub's form of a model card."""
+
+import os
+import shlex
+
+import yaml
+
+from ...configs.engine import EngineConfig
+from ...configs.training import TrainingSettings
+from ...workers.training.scoring import NUM_DRAFT_STEPS, Score
+from .corpus import Corpus
+from .folder import RunFolder
+
+# Cards get published, and these say nothing of the head.
+_PRIVATE = {"download_dir", "ray_address", "dist_init_addr", "node_rank"}
+
+
+def model_card(
+    settings: TrainingSettings,
+    config: EngineConfig,
+    corpus: Corpus,
+    folder: RunFolder,
+    score: Score,
+) -> str:
+    model, progress = settings.model_path, folder.progress
+    header: dict[str, object] = {"tags": ["eagle3", "speculative-decoding"]}
+    if not os.path.isdir(os.path.expanduser(model)):
+        header["base_model"] = model
+    source = "The model wrote all of them itself"
+    if settings.data:
+        source = f"They come from `{os.path.basename(settings.data)}`"
+    ranks = f"{settings.num_ranks} {config.device.replace('cuda', 'gpu').upper()}"
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# EAGLE-3 head for {model}
+
+A draft for speculative decoding with that model and no other, in SpecForge's layout.
+
+```sh
+outrider serve --model-path {shlex.quote(model)} --speculative-draft-model-path THIS_FOLDER
+```
+
+## Training
+
+```sh
+{_command(settings)}
+```
+
+It studied {progress.num_tokens:,} answer tokens in {progress.step:,} steps. The run took \
+{folder.seconds / 60:.1f} minutes on {ranks} rank(s).
+There were {len(corpus):,} conversations, with {corpus.num_answer_tokens:,} answer tokens. {source}.
+
+## On held-out conversations
+
+- The first guess is the model's likeliest token this often, by draft step: {score.by_step}.
+- From that, a greedy chain of {NUM_DRAFT_STEPS} would give about {score.tokens_a_step:.2f} tokens \
+a step. A tree gives more.
+"""
+
+
+def _command(settings: TrainingSettings) -> str:
+    words = ["outrider", "train-draft"]
+    for name, value in settings.model_dump(exclude_unset=True, exclude=_PRIVATE).items():
+        if value is not False and value is not None:
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    return shlex.join(words)

@@ -1,0 +1,100 @@
+"""The conversations of a run, as tokens on the disk. Memory holds only their lengths."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save
+
+from ...workers.training.data import Conversation, group_by_length
+from .files import read_checkpoint, write_whole
+
+_MAX_HELD_OUT = 256
+_WINDOW = 4096  # conversations that are sorted into batches together
+
+
+class Corpus:
+    """A file for each round of writing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tokens: list[Any] = []
+        self._index = np.zeros((0, 4), np.int64)  # shard, start, length, prompt length
+        self.num_asked = 0  # with those that turned out to be of no use
+        while (path := self._next_path).exists():
+            self._open(path)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @property
+    def num_answer_tokens(self) -> int:
+        return int((self._index[:, 2] - self._index[:, 3]).sum())
+
+    def add(self, conversations: Sequence[Conversation], num_asked: int) -> None:
+        kept = [c for c in conversations if c.answer_length > 1]  # the first token is never drafted
+        lengths = [(len(c.tokens), c.prompt_length) for c in kept]
+        tensors = {
+            "tokens": np.array([token for c in kept for token in c.tokens], np.int32),
+            "lengths": np.array(lengths, np.int32).reshape(-1, 2),
+        }
+        write_whole(self._next_path, save(tensors, {"num_asked": str(num_asked)}))
+        self._open(self._next_path)
+
+    def held_out(self) -> list[Conversation]:
+        return self._read(np.flatnonzero(self._is_held_out))
+
+    def common_tokens(self, vocab_size: int, size: int) -> list[int]:
+        """Those that answers use most, in ascending order. Ties go to the lower id."""
+        uses = np.zeros(vocab_size, np.int64)
+        for start in range(0, len(self), _WINDOW):
+            window = self._read(np.arange(start, min(start + _WINDOW, len(self))))
+            answers = np.concatenate([c.tokens[c.prompt_length :] for c in window])
+            uses += np.bincount(answers, minlength=vocab_size)
+        return sorted(np.argsort(-uses, kind="stable")[:size].tolist())
+
+    def batches(self, batch_tokens: int, seed: int, first: int) -> Iterator[list[Conversation]]:
+        """Epoch after epoch, from batch `first` on. The order depends on nothing else."""
+        for step, batch in enumerate(self._plan(batch_tokens, seed)):
+            if step >= first:
+                yield self._read(batch)
+
+    def _plan(self, batch_tokens: int, seed: int) -> Iterator[np.ndarray]:
+        studied = np.flatnonzero(~self._is_held_out)
+        for epoch in count():
+            # Python's generator, which promises the same order in later versions.
+            rng = random.Random(f"{seed} {epoch}")
+            order = studied[np.argsort(np.fromiter((rng.random() for _ in studied), float))]
+            for window in np.array_split(order, -(-len(order) // _WINDOW)):
+                batches = group_by_length(self._index[window, 2:].tolist(), batch_tokens)
+                for batch in sorted(batches, key=lambda _: rng.random()):
+                    yield window[batch]
+
+    @property
+    def _is_held_out(self) -> np.ndarray:
+        """One in a hundred, spread evenly, since a file may be sorted."""
+        return np.arange(len(self)) % max(100, len(self) // _MAX_HELD_OUT) == 0
+
+    def _read(self, numbers: np.ndarray) -> list[Conversation]:
+        return [
+            Conversation(self._tokens[shard][start : start + length].tolist(), prompt_length)
+            for shard, start, length, prompt_length in self._index[numbers].tolist()
+        ]
+
+    @property
+    def _next_path(self) -> Path:
+        return self._folder / f"corpus-{len(self._tokens):05}.safetensors"
+
+    def _open(self, path: Path) -> None:
+        with read_checkpoint(path):
+            file = safe_open(path, framework="numpy")
+            lengths, prompt_lengths = file.get_tensor("lengths").astype(np.int64).T
+            self.num_asked += int(file.metadata()["num_asked"])
+        shards, starts = np.full_like(lengths, len(self._tokens)), lengths.cumsum() - lengths
+        rows = np.stack([shards, starts, lengths, prompt_lengths], axis=1)
+        self._index = np.concatenate([self._index, rows])
+        self._tokens.append(file.get_slice("tokens"))

@@ -1,0 +1,119 @@
+"""`--output`: a checkpoint while the run lasts, and then the head."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ...configs.errors import ConfigError
+from .files import read_checkpoint, write_whole
+
+FORMAT_VERSION = 1
+_RESULTS = ("config.json", "model.safetensors", "README.md", "training.jsonl")
+
+
+@dataclass
+class Progress:
+    seconds: float = 0.0  # over all starts, up to the last save
+    training_began: float | None = None  # at so many seconds; None while the corpus grows
+    step: int = 0
+    num_tokens: int = 0  # of answers, studied
+    log_bytes: int = 0
+
+
+class RunFolder:
+    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+        """Checked first, so that neither the training nor an older head is lost.
+
+        `identity` is the settings that must stay the same for a run to resume.
+        """
+        self.path, self.checkpoint, self._identity = path, path / "checkpoint", identity
+        self._lock = _lock(path)
+        self.progress, self._run_file = Progress(), self.checkpoint / "run.json"
+        if self._run_file.exists():
+            self._resume()
+        else:
+            for name in _RESULTS:
+                if (path / name).exists():
+                    raise ConfigError(f"--output {path} already holds a {name}: choose another")
+            if any(self.checkpoint.glob("[!.]*")) or self.checkpoint.is_file():
+                raise ConfigError(
+                    f"{self.checkpoint} is not from train-draft: choose another --output"
+                )
+        self._started = time.monotonic() - self.progress.seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def state(self) -> bytes | None:
+        """The head and its optimizers at `progress.step`."""
+        if self.progress.step == 0:
+            return None
+        with read_checkpoint(self._state_path):
+            return self._state_path.read_bytes()
+
+    def save(self, state: bytes | None = None, records: tuple[dict[str, Any], ...] = ()) -> None:
+        """run.json goes last, and names the state that counts."""
+        self.checkpoint.mkdir(exist_ok=True)
+        if state:
+            write_whole(self._state_path, state)
+            with (self.path / "training.jsonl").open("ab") as log:
+                log.truncate(self.progress.log_bytes)
+                lines = "".join(json.dumps(record) + "\n" for record in records).encode()
+                self.progress.log_bytes += log.write(lines)
+        self.progress.seconds = self.seconds
+        run = {"format": FORMAT_VERSION, "settings": self._identity, **asdict(self.progress)}
+        write_whole(self._run_file, json.dumps(run, indent=2).encode())
+        for path in set(self.checkpoint.glob("state-*")) - {self._state_path}:
+            path.unlink()
+
+    def finish(self, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            write_whole(self.path / name, content)
+        shutil.rmtree(self.checkpoint.rename(self.path / ".finished-checkpoint"))
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    @property
+    def _state_path(self) -> Path:
+        return self.checkpoint / f"state-{self.progress.step}.safetensors"
+
+    def _resume(self) -> None:
+        with read_checkpoint(self._run_file):
+            run = json.loads(self._run_file.read_bytes())
+            version, settings = run.pop("format"), dict(run.pop("settings"))
+        if version != FORMAT_VERSION:
+            raise ConfigError(f"{self.checkpoint} has format {version}, from a newer Outrider")
+        for name, value in settings.items():
+            if value != self._identity.get(name):
+                raise ConfigError(
+                    f"{self.checkpoint} is from a run whose --{name.replace('_', '-')} was "
+                    f"{value}, not {self._identity.get(name)}: give that to resume, "
+                    "or choose another --output"
+                )
+        with read_checkpoint(self._run_file):
+            self.progress = Progress(**run)
+
+
+def _lock(path: Path) -> int:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make --output {path}: {error.strerror}") from None
+    if not os.access(path, os.W_OK):
+        raise ConfigError(f"cannot write to --output {path}")
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ConfigError(f"another train-draft is writing to --output {path}") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    return descriptor

@@ -1,0 +1,74 @@
+"""One rank of a training run. It first writes conversations, and then studies them."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from ...configs.engine import EngineConfig
+from ...configs.training import TrainingSettings
+from ...workers.group import Groups
+from ...workers.training.data import Conversation
+from ...workers.training.trainer import Trainer
+from ..coordinator import Coordinator
+from ..requests import Request
+from ..runtime import OwnRank
+
+
+class Team(Protocol):
+    """All the ranks. A call returns each one's result, by rank."""
+
+    def call(self, method: str, *arguments: Any) -> list[Any]: ...
+
+
+class TrainingRank:
+    def __init__(self, config: EngineConfig, groups: Groups, num_neighbours: int = 1) -> None:
+        """Each attention group of `groups` is one copy of the model that `config` describes."""
+        own = groups.attention
+        self._config, self._world, self._num_neighbours = config, groups.world, num_neighbours
+        self._copy = Groups(world=own, attention=own, mlp=own)
+        self._writer: OwnRank | None = None
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """As a team of one."""
+        owner = self if hasattr(self, method) else self._trainer
+        return [getattr(owner, method)(*arguments)]
+
+    def max_length(self) -> int:
+        return self._open_writer().capacity.max_length
+
+    def generate(self, requests: Sequence[Request]) -> dict[str, list[int]]:
+        """This copy's share. Its ranks need no router: with no clock, all make the same plans."""
+        writer, size = self._open_writer(), self._copy.world.size
+        own = requests[self._world.rank // size :: self._world.size // size]
+        coordinator = Coordinator.of(self._config, writer.capacity, writer.costs)
+        for request in own:
+            coordinator.add(request)
+        tokens: dict[str, list[int]] = {request.id: [] for request in own}
+        while not coordinator.is_idle:
+            while plans := coordinator.schedule():
+                writer.launch(plans)
+            for output in coordinator.commit(writer.results()):
+                tokens[output.id] += output.tokens
+        return tokens if self._copy.world.rank == 0 else {}
+
+    def begin(
+        self,
+        settings: TrainingSettings,
+        vocabulary: list[int],
+        sample: list[Conversation],
+        state: bytes | None,
+    ) -> None:
+        self._writer = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._trainer = Trainer(self._config, self._copy, self._world, settings, vocabulary)
+        if state:
+            self._trainer.restore(state)
+        else:
+            self._trainer.initialize(sample)
+
+    def _open_writer(self) -> OwnRank:
+        self._writer = self._writer or OwnRank(self._config, self._copy, self._num_neighbours)
+        return self._writer

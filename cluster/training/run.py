@@ -1,0 +1,102 @@
+"""A whole run of `outrider train-draft`, new or resumed."""
+
+import hashlib
+import logging
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...configs.engine import EngineConfig
+from ...configs.errors import ConfigError
+from ...configs.shape import LONE_ROOT, Menu
+from ...configs.training import TrainingSettings
+from ...workers.training.head import head_config
+from ..tokenizer import Tokenizer
+from .card import model_card
+from .folder import RunFolder
+from .rank import Team
+from .studying import Course
+from .writing import count_records, write_corpus
+
+logger = logging.getLogger(__name__)
+
+_CONVERSATIONS_AT_ONCE = {"cuda": 1024, "cpu": 64}
+_TYPICAL_PROMPT_TOKENS = 512
+# Others may change when a run resumes: the budget, the learning rate, the ranks.
+_IDENTITY = (
+    "revision",
+    "max_answer_tokens",
+    "max_length",
+    "batch_tokens",
+    "draft_vocab_size",
+    "seed",
+)
+
+
+def open_folder(settings: TrainingSettings) -> RunFolder:
+    identity: dict[str, Any] = settings.model_dump(include=set(_IDENTITY))
+    path = os.path.expanduser(settings.model_path)
+    identity["model_path"] = os.path.realpath(path) if os.path.isdir(path) else path
+    identity["data"] = settings.data and f"a file with SHA-256 {_digest(Path(settings.data))}"
+    return RunFolder(Path(os.path.expanduser(settings.output)), identity)
+
+
+def _digest(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():  # a pipe could be read only once
+            raise ConfigError(f"--data {path} must be a file")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+class Run:
+    def __init__(self, settings: TrainingSettings, config: EngineConfig, folder: RunFolder) -> None:
+        """Checks all that can be checked without the ranks."""
+        self._settings, self._folder = settings, folder
+        self.config = _for_writing(config, settings)
+        self._tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
+        self._num_records: float = math.inf
+        if settings.data and folder.progress.training_began is None:
+            self._num_records = count_records(Path(settings.data), self._tokenizer)
+
+    def complete(self, team: Team) -> None:
+        settings, folder, target = self._settings, self._folder, self.config.model
+        progress = folder.progress
+        if progress.seconds:
+            logger.info("Resuming from %s, at step %d", folder.checkpoint, progress.step)
+        corpus = write_corpus(
+            team, self.config, settings, self._tokenizer, folder, self._num_records
+        )
+        logger.info("%d conversations, %d answer tokens", len(corpus), corpus.num_answer_tokens)
+
+        size = head_config(target, settings.draft_vocab_size).draft_vocab_size
+        vocabulary = corpus.common_tokens(target.vocab_size, size)
+        sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
+        if progress.training_began is None:
+            progress.training_began = folder.seconds
+            folder.save()
+        team.call("begin", settings, vocabulary, sample, folder.state())
+        score = Course(team, settings, corpus, folder).run()
+
+        card = model_card(settings, self.config, corpus, folder, score)
+        folder.finish(team.call("export")[0] | {"README.md": card.encode()})
+        logger.info("Wrote %s. Held out: %s", folder.path, score)
+
+
+def _for_writing(config: EngineConfig, settings: TrainingSettings) -> EngineConfig:
+    rows, length = (
+        _CONVERSATIONS_AT_ONCE[config.device],
+        min(config.context_length, settings.max_length),
+    )
+    pool = max(rows * (_TYPICAL_PROMPT_TOKENS + settings.max_answer_tokens), length)
+    return replace(
+        config,
+        settings=config.settings.model_copy(update={"max_total_tokens": pool}),
+        menu=Menu({LONE_ROOT: rows}),
+        context_length=length,
+        max_running_requests=rows,
+    )

@@ -1,0 +1,63 @@
+import json
+import tracemalloc
+
+import pytest
+
+from outrider.cluster.training.datafile import read_records
+from outrider.configs.errors import ConfigError
+
+ASKED = [{"role": "user", "content": "Grüß\u2028dich"}]
+CHAT = [*ASKED, {"role": "assistant", "content": "Hallo"}]
+SHAREGPT = {
+    "conversations": [
+        {"from": "human", "value": ASKED[0]["content"]},
+        {"from": "gpt", "value": "Hallo"},
+    ]
+}
+
+
+def read(tmp_path, content, name="data"):
+    (tmp_path / name).write_bytes(content)
+    return list(read_records(tmp_path / name))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_every_form_with_crlf_and_blank_lines(tmp_path, encoding):
+    values = [{"messages": CHAT}, SHAREGPT, {"prompt": ASKED[0]["content"]}, ASKED[0]["content"]]
+    lines = [json.dumps(value, ensure_ascii=False) for value in values]
+    expected = list(zip((2, 4, 6, 8), (CHAT, CHAT, ASKED, ASKED), strict=True))
+    for text in ("\r\n" + "\r\n \r\n".join(lines), "[\r\n" + ",\r\n\r\n".join(lines) + "]\r\n"):
+        assert read(tmp_path, text.encode(encoding)) == expected
+    text = f"\r\n{ASKED[0]['content']}\r\n"
+    assert read(tmp_path, text.encode(encoding)) == [(2, ASKED)]
+
+
+def test_a_text_file_may_start_like_json(tmp_path):
+    assert read(tmp_path, b"[1] Why?", "a.txt") == [(1, [{"role": "user", "content": "[1] Why?"}])]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: it is not JSON"),
+        (b'{"prompt": "a"}\n{"other": 1}', "line 2: expected `messages`"),
+        (b'{"prompt": "a"}\n{"messages": [{"role": "cat"}]}', "line 2: messages.0.role"),
+        (b"a\nb\n\xff", "line 3: it is not UTF-8"),
+        (b'[\n"a",\n{\n"prompt" "b"}]', "line 4: it is not JSON"),
+        (b'[\n"a",\n"b"', "line 3: it is not JSON"),
+        (b'["a"]\n["b"]', "line 1: something follows"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, content, cause):
+    with pytest.raises(ConfigError, match=cause):
+        read(tmp_path, content)
+
+
+def test_a_large_array_is_never_held_whole(tmp_path):
+    path = tmp_path / "data.json"
+    path.write_text(json.dumps([{"prompt": "x" * 5000}] * 2000, indent=1))
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (count, peak < path.stat().st_size / 10) == (2000, True)

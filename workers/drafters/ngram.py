@@ -1,0 +1,23 @@
+"""Drafts without a model: a text often goes on as it did where its end occurred before."""
+
+from torch import Tensor
+
+from ...configs.shape import TreeShape
+from ...kernels.ngram import graft
+from ...kernels.tree import Candidates
+from .base import Drafter, Progress, Roots
+
+_DOUBT = 4.0
+# Greater, since a copied node is new to a model's tree only where the model doubts it too.
+_DOUBT_BESIDE_A_MODEL = 40.0
+
+
+class NGram(Drafter):
+    def propose(self, progress: Progress, roots: Roots, shape: TreeShape, kv: Tensor) -> Candidates:
+        nothing = Candidates.empty(len(roots.rows), 0, kv.device)
+        return graft(*nothing, roots.texts, shape.topk, shape.depth, _DOUBT)
+
+
+def merge_copy(candidates: Candidates, roots: Roots, shape: TreeShape) -> Candidates:
+    """Adds the best match's branch, which follows a model's nodes for as long as they agree."""
+    return graft(*candidates, roots.texts, 1, shape.copy_depth, _DOUBT_BESIDE_A_MODEL)
