@@ -22,7 +22,7 @@ from outrider.cluster.tuner import Tuner
 from outrider.configs.bench import BenchSettings
 from outrider.configs.draft import BUNDLED_HEAD
 from outrider.configs.engine import resolve
-from outrider.configs.shape import TUNING_SHAPES, Menu
+from outrider.configs.shape import Menu
 from outrider.workers.loading import detect_hardware
 
 SETTINGS = BenchSettings(disable_radix_cache=True, max_total_tokens=120_000)
@@ -40,7 +40,7 @@ def start_with_useless_draft() -> Runtime:
         head = tensors["lm_head.weight"]
         shuffled = {"lm_head.weight": head[torch.randperm(len(head))]}
         save_file(tensors | shuffled, Path(folder, "model.safetensors"))
-        return start(speculative_draft_model_path=folder)
+        return start(speculative_draft_model_path=folder, speculative_ngram_merge="off")
 
 
 def main(path: Path) -> None:
@@ -49,7 +49,7 @@ def main(path: Path) -> None:
         "self-tuning": (tuned, None),
         "no speculation": (start(speculative_algorithm="NONE"), None),
         "self-tuning, useless draft": (start_with_useless_draft(), None),
-    } | {str(shape): (tuned, shape) for shape in TUNING_SHAPES[2:]}
+    } | {str(shape): (tuned, shape) for shape in list(tuned.config.menu.max_rows)[2:]}
     prompts = [encode(tuned.intake.tokenizer, prompt) for prompt in read_prompts(path)]
 
     rows = {name: {"streams": name} | dict.fromkeys(map(str, REPEATS)) for name in cases}

@@ -32,18 +32,16 @@ class RunFolder:
         `identity` is the settings that must stay the same for a run to resume.
         """
         self.path, self.checkpoint, self._identity = path, path / "checkpoint", identity
-        self._lock = _lock(path)
         self.progress, self._run_file = Progress(), self.checkpoint / "run.json"
-        if self._run_file.exists():
-            self._resume()
-        else:
-            for name in _RESULTS:
-                if (path / name).exists():
-                    raise ConfigError(f"--output {path} already holds a {name}: choose another")
-            if any(self.checkpoint.glob("[!.]*")) or self.checkpoint.is_file():
-                raise ConfigError(
-                    f"{self.checkpoint} is not from train-draft: choose another --output"
-                )
+        self._lock = _lock(path)
+        try:
+            if self._run_file.exists():
+                self._resume()
+            else:
+                self._check_is_free()
+        except BaseException:
+            self.close()
+            raise
         self._started = time.monotonic() - self.progress.seconds
 
     @property
@@ -83,6 +81,13 @@ class RunFolder:
     @property
     def _state_path(self) -> Path:
         return self.checkpoint / f"state-{self.progress.step}.safetensors"
+
+    def _check_is_free(self) -> None:
+        for name in _RESULTS:
+            if (self.path / name).exists():
+                raise ConfigError(f"--output {self.path} already holds a {name}: choose another")
+        if any(self.checkpoint.glob("[!.]*")) or self.checkpoint.is_file():
+            raise ConfigError(f"{self.checkpoint} is not from train-draft: choose another --output")
 
     def _resume(self) -> None:
         with read_checkpoint(self._run_file):

@@ -1,6 +1,7 @@
 """One rank of a training run. It first writes conversations, and then studies them."""
 
 import gc
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -43,10 +44,13 @@ class TrainingRank:
         writer, size = self._open_writer(), self._copy.world.size
         own = requests[self._world.rank // size :: self._world.size // size]
         coordinator = Coordinator.of(self._config, writer.capacity, writer.costs)
-        for request in own:
-            coordinator.add(request)
         tokens: dict[str, list[int]] = {request.id: [] for request in own}
-        while not coordinator.is_idle:
+        unsent, max_rows = deque(own), self._config.max_running_requests
+        while unsent or not coordinator.is_idle:
+            # In waves, since a step with many prompts fits no graph.
+            room = max_rows - coordinator.schedulers[0].num_requests
+            for _ in range(min(room, len(unsent)) if room >= max_rows // 4 else 0):
+                coordinator.add(unsent.popleft())
             while plans := coordinator.schedule():
                 writer.launch(plans)
             for output in coordinator.commit(writer.results()):
@@ -61,6 +65,7 @@ class TrainingRank:
         state: bytes | None,
     ) -> None:
         self._writer = None
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
         self._trainer = Trainer(self._config, self._copy, self._world, settings, vocabulary)
@@ -70,5 +75,7 @@ class TrainingRank:
             self._trainer.initialize(sample)
 
     def _open_writer(self) -> OwnRank:
-        self._writer = self._writer or OwnRank(self._config, self._copy, self._num_neighbours)
+        if self._writer is None:
+            self._writer = OwnRank(self._config, self._copy, self._num_neighbours)
+            gc.freeze()  # a full collection over torch's objects would take as long as many steps
         return self._writer

@@ -99,4 +99,5 @@ def _for_writing(config: EngineConfig, settings: TrainingSettings) -> EngineConf
         menu=Menu({LONE_ROOT: rows}),
         context_length=length,
         max_running_requests=rows,
+        chunked_prefill_size=16 * rows,
     )

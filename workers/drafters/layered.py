@@ -64,7 +64,7 @@ class LayeredDrafter(Drafter):
         output = self._finish(
             last, Segments(table, rows, even_starts(rows, 1), root_entries, 1), kv
         )
-        # Each guess is made with the noise and filters that the target will sample with at that position.
+        # Each guess is made with the noise that the target will sample with at that position.
         children = self._children(output, rows, roots.positions + 1, roots, shape)
         candidates = Candidates.empty(len(rows), shape.num_candidates - 1, kv.device)
         frontier = grow(*children, None, 0, candidates)
@@ -105,6 +105,9 @@ class LayeredDrafter(Drafter):
     def _children(
         self, output: Output, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
     ) -> tuple[Tensor, Tensor]:
-        logits = self.logits(output)
-        best = self.head.best(logits, rows, positions, roots.sampling, shape.topk, roots.filters)
+        # A tree's siblings cover for a guess that the filters rule out, and would be cut with it.
+        filters = roots.filters and shape.topk == 1
+        best = self.head.best(
+            self.logits(output), rows, positions, roots.sampling, shape.topk, filters
+        )
         return best.tokens, best.log_probs

@@ -7,9 +7,9 @@ from ...kernels.ngram import graft
 from ...kernels.tree import Candidates
 from .base import Drafter, Progress, Roots
 
-_DOUBT = 4.0
+_DOUBT = 2.0
 # Greater, since a copied node is new to a model's tree only where the model doubts it too.
-_DOUBT_BESIDE_A_MODEL = 40.0
+_DOUBT_BESIDE_A_MODEL = 20.0
 
 
 class NGram(Drafter):

@@ -19,20 +19,23 @@ _STEP_DISCOUNT = 0.8
 # A tree expands a node only if its path is about this likely. Other places count for little.
 _EXPANDED = math.log(0.03)
 _UNREACHED_WEIGHT = 0.2
+# Of the chance to miss the argmax. Unlike cross-entropy, it spends nothing on hopeless places.
+_MISS_WEIGHT = 1.5
 
 
 def summed_loss(all_logits: Iterable[Tensor], lesson: Lesson) -> Tensor:
     """Cross-entropy against the target, weighted by how likely serving is to get to each place."""
     losses, path = [], torch.zeros_like(lesson.best, dtype=torch.float32)  # its log-probability
+    tokens = torch.stack([lesson.best, lesson.written], dim=2)
     for step, logits in enumerate(all_logits):
         ahead, log_probs = slice(step + 1, None), logits.log_softmax(-1)
         cross_entropy = -(lesson.labels[:, ahead] * log_probs).sum(-1, dtype=torch.float32)
-        reached = (path[:, :-1] - _EXPANDED).sigmoid()
-        weights = _STEP_DISCOUNT**step * (_UNREACHED_WEIGHT + (1 - _UNREACHED_WEIGHT) * reached)
-        losses.append((cross_entropy * weights * lesson.text.is_answer[:, ahead]).sum())
-        written = lesson.written[:, ahead]
-        taken = log_probs.detach().gather(2, written.clamp(min=0)[:, :, None])[:, :, 0]
-        path = path[:, :-1] + taken.masked_fill(written < 0, -torch.inf)
+        picked = log_probs.gather(2, tokens[:, ahead].clamp(min=0)).float()
+        best, written = picked.masked_fill(tokens[:, ahead] < 0, -torch.inf).unbind(2)
+        reach = _UNREACHED_WEIGHT + (1 - _UNREACHED_WEIGHT) * (path[:, :-1] - _EXPANDED).sigmoid()
+        loss = reach * cross_entropy + _MISS_WEIGHT * (1 - best.exp())
+        losses.append(_STEP_DISCOUNT**step * (loss * lesson.text.is_answer[:, ahead]).sum())
+        path = path[:, :-1] + written.detach()
     return torch.stack(losses).sum()
 
 
