@@ -1,9 +1,7 @@
 """Prompts answered in this process."""
 
-import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -12,6 +10,7 @@ from ...configs.bench import BenchSettings
 from ...configs.engine import EngineConfig
 from ...configs.sampling import SamplingParams
 from ...workers.roofline import memory_in_use
+from ..heap import frozen_heap
 from ..runtime import Runtime
 from ..tokenizer import Tokenizer
 from .prompts import Prompt
@@ -38,17 +37,7 @@ def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
 
 
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
-    """As in the server: one full collection over torch's objects takes hundreds of steps' time."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@_frozen_heap()
+@frozen_heap()  # as in the server
 def answer(
     runtime: Runtime, prompts: Sequence[list[int]], concurrency: int, settings: BenchSettings
 ) -> list[Timing]:

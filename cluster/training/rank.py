@@ -13,6 +13,7 @@ from ...workers.group import Groups
 from ...workers.training.data import Conversation
 from ...workers.training.trainer import Trainer
 from ..coordinator import Coordinator
+from ..heap import frozen_heap
 from ..requests import Request
 from ..runtime import OwnRank
 
@@ -39,6 +40,7 @@ class TrainingRank:
     def max_length(self) -> int:
         return self._open_writer().capacity.max_length
 
+    @frozen_heap()
     def generate(self, requests: Sequence[Request]) -> dict[str, list[int]]:
         """This copy's share. Its ranks need no router: with no clock, all make the same plans."""
         writer, size = self._open_writer(), self._copy.world.size
@@ -65,7 +67,6 @@ class TrainingRank:
         state: bytes | None,
     ) -> None:
         self._writer = None
-        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
         self._trainer = Trainer(self._config, self._copy, self._world, settings, vocabulary)
@@ -77,5 +78,4 @@ class TrainingRank:
     def _open_writer(self) -> OwnRank:
         if self._writer is None:
             self._writer = OwnRank(self._config, self._copy, self._num_neighbours)
-            gc.freeze()  # a full collection over torch's objects would take as long as many steps
         return self._writer

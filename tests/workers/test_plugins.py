@@ -1,0 +1,114 @@
+"""The example of docs/plugins.md, as it is written there."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from outrider.configs import algorithms
+from outrider.configs.errors import ConfigError
+from outrider.workers.drafters import (
+    FINAL_HIDDEN,
+    Candidates,
+    Drafter,
+    list_speculative_algorithms,
+    register_speculative_algorithm,
+)
+from tests import tiny
+from tests.engines import GREEDY, make_engine, output_ids, tokens_a_step
+from tests.servers import Server, wait_until
+
+PAGE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(algorithms, "_registered", {})
+
+
+@pytest.fixture
+def package(tmp_path):
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def stuttering(target, tmp_path_factory):
+    """With its embedding as its head, a model says its last token again."""
+    folder = tmp_path_factory.mktemp("stuttering")
+    return tiny.edited_copy(target, folder, {"lm_head.weight": None}, tie_word_embeddings=True)
+
+
+def test_the_example_runs(package, stuttering):
+    script = package / "main.py"
+    script.write_text(f"MODEL = {str(stuttering)!r}\n{script.read_text()}")
+    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert printed.stdout == "a" * 128 + "\n"
+
+
+def test_an_entry_point_reaches_the_rank_actors(package, stuttering, monkeypatch):
+    ((group, entry),) = re.findall(r'entry-points."(.*)"\]\n(.*)', PAGE)
+    (info := package / "stutter-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: stutter\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n" + entry.replace('"', ""))
+    monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
+    flags = "--speculative-algorithm Stutter --speculative-num-steps 3 --max-total-tokens 512"
+    with Server(package, "--model-path", stuttering, *flags.split()) as server:
+        server.wait_until_ready()
+        _, result = server.call("/generate", {"text": "ha", "sampling_params": GREEDY})
+        assert (result["text"], result["meta_info"]["spec_verify_ct"]) == ("a" * 40, 10)
+
+        hot = GREEDY | {"temperature": 1000, "max_new_tokens": 100}
+        server.call("/generate", {"text": "ha", "sampling_params": hot})
+        wait_until(lambda: "Speculation gives only" in server.log.read_text())
+
+
+class Guesser(Drafter):
+    """Reads the target's head off its last hidden state, and so proposes the root again."""
+
+    taps = (FINAL_HIDDEN,)
+
+    def __init__(self, setup):
+        head = torch.load(setup.folder / "head.pt")
+        self.head = head.to(setup.device, setup.dtype)
+
+    def propose(self, progress, roots, shape, kv):
+        return Candidates.chain(
+            (progress.features[roots.last_entries] @ self.head.T).argmax(1, True)
+        )
+
+
+def test_a_plugin_gets_its_folder_and_its_taps(stuttering, tmp_path):
+    tensors = tiny.load_file(stuttering / "model.safetensors")
+    torch.save(tensors["model.embed_tokens.weight"], tmp_path / "head.pt")
+    register_speculative_algorithm("Guess", Guesser)
+    engines = (
+        make_engine(stuttering),
+        make_engine(stuttering, tmp_path, speculative_algorithm="gUESS"),
+    )
+    plain, results = (
+        e.generate(input_ids=tiny.prompts(5, 9), sampling_params=GREEDY) for e in engines
+    )
+    assert output_ids(results) == output_ids(plain)
+    assert tokens_a_step(results) == 2
+
+
+def test_names(target):
+    assert list_speculative_algorithms() == ["EAGLE", "EAGLE3", "NEXTN", "NGRAM", "STANDALONE"]
+    with pytest.raises(ConfigError, match="NEXTN exists already"):
+        register_speculative_algorithm("mine", Guesser, aliases=["nextn"])
+    with pytest.raises(ConfigError, match="not a subclass of Drafter"):
+        register_speculative_algorithm("mine", dict)
+    register_speculative_algorithm("ngram", Guesser, aliases=["mine"], override=True)
+    assert (
+        algorithms.find_algorithm("Mine").plugin
+        is algorithms.find_algorithm("NGRAM").plugin
+        is Guesser
+    )
+    with pytest.raises(ConfigError, match="these are: NONE, EAGLE, EAGLE3, MINE, NEXTN"):
+        make_engine(target, speculative_algorithm="other")
