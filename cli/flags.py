@@ -1,14 +1,17 @@
 """Command-line flags from the fields of a settings class."""
 
 import argparse
+import logging
 from pathlib import Path
-from typing import Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from ..configs.settings import ALIASES, ModelSettings, read_settings_file
+from ..configs.foreign import IGNORED_SWITCHES, IGNORED_VALUES, REFUSED
+from ..configs.settings import ALIASES, ModelSettings, Settings, read_settings_file
 
 S = TypeVar("S", bound=ModelSettings)
+_FOREIGN = (*IGNORED_SWITCHES, *IGNORED_VALUES, *REFUSED)
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
@@ -22,15 +25,21 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[ModelSettings]) ->
         if field.annotation is bool:
             parser.add_argument(*flags, action="store_const", const=True, help=field.description)
             continue
-        has_default = not field.is_required() and field.default is not None
+        has_default = not (field.is_required() or field.default is None or field.default_factory)
         default = f" (default: {field.default})" if has_default else ""
         parser.add_argument(*flags, metavar=_metavar(field), help=f"{field.description}{default}")
+    for name in _FOREIGN if issubclass(settings, Settings) else ():
+        kind: Any = {"action": "store_const", "const": True} if name in IGNORED_SWITCHES else {}
+        parser.add_argument("--" + name.replace("_", "-"), help=argparse.SUPPRESS, **kind)
 
 
 def read_flags(arguments: argparse.Namespace, settings: type[S]) -> S:
     values = read_settings_file(arguments.config) if arguments.config else {}
-    given = {name: getattr(arguments, name) for name in settings.model_fields}
-    return settings.parse(values | {name: v for name, v in given.items() if v is not None})
+    given = {name: getattr(arguments, name, None) for name in (*settings.model_fields, *_FOREIGN)}
+    parsed = settings.parse(values | {name: v for name, v in given.items() if v is not None})
+    if isinstance(parsed, Settings):
+        logging.getLogger("outrider").setLevel(parsed.log_level.upper())
+    return parsed
 
 
 def _metavar(field: FieldInfo) -> str:

@@ -45,5 +45,5 @@ def _resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     from ..cluster.tokenizer import Tokenizer
 
     config = resolve(settings, hardware)
-    Tokenizer(config.folder, settings.trust_remote_code)  # if it is broken, say so at once
+    Tokenizer.of(config)  # if it is broken, say so at once
     return config

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from ..workers.messages import Join, Score
 from .requests import FinishReason, Output, Request
 
 
@@ -14,23 +17,44 @@ class Sequence:
     page_keys: list[bytes] = field(default_factory=list)
     num_cached_tokens: int | None = None  # at its first admission
     num_verify_steps: int = 0
+    scores: list[Score] = field(default_factory=list)  # that have yet to go out
+
+    @property
+    def first_unscored(self) -> int:
+        """The position from which it must be computed, even if the cache has its KV."""
+        scoring, last = self.request.scoring, len(self.tokens) - 1
+        if scoring and last < len(self.request.prompt):
+            return scoring.start + len(self.scores)
+        return last
+
+    def join(self, row: int) -> Join:
+        request, steering = self.request, self.request.steering
+        prompt = tuple(request.prompt) if steering and steering.penalties[0] != 1 else ()
+        output = tuple(self.tokens[len(request.prompt) :]) if steering else ()
+        scoring = request.scoring and replace(request.scoring, start=self.first_unscored)
+        return Join(row, request.sampling, steering, prompt, output, scoring)
 
     def commit(self, run: list[int]) -> Output:
         """The only place where tokens become output. They go one at a time, as if not drafted."""
         start, request = len(self.tokens), self.request
         finish_reason: FinishReason | None = None
-        for token in run:
+        for token in run[: request.max_length - start]:
             self.tokens.append(token)
             if token in request.stop_token_ids:
                 finish_reason = "stop"
                 break
-            if len(self.tokens) >= request.max_length:
-                finish_reason = "length"
-                break
-        num_cached = self.num_cached_tokens or 0
-        return Output(
-            request.id, self.tokens[start:], finish_reason, num_cached, self.num_verify_steps
-        )
+        if not finish_reason and len(self.tokens) == request.max_length:
+            finish_reason = "length"
+        tokens, scores = self.tokens[start:], tuple[Score, ...]()
+        if self.scores:
+            num_dropped = len(run) - len(tokens)
+            scores, self.scores = tuple(self.scores[: len(self.scores) - num_dropped]), []
+        counts = (self.num_cached_tokens or 0, self.num_verify_steps)
+        return Output(request.id, tokens, finish_reason, *counts, scores)
+
+    def fail(self, reason: str) -> Output:
+        counts = (self.num_cached_tokens or 0, self.num_verify_steps)
+        return Output(self.request.id, [], "abort", *counts, failure=reason)
 
 
 @dataclass(slots=True, eq=False)
@@ -57,3 +81,17 @@ class Admission:
     def is_sure_to_finish(self) -> bool:
         sequence = self.sequence
         return len(sequence.tokens) + self.num_runs_in_flight >= sequence.request.max_length
+
+
+@dataclass(slots=True)
+class Needs:
+    """How many of the running requests ask for each thing that changes a step."""
+
+    filters: int = 0
+    pause: int = 0
+    no_draft: int = 0
+
+    def add(self, request: Request, count: int) -> None:
+        self.filters += count * request.sampling.filters
+        self.pause += count * bool(request.steering or request.scoring)
+        self.no_draft += count * (not request.speculates)

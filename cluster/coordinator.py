@@ -1,6 +1,6 @@
 """A replica's steps. Each has one tree shape, and a plan for every attention group, idle or not."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -28,6 +28,8 @@ class Coordinator:
         self.tuner = tuner
         self.in_flight: deque[list[Flight]] = deque()
         self.num_steps = 0
+        self.num_trees_by_depth = Counter[int]()  # of those that were drafted whole
+        self.num_trees_by_accepted = Counter[int]()  # the same, by the guesses that were right
         self._affinity = Affinity[Scheduler]()
 
     @classmethod
@@ -51,20 +53,36 @@ class Coordinator:
         for scheduler in self.schedulers:
             scheduler.abort(request_id)
 
+    def flush_cache(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.allocator.flush()
+
     def schedule(self) -> list[StepPlan]:
         """The next step, or nothing if there is no work or enough is in flight."""
         if len(self.in_flight) >= MAX_IN_FLIGHT or not any(s.num_requests for s in self.schedulers):
             return []
-        shape = self.tuner.choose(max(1, *(len(s.running) for s in self.schedulers)))
+        if not any(s.running or s.waiting for s in self.schedulers):  # there is no stream to stall
+            for scheduler in self.schedulers:
+                scheduler.waiting |= scheduler.anteroom.release(scheduler.anteroom.sequences)
+        num_rows = max(len(s.running) for s in self.schedulers)
+        if num_rows and not any(s.num_speculating for s in self.schedulers):
+            shape = self.tuner.choose_none()
+        else:
+            shape = self.tuner.choose(max(num_rows, 1))
         flights = [scheduler.schedule(self.num_steps, shape) for scheduler in self.schedulers]
         if not any(flight.trees or flight.chunks for flight in flights):
             return []
         self.in_flight.append(flights)
         self.num_steps += 1
-        if len(flights) == 1:
-            return [flights[0].plan]
-        sizes = tuple(flight.plan.size for flight in flights)
-        return [replace(flight.plan, sizes=sizes) for flight in flights]
+        plans = [
+            replace(flight.plan, grammars=scheduler.anteroom.announce())
+            for flight, scheduler in zip(flights, self.schedulers, strict=True)
+        ]
+        if len(plans) == 1:
+            return plans
+        sizes = tuple(plan.size for plan in plans)
+        pauses = any(plan.pauses for plan in plans)  # so that all capture their halves together
+        return [replace(plan, sizes=sizes, pauses=pauses) for plan in plans]
 
     def commit(self, results: Sequence[StepResult]) -> list[Output]:
         """Takes the oldest step's result from each group."""
@@ -80,8 +98,11 @@ class Coordinator:
             blind = flight.blind if shape.depth else ()
             runs += (run for index, run in enumerate(result.runs) if index not in blind)
         replayed = any(flight.plan.replays for flight in flights)
-        if self.tuner.observe(shape, len(runs), sum(map(len, runs)), replayed) and self._watch:
-            self._watch.observe(runs)
+        if self.tuner.observe(shape, len(runs), sum(map(len, runs)), replayed):
+            self.num_trees_by_depth[shape.max_run - 1] += len(runs)
+            self.num_trees_by_accepted.update(len(run) - 1 for run in runs)
+            if self._watch:
+                self._watch.observe(runs)
 
     def counts(self) -> Counts:
         return add_up([scheduler.counts() for scheduler in self.schedulers])

@@ -10,8 +10,8 @@ from ..configs.errors import OutriderError
 from ..configs.settings import Settings
 from ..configs.topology import require_one_local_replica
 from ..workers.loading import detect_hardware
+from .calls import Call, Params, as_batch
 from .chat import Message
-from .completion import Params, as_batch
 from .runtime import Runtime
 
 
@@ -43,11 +43,14 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         progress: bool = False,
+        **readout: Any,
     ) -> Any:
-        """A dict like `/generate`'s for one prompt, or a list of them for a list of prompts."""
-        prompts, is_batch = as_batch(prompt, input_ids)
-        results = self._complete(prompts, sampling_params, progress)
-        return results if is_batch else results[0]
+        """A dict like `/generate`'s for one prompt, or a list of them for a list of prompts.
+
+        `readout` is `return_logprob` and the like.
+        """
+        call = Call.parse(*as_batch(prompt, input_ids), sampling_params, readout)
+        return self._complete(call, progress)
 
     def chat(
         self,
@@ -55,6 +58,7 @@ class Engine:
         sampling_params: Params | Sequence[Params] = None,
         *,
         progress: bool = False,
+        **readout: Any,
     ) -> Any:
         """The same for one conversation or a list of them, through the model's chat template."""
         is_batch = isinstance(messages, list | tuple) and all(
@@ -62,8 +66,7 @@ class Engine:
         )
         conversations: Any = messages if is_batch else [messages]
         prompts = [self._runtime.intake.tokenizer.encode_chat(turns) for turns in conversations]
-        results = self._complete(prompts, sampling_params, progress)
-        return results if is_batch else results[0]
+        return self._complete(Call.parse(prompts, is_batch, sampling_params, readout), progress)
 
     def shutdown(self) -> None:
         """Lets go of the weights, the KV pool and any processes."""
@@ -75,10 +78,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _complete(
-        self, prompts: Sequence[Any], params: Params | Sequence[Params], progress: bool
-    ) -> list[dict[str, Any]]:
-        completions = self._runtime.intake.open_many(prompts, params)
+    def _complete(self, call: Call, progress: bool) -> Any:
+        completions = call.open(self._runtime.intake)
         try:
             for completion in completions:
                 self._runtime.submit(completion)
@@ -88,4 +89,4 @@ class Engine:
         except BaseException:
             self._runtime.reset()  # Ctrl-C can land between a plan and its launch
             raise
-        return [completion.to_dict() for completion in completions]
+        return call.results(completions)

@@ -89,6 +89,12 @@ class PageAllocator:
                 else:
                     self._free.append(page)
 
+    def flush(self) -> None:
+        """Forgets every prefix. Pages that are held stay with their holders."""
+        self._free += self._cached
+        for known in (self._cached, self._page_by_key, self._key_by_page, self.stale):
+            known.clear()
+
     def _take(self) -> int:
         if self._free:
             return self._free.pop()

@@ -4,7 +4,8 @@ import gc
 from collections import deque
 from typing import Any, Protocol
 
-from ..workers.worker import LaunchedStep, Worker
+from ..workers.launched import LaunchedStep
+from ..workers.worker import Worker
 from .coordinator import MAX_IN_FLIGHT
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..configs.shape import TreeShape
 from .pages import PageCounts
 from .scheduler import Counts
-from .wire import Endpoint
+from .wire import Endpoint, Vitals
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Status:
     counts: Counts
     num_steps: int
     shape: TreeShape
+    num_trees_by_depth: dict[int, int]
+    num_trees_by_accepted: dict[int, int]
+    vitals: dict[int, Vitals]  # by rank
 
 
 @dataclass(frozen=True)

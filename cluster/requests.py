@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..workers.messages import Sampling
+from ..workers.messages import Sampling, Score, Scoring, Steering
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class Request(Struct, frozen=True, array_like=True, tag="request"):
@@ -15,6 +15,9 @@ class Request(Struct, frozen=True, array_like=True, tag="request"):
     sampling: Sampling
     max_length: int  # of the prompt and the output together
     stop_token_ids: frozenset[int] = frozenset()
+    steering: Steering | None = None
+    scoring: Scoring | None = None
+    speculates: bool = True
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -25,3 +28,5 @@ class Output(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None
     num_cached_tokens: int
     num_verify_steps: int  # so far
+    scores: tuple[Score, ...] = ()  # one for each token; the first output has the prompt's too
+    failure: str | None = None  # why it was aborted

@@ -12,7 +12,7 @@ from ..workers.messages import StepResult
 from .coordinator import Coordinator
 from .reports import Status
 from .requests import Output, Request
-from .wire import Abort, Channel, Endpoint, has_message, listen, open_dealer
+from .wire import Abort, Channel, Endpoint, Flush, Vitals, has_message, listen, open_dealer
 
 
 class Router:
@@ -27,7 +27,8 @@ class Router:
             rank.socket.connect(endpoint.address)
         self._groups = [topology.group_of(rank) for rank in range(topology.world_size)]
         self._leaders = [self._ranks[rank] for rank in topology.leaders]
-        self._decoder = msgspec.msgpack.Decoder(Request | Abort)
+        self._decoder = msgspec.msgpack.Decoder(Request | Abort | Flush | Vitals)
+        self._vitals: dict[int, Vitals] = {}
         self._senders: dict[str, bytes] = {}  # which API replica each request came from
         self._waiting_since: float | None = None  # for the ranks' next result
         self.status = self._snapshot()  # replaced whole, so that other threads can read it
@@ -64,12 +65,16 @@ class Router:
     def _read_clients(self) -> None:
         while has_message(self._clients):
             sender, payload = self._clients.recv_multipart()
-            message = self._decoder.decode(payload)
-            if isinstance(message, Request):
-                self._senders[message.id] = sender
-                self._coordinator.add(message)
-            elif self._senders.pop(message.id, None):
-                self._coordinator.abort(message.id)
+            match message := self._decoder.decode(payload):
+                case Request():
+                    self._senders[message.id] = sender
+                    self._coordinator.add(message)
+                case Abort() if self._senders.pop(message.id, None):
+                    self._coordinator.abort(message.id)
+                case Flush():
+                    self._coordinator.flush_cache()
+                case Vitals():
+                    self._vitals = self._vitals | {message.rank: message}
 
     def _group(self, outputs: list[Output]) -> dict[bytes, list[Output]]:
         by_sender = defaultdict(list)
@@ -81,4 +86,7 @@ class Router:
 
     def _snapshot(self) -> Status:
         own = self._coordinator
-        return Status(own.pages(), own.counts(), own.num_steps, own.tuner.shape)
+        trees = (dict(own.num_trees_by_depth), dict(own.num_trees_by_accepted))
+        return Status(
+            own.pages(), own.counts(), own.num_steps, own.tuner.shape, *trees, self._vitals
+        )

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from ..configs.engine import EngineConfig
 from ..workers.costs import step_costs
 from ..workers.group import Groups
+from ..workers.launched import LaunchedStep
 from ..workers.messages import StepPlan, StepResult
-from ..workers.worker import LaunchedStep, Worker
-from .completion import Completion, Intake
+from ..workers.worker import Worker
+from .completion import Completion
 from .coordinator import Coordinator
+from .intake import Intake
 from .spawned import SpawnedRanks
-from .tokenizer import Tokenizer
 
 
 class OwnRank:
@@ -34,13 +35,12 @@ class OwnRank:
 
 class Runtime:
     def __init__(self, config: EngineConfig, ranks: OwnRank | None = None) -> None:
-        settings, topology = config.settings, config.topology
-        tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
-        self.config = config
+        self.config, topology = config, config.topology
+        self.intake = Intake(config, config.context_length)  # a broken tokenizer shows at once
         self.ranks = ranks or (
             OwnRank(config, Groups()) if topology.world_size == 1 else SpawnedRanks(config)
         )
-        self.intake = Intake(config, tokenizer, self.ranks.capacity.max_length)
+        self.intake.max_length = self.ranks.capacity.max_length
         self.reset()
 
     def reset(self) -> None:

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from ..configs.engine import EngineConfig
 from ..configs.shape import TreeShape
-from ..workers.messages import Chunk, Grant, Join, Replay, StepPlan, StepResult
-from .admissions import Admission, Sequence
+from ..workers.messages import Chunk, Grant, Replay, StepPlan, StepResult
+from .admissions import Admission, Needs, Sequence
+from .anteroom import Anteroom
 from .backlog import Backlog
 from .pages import PageAllocator, extend_keys
 from .requests import Output, Request
@@ -77,20 +78,29 @@ class Scheduler:
         self.num_output_tokens = 0
         self.num_verify_steps = 0
         self._backlog = Backlog(self.allocator, limits.page_size, limits.max_chunk_tokens)
-        self._num_filtering = 0  # of the running requests
+        self.anteroom = Anteroom()
+        self._needs = Needs()
         self._free_rows = list(reversed(range(limits.max_rows)))
 
     @property
     def num_requests(self) -> int:
-        return len(self.waiting) + len(self.running)
+        return len(self.waiting) + len(self.anteroom.sequences) + len(self.running)
+
+    @property
+    def num_speculating(self) -> int:
+        return len(self.running) - self._needs.no_draft
 
     def counts(self) -> Counts:
         totals = (self.num_preemptions, self.num_output_tokens, self.num_verify_steps)
-        return Counts(len(self.running), len(self.waiting), *totals)
+        return Counts(len(self.running), self.num_requests - len(self.running), *totals)
 
     def add(self, request: Request) -> None:
         """The request must fit the pool alone: `Capacity.max_length` sees to that."""
-        self.waiting[request.id] = Sequence(request, list(request.prompt))
+        sequence = Sequence(request, list(request.prompt))
+        if request.steering and request.steering.grammar:
+            self.anteroom.add(sequence, request.steering.grammar)
+        else:
+            self.waiting[request.id] = sequence
 
     def abort(self, request_id: str) -> None:
         """Does nothing if the request has finished."""
@@ -98,21 +108,31 @@ class Scheduler:
             self._evict(self.running[request_id])
         else:
             self.waiting.pop(request_id, None)
+            self.anteroom.release([request_id])
 
     def schedule(self, step: int, shape: TreeShape) -> Flight:
         """The next plan, which may be empty."""
         flight = Flight(StepPlan(step, shape, [], [], [], []), [], [])
-        num_preemptions = self.num_preemptions
+        num_preemptions, needs = self.num_preemptions, self._needs
         while not (self._plan_trees(flight) or flight.trees):
             pass  # a whole half was preempted, so it is the other's turn
         self._plan_chunks(flight, may_admit=self.num_preemptions == num_preemptions)
         replays = self._plan_replays(flight) if self.limits.draft_falls_behind else ()
-        plan = replace(flight.plan, filters=self._num_filtering > 0, replays=replays)
+        plan = replace(
+            flight.plan,
+            filters=needs.filters > 0,
+            replays=replays,
+            pauses=needs.pause > 0,
+            undrafted_rows=self._plan_undrafted(flight) if needs.no_draft and shape.depth else (),
+        )
         return Flight(plan, flight.trees, flight.chunks, flight.blind)
 
     def commit(self, flight: Flight, result: StepResult) -> list[Output]:
         assert result.step == flight.plan.step
         shape, outputs = flight.plan.shape, []
+        self.waiting |= self.anteroom.release(result.compiled)
+        if result.failures or result.scores:
+            outputs = self._commit_extras(flight, result)
         for admission, run in zip(flight.trees, result.runs, strict=True):
             if not admission.has_ended:
                 admission.length_bound -= shape.max_run - len(run)
@@ -129,6 +149,21 @@ class Scheduler:
             else:
                 self._publish(admission, chunk.start + len(chunk.tokens))
         return outputs
+
+    def _commit_extras(self, flight: Flight, result: StepResult) -> list[Output]:
+        outputs, lengths = [], dict(zip(flight.trees, map(len, result.runs), strict=True))
+        for admission in (a for a in flight.trees + flight.chunks if not a.has_ended):
+            scores = result.scores.get(admission.row, [])
+            admission.sequence.scores += scores[: lengths.get(admission)]
+            if reason := result.failures.get(admission.row):
+                outputs.append(admission.sequence.fail(reason))
+                self._evict(admission)
+        return outputs
+
+    def _plan_undrafted(self, flight: Flight) -> tuple[int, ...]:
+        plain = {n: a.row for n, a in enumerate(flight.trees) if not a.sequence.request.speculates}
+        flight.blind.update(plain)
+        return tuple(plain.values())
 
     def _plan_trees(self, flight: Flight) -> bool:
         """False if it ran out of pages."""
@@ -202,7 +237,7 @@ class Scheduler:
         sequence, page_size = next(iter(self.waiting.values())), self.limits.page_size
         if self.limits.reuse_prefixes:
             extend_keys(sequence.page_keys, sequence.tokens, page_size)
-        shared = self.allocator.match(sequence.page_keys)
+        shared = self.allocator.match(sequence.page_keys[: sequence.first_unscored // page_size])
         num_new = self._pages_for(len(sequence.tokens) + self.limits.max_reach) - len(shared)
         # Without some room for the others to grow, the newcomer would be preempted at once.
         headroom = len(self.running) * self._pages_for(plan.shape.reach)
@@ -222,8 +257,8 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = admission.length_bound
         self.running[sequence.request.id] = admission
-        self._num_filtering += sequence.request.sampling.filters
-        plan.joins.append(Join(admission.row, sequence.request.sampling))
+        self._needs.add(sequence.request, 1)
+        plan.joins.append(sequence.join(admission.row))
         plan.grants.append(Grant(admission.row, 0, list(admission.pages)))
         return admission
 
@@ -250,7 +285,7 @@ class Scheduler:
         admission.has_ended = True
         del self.running[admission.sequence.request.id]
         self._free_rows.append(admission.row)
-        self._num_filtering -= admission.sequence.request.sampling.filters
+        self._needs.add(admission.sequence.request, -1)
         self.allocator.release(admission.pages)
 
     def _pages_for(self, num_entries: int) -> int:

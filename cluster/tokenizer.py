@@ -1,22 +1,27 @@
 """The model's tokenizer and chat template."""
 
+import inspect
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..configs.engine import EngineConfig
 from ..configs.errors import ConfigError, RequestError
 from .chat import Message, normalize
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CUT_SLACK = 64  # tokens: cutting a text may split its last word differently
 
 
 class Tokenizer:
     """A folder without tokenizer files still serves token ids, whose text is empty."""
 
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool, template: str | None = None) -> None:
         self._backend: Any = None
+        self._added: dict[str, int] = {}
         self._bytes: dict[int, bytes] = {}
         self.special_ids: frozenset[int] = frozenset()
         self.eos_token_ids: frozenset[int] = frozenset()
@@ -25,6 +30,12 @@ class Tokenizer:
             added = (id_ for id_, token in backend.added_tokens_decoder.items() if token.special)
             self.special_ids = frozenset([*backend.all_special_ids, *added])
             self.eos_token_ids = frozenset({backend.eos_token_id} - {None})
+            self._added = backend.get_added_vocab()
+            backend.chat_template = template or backend.chat_template
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Tokenizer":
+        return cls(config.folder, config.settings.trust_remote_code, config.chat_template)
 
     @property
     def has_vocabulary(self) -> bool:
@@ -34,23 +45,58 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._backend and self._backend.chat_template)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    @property
+    def tool_template(self) -> str:
+        """The template that a conversation with tools gets."""
+        return self._backend.get_chat_template(tools=[{}]) if self.has_chat_template else ""
+
+    def added_token(self, text: str) -> int | None:
+        return self._added.get(text)
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """A text far over `limit` tokens is refused from its beginning, and costs no more."""
         if self._backend is None:
             raise RequestError("this model has no tokenizer: give token ids")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the prompt holds a lone surrogate, which is not text") from None
+        cut = 8 * (limit + _CUT_SLACK) if limit else len(text)
+        while limit and cut < len(text):
+            if len(self._backend.encode(text[:cut], verbose=False)) > limit + _CUT_SLACK:
+                raise RequestError(f"the prompt is over the maximum context length, {limit} tokens")
+            cut *= 4
         return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def render_chat(self, messages: list[Message], *, opens_answer: bool = True) -> str:
-        """The conversation as text, by default up to where the assistant's answer starts."""
+    def render_chat(
+        self,
+        messages: list[Message],
+        *,
+        opens_answer: bool = True,
+        continues_last: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation as text, by default up to where the assistant's answer starts.
+
+        transformers runs the template in Jinja's sandbox.
+        """
         if not self.has_chat_template:
             raise RequestError("this model has no chat template: send a plain prompt")
-        messages = normalize(messages)
+        messages, render = normalize(messages), self._backend.apply_chat_template
+        # They share its keywords, and one of those would replace the template.
+        if variables and (taken := variables.keys() & inspect.signature(render).parameters.keys()):
+            raise RequestError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
         try:
-            return self._backend.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opens_answer
+            return render(
+                messages,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=opens_answer and not continues_last,
+                continue_final_message=continues_last,
+                **variables or {},
             )
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from None

@@ -79,6 +79,12 @@ class Tuner:
             return probe
         return self.shape
 
+    def choose_none(self) -> TreeShape:
+        """For a batch in which no request wants a draft. A fixed shape has no other graphs."""
+        if not self._menu.is_fixed:
+            self.shape = LONE_ROOT
+        return self.shape
+
     def observe(
         self, shape: TreeShape, num_trees: int, num_tokens: int, replayed: bool = False
     ) -> bool:

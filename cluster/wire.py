@@ -13,6 +13,18 @@ class Abort(msgspec.Struct, frozen=True, array_like=True, tag="abort"):
     id: str
 
 
+class Flush(msgspec.Struct, frozen=True, array_like=True, tag="flush"):
+    """Empties the prefix cache."""
+
+
+class Vitals(msgspec.Struct, frozen=True, array_like=True, tag="vitals"):
+    """What a rank tells its router once a second."""
+
+    rank: int
+    step_seconds: float
+    memory_bytes: int
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """Only who knows `key` can connect. It travels through Ray, and so needs Ray's token."""

@@ -13,8 +13,10 @@ from .errors import ConfigError
 from .fields import read_fields
 from .menu import choose_menu
 from .model import ModelConfig, read_eos_token_ids, read_model_config
+from .sampling import read_sampling_defaults
 from .settings import Settings
 from .shape import LONE_ROOT, Menu
+from .template import read_chat_template
 from .topology import Topology, choose_topology
 
 
@@ -37,6 +39,8 @@ class EngineConfig:
     folder: Path
     model: ModelConfig
     eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+    chat_template: str | None  # in place of the model's own
     draft: Draft | None
     menu: Menu
     device: str
@@ -119,6 +123,10 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         folder=folder,
         model=model,
         eos_token_ids=read_eos_token_ids(folder),
+        sampling_defaults=(
+            read_sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
+        ),
+        chat_template=settings.chat_template and read_chat_template(settings.chat_template),
         draft=draft,
         menu=menu,
         device=device,

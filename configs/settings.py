@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -17,6 +18,8 @@ from pydantic import (
 
 from .algorithms import NONE, find_algorithm
 from .errors import ConfigError, explain
+from .foreign import drop_foreign_flags
+from .tool_forms import REASONING_PARSERS, TOOL_FORMS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESETS = Path(__file__).parent / "presets"
@@ -26,7 +29,12 @@ ALIASES = {
     "tensor_parallel_size": "tp_size",
     "dp": "dp_size",
     "data_parallel_size": "dp_size",
+    "max_model_len": "context_length",
+    "gpu_memory_utilization": "mem_fraction_static",
+    "max_num_seqs": "max_running_requests",
+    "enforce_eager": "disable_cuda_graph",
 }
+_KEY_VARIABLES = ("OUTRIDER_API_KEY", "VLLM_API_KEY")
 _NULL = "tag:yaml.org,2002:null"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -109,6 +117,10 @@ class ClusterSettings(ModelSettings):
         return address
 
 
+def _key_from_the_environment() -> SecretStr | None:
+    return next((SecretStr(key) for name in _KEY_VARIABLES if (key := os.environ.get(name))), None)
+
+
 class Settings(ClusterSettings):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy fills the weights at random, for benchmarks"
@@ -117,6 +129,29 @@ class Settings(ClusterSettings):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(30000, ge=1, le=65535, description="the port to listen on")
     served_model_name: str | None = Field(None, description="the model's name in the API")
+    api_key: SecretStr | None = Field(
+        default_factory=_key_from_the_environment,
+        min_length=1,
+        exclude=True,
+        description="needed by every route but /health; also read from OUTRIDER_API_KEY",
+    )
+    max_body_bytes: int = Field(2**24, ge=1, description="past this size of a request, HTTP 413")
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja file, in place of the model's template"
+    )
+    tool_call_parser: str | None = Field(
+        None, description="hermes, llama3, deepseekv3 or deepseekv31; by default the template's"
+    )
+    reasoning_parser: str | None = Field(
+        None, description="qwen3, deepseek-r1 or glm45: put <think> in reasoning_content"
+    )
+    sampling_defaults: Literal["model", "openai"] = Field(
+        "model", description="model takes them from its generation_config.json"
+    )
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+        "info", description="the least that is logged"
+    )
+    log_requests: bool = Field(False, description="log each request, with its prompt")
 
     context_length: int | None = Field(
         None, ge=2, description="the most tokens in a request, prompt and output together"
@@ -177,6 +212,10 @@ class Settings(ClusterSettings):
         60, gt=0, description="seconds that one step may take before /health fails"
     )
 
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        return super().parse(drop_foreign_flags(values))
+
     @property
     def shape_flags(self) -> tuple[int | None, int | None, int | None]:
         depth, topk = self.speculative_num_steps, self.speculative_eagle_topk
@@ -188,6 +227,19 @@ class Settings(ClusterSettings):
         if name is None or name.upper() == NONE:
             return name and NONE
         return find_algorithm(name).name
+
+    @field_validator("tool_call_parser", "reasoning_parser")
+    @classmethod
+    def _known_parser(cls, name: str | None, field: ValidationInfo) -> str | None:
+        known = TOOL_FORMS if field.field_name == "tool_call_parser" else REASONING_PARSERS
+        if name is not None and name not in known:
+            raise ValueError(f"must be one of {', '.join(known)}")
+        return name
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _in_any_case(cls, level: Any) -> Any:
+        return level.lower() if isinstance(level, str) else level
 
     @field_validator("speculative_ngram_merge", mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -30,15 +31,18 @@ def wait_until(condition, seconds=20, pause=0.02):
 
 
 class Endpoint:
-    def __init__(self, port, host="127.0.0.1"):
+    def __init__(self, port, host="127.0.0.1", key=None):
         self.port, self.url = port, f"http://{host}:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, headers=None):
         """The status, and the body as JSON if it is that. A `body` makes it a POST."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            response = urllib.request.urlopen(self.url + path, data, timeout=120)
+            headers = self.headers if headers is None else headers
+            request = urllib.request.Request(self.url + path, data, headers)
+            response = urllib.request.urlopen(request, timeout=120)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -53,20 +57,23 @@ class Endpoint:
         """A connection with a request on it, to be closed at a moment of the test's choosing."""
         data = json.dumps(body).encode()
         connection = socket.create_connection(("127.0.0.1", self.port))
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        headers = self.headers | {"Host": "localhost", "Content-Length": len(data)}
+        lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        head = "\r\n".join([*lines, "", ""])
         connection.sendall(head.encode() + data)
         return connection
 
 
 class Server(Endpoint):
-    def __init__(self, folder, *flags, command=COMMAND):
-        super().__init__(free_port())
+    def __init__(self, folder, *flags, command=COMMAND, key=None):
+        super().__init__(free_port(), key=key)
         self.log = folder / "server.log"
         self._seen = set()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", "--port", str(self.port), *map(str, flags)],
                 cwd=folder,
+                env=os.environ | ({"OUTRIDER_API_KEY": key} if key else {}),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -30,10 +30,7 @@ class Drafting:
     ) -> Tree | None:
         inputs, shape, rows = outcome.inputs, outcome.inputs.size.shape, self.rows
         batch = batch or inputs.lay_out(rows.table, outcome.old_lengths, shape.max_run)
-        in_chunks = inputs.chunk_next_tokens.index_copy(
-            0, inputs.chunk_ends.long(), outcome.after_chunks
-        )
-        next_tokens = join(outcome.runs.flatten(), in_chunks)
+        next_tokens = outcome.next_tokens()
         self.history.index_copy_(0, batch.slots, next_tokens)
         progress = Progress(batch, features, next_tokens, inputs.chunk_first_tokens)
         if shape.depth == 0:

@@ -1,8 +1,10 @@
 """CUDA graphs of the step, for a menu of sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from .compiling import compile_ahead
 from .inputs import StepInputs, pack
 from .messages import StepSize
 from .step import AnyStep
+
+T = TypeVar("T")
 
 MAX_GRAPH_CHUNK_TOKENS = 1024  # past this the GPU is the slower side, and a graph gains little
 _CHUNK_TOKENS = (128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
@@ -92,22 +96,35 @@ class StepGraph:
         return self.output
 
 
-def capture(step: AnyStep, sizes: Sequence[StepSize]) -> list[StepGraph]:
-    """A graph for each size, in the order given."""
-    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-    graphs = []
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        # cuBLAS sets itself up for a stream at its first use, which a capture would not allow.
-        run_idle(step, sizes[-1])
+class Recorder:
+    """Captures graphs that share their memory. Blocks are reused only on the same stream."""
+
+    def __init__(self) -> None:
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            # Relaxed, since kernels that are new to this size are compiled and loaded meanwhile.
+            graph.capture_begin(self._memory, capture_error_mode="relaxed")
+            result = work()
+            graph.capture_end()
+        return graph, result
+
+    def capture(self, step: AnyStep, sizes: Sequence[StepSize]) -> list[StepGraph]:
+        """A graph for each size, in the order given."""
+        graphs = []
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            # cuBLAS sets itself up for a stream at its first use, which a capture would not allow.
+            run_idle(step, sizes[-1])
+        self._stream.synchronize()
         # Largest first, so that the others fit in the memory that it leaves free.
         for size in reversed(sizes):
-            packed, graph = idle_inputs(size, step), torch.cuda.CUDAGraph()
-            # Relaxed, since kernels that are new to this size are compiled and loaded meanwhile.
-            graph.capture_begin(memory, capture_error_mode="relaxed")
-            output = step(StepInputs.unpack(packed, size))
-            graph.capture_end()
+            packed = idle_inputs(size, step)
+            graph, output = self.record(partial(step, StepInputs.unpack(packed, size)))
             graphs.append(StepGraph(size, graph, packed, output))
-    stream.synchronize()
-    torch.cuda.empty_cache()
-    return graphs[::-1]
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return graphs[::-1]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..configs.shape import TreeShape
 
@@ -22,11 +22,43 @@ class Sampling(Struct, frozen=True, array_like=True):
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
+class Steering(Struct, frozen=True, array_like=True):
+    """What a request does to the logits before it samples."""
+
+    penalties: tuple[float, float, float] = (1.0, 0.0, 0.0)  # repetition, frequency, presence
+    biases: dict[int, float] = field(default_factory=dict)
+    min_length: int = 0  # with the prompt; until then, none of `end_tokens`
+    end_tokens: frozenset[int] = frozenset()
+    grammar: str | None = None  # in llguidance's form
+
+
+class Scoring(Struct, frozen=True, array_like=True):
+    """Asks for a `Score` at each position from `start` on."""
+
+    start: int
+    num_top: int = 0
+    token_ids: tuple[int, ...] = ()
+    with_hidden: bool = False
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """What the model made of one position. The log-probabilities are for the token after it."""
+
+    log_prob: float  # of the token that is there
+    top: list[tuple[int, float]]  # the likeliest, with their ids
+    asked: list[float]  # of `Scoring.token_ids`
+    hidden: bytes  # the final hidden state in float32, if it was asked for
+
+
 class Join(Struct, frozen=True, array_like=True):
     """A request takes over a row, and keeps it until it finishes or is preempted."""
 
     row: int
     sampling: Sampling
+    steering: Steering | None = None
+    prompt: tuple[int, ...] = ()  # for the steering, as is the next
+    output: tuple[int, ...] = ()  # from before a preemption
+    scoring: Scoring | None = None
 
 
 class Grant(Struct, frozen=True, array_like=True):
@@ -118,6 +150,9 @@ class StepPlan(Struct, frozen=True, array_like=True):
     filters: bool = True  # whether any of its requests may have a top-k, top-p or min-p
     sizes: tuple[StepSize, ...] = ()  # of every attention group's plan, if there are several
     replays: tuple[Replay, ...] = ()  # run before the step
+    pauses: bool = False  # whether any request, in any group, may have steering or scoring
+    undrafted_rows: tuple[int, ...] = ()  # their trees are cut to the root
+    grammars: tuple[tuple[str, str], ...] = ()  # to compile meanwhile, each after its request's id
 
     @property
     def size(self) -> StepSize:
@@ -130,6 +165,9 @@ class StepResult(Struct, frozen=True, array_like=True):
     step: int
     runs: list[list[int]]  # the tokens that each of the plan's trees produced
     chunk_tokens: list[int]  # the token after each of its chunks
+    scores: dict[int, list[Score]] = field(default_factory=dict)  # by row; a run's are padded
+    failures: dict[int, str] = field(default_factory=dict)  # by row
+    compiled: tuple[str, ...] = ()  # requests whose grammars are ready
 
 
 class Seat(Struct, frozen=True):

@@ -31,6 +31,14 @@ class Outcome:
         runs = runs.view(-1, inputs.size.shape.max_run)
         return cls(inputs, old_lengths, run_lengths, runs, after_chunks)
 
+    def next_tokens(self) -> Tensor:
+        """[num_entries]: the token after each entry of the runs, and then of the chunks."""
+        inputs = self.inputs
+        in_chunks = inputs.chunk_next_tokens.index_copy(
+            0, inputs.chunk_ends.long(), self.after_chunks
+        )
+        return join(self.runs.flatten(), in_chunks)
+
     @cached_property
     def last_tokens(self) -> Tensor:
         """[num_rows]: the next roots."""

@@ -47,13 +47,13 @@ class Rows:
     def join(self, joins: Sequence[Join]) -> None:
         if not joins:
             return
-        rows = self._upload([join.row for join in joins], torch.int64)
+        rows = self.upload([join.row for join in joins], torch.int64)
         samplings = (join.sampling for join in joins)
         fields = zip(
             *((s.seed, s.temperature, s.top_k, s.top_p, s.min_p) for s in samplings), strict=True
         )
         for column, values in zip(self.sampling, fields, strict=True):
-            column.index_copy_(0, rows, self._upload(values, column.dtype))
+            column.index_copy_(0, rows, self.upload(values, column.dtype))
 
     def grant(self, grants: Sequence[Grant]) -> None:
         if not grants:
@@ -65,7 +65,7 @@ class Rows:
             entries += range(start, start + len(grant.pages))
             pages += grant.pages
         self.table.pages.view(-1).index_copy_(
-            0, self._upload(entries, torch.int64), self._upload(pages, torch.int32)
+            0, self.upload(entries, torch.int64), self.upload(pages, torch.int32)
         )
 
     def advance(self, rows: Tensor, lengths: Tensor, trees: Tree | Tensor) -> None:
@@ -77,7 +77,7 @@ class Rows:
 
     def plant(self, rows: Sequence[int], trees: Tree) -> None:
         """Keeps trees that were drafted elsewhere."""
-        self._keep(self._upload(rows, torch.int64), trees)
+        self._keep(self.upload(rows, torch.int64), trees)
 
     def prune(self, size: int) -> None:
         """Turns the nodes from `size` on into padding: they are left from older trees."""
@@ -85,9 +85,12 @@ class Rows:
         self.trees.parents[:, size:] = -1
         self.trees.ancestors[:, size:] = 1 << nodes
 
+    def cut_to_roots(self, rows: Sequence[int]) -> None:
+        self.trees.parents.index_fill_(0, self.upload(rows, torch.int64), -1)
+
     def _keep(self, rows: Tensor, columns: Sequence[Tensor]) -> None:
         for kept, new in zip(self.trees, columns, strict=False):
             kept[:, : new.shape[1]].index_copy_(0, rows, new.to(kept.dtype))
 
-    def _upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
+    def upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
         return stage(values, dtype, self.device).to(self.device, non_blocking=True)

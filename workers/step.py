@@ -6,6 +6,7 @@ is the same step with a lone root and no drafter.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,17 +23,38 @@ from .outcome import Outcome
 from .rows import Rows
 
 
+class Logits(NamedTuple):
+    """A *choice* is a tree node or the last token of a chunk."""
+
+    values: Tensor  # [num_choices, this rank's shard of the vocabulary]
+    positions: Tensor  # [num_choices], of the token that is to be sampled
+    hidden: Tensor  # [num_tokens, hidden_size]: the final states, of every token
+
+
 @dataclass(frozen=True)
 class Verified:
-    """The target's view of a step. A *choice* is a tree node or the last token of a chunk."""
+    """The target's view of a step."""
 
     trees: Tree
     lengths: Tensor  # [num_trees], before this step
     batch: Batch
     streams: list[Tensor]  # [num_tokens, hidden_size] for each of the drafter's taps
-    logits: Tensor  # [num_choices, this rank's shard of the vocabulary]
+    logits: Logits
     rows: Tensor  # [num_choices]
-    positions: Tensor  # [num_choices], of the token that is to be sampled
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Outcome
+    packed: Tensor  # the outcome
+    paths: Tensor  # [num_trees, max_run]: the accepted nodes
+
+    def token_of_each_entry(self) -> Tensor:
+        """[num_entries]: where it is in the step's flat batch."""
+        inputs = self.outcome.inputs
+        num_nodes = inputs.size.num_tokens - inputs.size.num_chunk_tokens
+        in_chunks = torch.arange(num_nodes, inputs.size.num_tokens, device=self.paths.device)
+        return join(_on_paths(inputs, self.paths).long(), in_chunks)
 
 
 @dataclass(frozen=True)
@@ -48,7 +70,9 @@ class Step:
 
     def __call__(self, inputs: StepInputs) -> Tensor:
         """Returns the packed `Outcome`."""
-        verified = self.verify(inputs)
+        return self.finish(inputs, self.verify(inputs)).packed
+
+    def finish(self, inputs: StepInputs, verified: Verified) -> Finished:
         outcome, paths = self.decide(inputs, verified)
         trees = None
         if self.tray:
@@ -57,7 +81,7 @@ class Step:
             batch = None if inputs.size.shape.depth else verified.batch
             trees = self.drafting(outcome, _features(inputs, verified, paths), batch)
         self.rows.advance(inputs.rows, outcome.lengths, trees or outcome.last_tokens)
-        return outcome.pack()
+        return Finished(outcome, outcome.pack(), paths)
 
     def verify(self, inputs: StepInputs) -> Verified:
         tree_rows, width = inputs.tree_rows, inputs.size.shape.size
@@ -68,18 +92,18 @@ class Step:
         hidden, streams = self.target(tokens, batch, self.kv, self.taps)
 
         num_nodes = trees.tokens.numel()
-        hidden, positions = (
+        at_choices, positions = (
             join(values[:num_nodes], values[num_nodes:].index_select(0, inputs.chunk_ends))
             for values in (hidden, batch.positions)
         )
         node_rows = tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous()
-        logits, rows = self.target.head.logits(hidden), join(node_rows, inputs.chunk_rows)
-        return Verified(trees, lengths, batch, streams, logits, rows, positions + 1)
+        values, rows = self.target.head.logits(at_choices), join(node_rows, inputs.chunk_rows)
+        return Verified(trees, lengths, batch, streams, Logits(values, positions + 1, hidden), rows)
 
     def decide(self, inputs: StepInputs, verified: Verified) -> tuple[Outcome, Tensor]:
         """Also returns the nodes of each accepted path: [num_trees, max_run]."""
         # Every node samples as plain decoding would there, so the draft cannot change the output.
-        choices = (verified.logits, verified.rows, verified.positions)
+        choices = (verified.logits.values, verified.rows, verified.logits.positions)
         sampled = self.target.head.best(*choices, self.rows.sampling, 1, inputs.size.filters).tokens
 
         trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
@@ -97,13 +121,17 @@ class Step:
 def _features(inputs: StepInputs, verified: Verified, paths: Tensor) -> Tensor:
     """Along each accepted path, and then the chunks': [num_entries, num_taps * hidden_size]."""
     if not verified.streams:
-        return verified.logits.new_empty(inputs.size.num_entries, 0)
+        return verified.logits.values.new_empty(inputs.size.num_entries, 0)
     features, shape = torch.cat(verified.streams, dim=1), inputs.size.shape
     if shape.depth == 0:  # a lone root is its own path
         return features
-    tree_starts = even_starts(inputs.tree_rows, shape.size)[:-1, None]
-    on_paths = features.index_select(0, (tree_starts + paths).flatten())
+    on_paths = features.index_select(0, _on_paths(inputs, paths))
     return join(on_paths, features[verified.trees.tokens.numel() :])
+
+
+def _on_paths(inputs: StepInputs, paths: Tensor) -> Tensor:
+    """The accepted nodes as indices into the flat batch: [num_trees * max_run]."""
+    return (even_starts(inputs.tree_rows, inputs.size.shape.size)[:-1, None] + paths).flatten()
 
 
 @dataclass(frozen=True)

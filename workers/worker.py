@@ -1,7 +1,7 @@
 """One rank: it takes plans, and launches steps without waiting for them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,10 +10,11 @@ from ..configs.engine import EngineConfig
 from ..configs.shape import LONE_ROOT
 from . import memory
 from .drafting import Drafting
+from .extras.pause import Extras
 from .graphs import (
     MAX_GRAPH_CHUNK_TOKENS,
+    Recorder,
     StepGraph,
-    capture,
     compile_kernels,
     graph_sizes,
     replay_sizes,
@@ -21,33 +22,15 @@ from .graphs import (
     warm_up_sizes,
 )
 from .group import Groups
+from .halves import EagerHalves, GraphHalves, Halves
 from .handover import DraftEnd, TargetEnd, Tray
 from .inputs import StepInputs, pack
+from .launched import LaunchedStep, Readback
 from .loading import Models, load_models
-from .messages import Chunk, Replay, StepPlan, StepResult, StepSize
+from .messages import Chunk, Replay, StepPlan, StepSize
+from .meter import Meter
 from .rows import Rows, stage
 from .step import AnyStep, DraftStep, Step
-
-
-@dataclass(frozen=True)
-class LaunchedStep:
-    plan: StepPlan
-    size: StepSize
-    output: Tensor  # on the host, once `copied` has passed
-    copied: torch.cuda.Event | None
-
-    def is_done(self) -> bool:
-        return self.copied is None or self.copied.query()
-
-    def result(self) -> StepResult:
-        if self.copied is not None:
-            self.copied.synchronize()
-        values, num_trees = self.output.tolist(), self.size.num_trees
-        end_of_runs = num_trees * (1 + self.size.shape.max_run)
-        starts = range(num_trees, end_of_runs, self.size.shape.max_run)
-        lengths = values[: len(self.plan.tree_rows)]
-        runs = [values[start : start + n] for start, n in zip(starts, lengths, strict=False)]
-        return StepResult(self.plan.step, runs, values[end_of_runs:][: len(self.plan.chunks)])
 
 
 class Worker:
@@ -69,12 +52,15 @@ class Worker:
             self._link = TargetEnd(groups, tray, rows) if models.target else DraftEnd(groups, tray)
         self.weight_bytes = models.num_bytes
         self._is_sharded = models.target is not None and groups.attention.size > 1
+        self._extras = models.target and Extras(config, models.target, rows)
+        self.meter = Meter(device)
 
         sizes, trial = [], _build_step(config, models, rows, tray, num_pages=0)
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
             sizes = graph_sizes(menu, config.chunked_prefill_size, self._is_sharded)
             compile_kernels(trial, sizes)
         work_bytes = memory.working_bytes(config, trial, sizes)
+        work_bytes += self._extras.num_bytes if self._extras else 0
         slot_bytes = sum(m.kv_layout.bytes_per_slot for m in (models.target, models.drafter) if m)
         slot_bytes += torch.int32.itemsize if models.drafter else 0  # its history
         self.capacity = memory.fit_pool(
@@ -86,16 +72,18 @@ class Worker:
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
         }
+        self._graph_halves: dict[StepSize, GraphHalves] = {}
         self._drafted_size = 1  # of the trees that the rows hold
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
         size, graph = self._choose_size(plan)
-        rows, link = self.step.rows, self._link
+        rows, link, extras = self.step.rows, self._link, self._extras
         values = pack(plan.tree_rows, plan.chunks, size, rows.scratch)
         packed = stage(values, torch.int32, self.device)
         rows.join(plan.joins)
         rows.grant(plan.grants)
+        compiled = extras.prepare(plan) if extras else ()
         if plan.replays:
             self._replay(plan.replays)
         if link:
@@ -103,19 +91,32 @@ class Worker:
         if plan.shape.size > self._drafted_size:
             rows.prune(self._drafted_size)
         self._drafted_size = plan.shape.size
+        if plan.undrafted_rows:
+            rows.cut_to_roots(plan.undrafted_rows)
 
-        if graph:
-            output = graph(packed)
-        else:
-            output = self.step(StepInputs.unpack(packed.to(self.device, non_blocking=True), size))
+        with self.meter.step():
+            if extras and plan.pauses:
+                output, launched = extras.run(plan, size, self._halves(packed, size, bool(graph)))
+            else:
+                output = graph(packed) if graph else self.step(self._upload(packed, size))
+                launched = LaunchedStep(plan, size, Readback.start(output))
         if link:
             link.after_step(size, values[: size.num_rows], output)
+        return replace(launched, compiled=compiled) if compiled else launched
 
-        copied = None
-        if output.is_cuda:
-            output, copied = output.to("cpu", non_blocking=True), torch.cuda.Event()
-            copied.record()
-        return LaunchedStep(plan, size, output, copied)
+    def _halves(self, packed: Tensor, size: StepSize, has_graph: bool) -> Halves:
+        assert isinstance(self.step, Step)
+        if not has_graph:
+            return EagerHalves(self.step, self._upload(packed, size))
+        # Captured when first needed: most servers need few, and all would double the start-up.
+        if size not in self._graph_halves:
+            self._graph_halves[size] = GraphHalves(self.step, size, self._recorder)
+        halves = self._graph_halves[size]
+        halves.packed.copy_(packed, non_blocking=True)
+        return halves
+
+    def _upload(self, packed: Tensor, size: StepSize) -> StepInputs:
+        return StepInputs.unpack(packed.to(self.device, non_blocking=True), size)
 
     def _replay(self, replays: Sequence[Replay]) -> None:
         if self.step.drafting is None:
@@ -123,9 +124,7 @@ class Worker:
         chunks = [Chunk(r.row, r.start, [r.first_token] * r.length, 0) for r in replays]
         size = StepPlan(0, LONE_ROOT, [], [], [], chunks).size
         packed = stage(pack([], chunks, size, self.step.rows.scratch), torch.int32, self.device)
-        self.step.drafting.replay(
-            StepInputs.unpack(packed.to(self.device, non_blocking=True), size)
-        )
+        self.step.drafting.replay(self._upload(packed, size))
 
     def _choose_size(self, plan: StepPlan) -> tuple[StepSize, StepGraph | None]:
         """Every rank of the replica comes to the same one, so that their collectives match."""
@@ -137,7 +136,8 @@ class Worker:
         return size if self._is_sharded else replace(size, filters=True), None
 
     def _capture_and_warm_up(self, sizes: list[StepSize], config: EngineConfig) -> list[StepGraph]:
-        graphs = capture(self.step, sizes)
+        self._recorder = Recorder()
+        graphs = self._recorder.capture(self.step, sizes)
         limits = (config.menu, config.max_running_requests, config.chunked_prefill_size)
         for size in warm_up_sizes(*limits, self._is_sharded):
             run_idle(self.step, size)

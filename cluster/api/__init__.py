@@ -1,1 +1,1 @@
-"""The HTTP API: OpenAI routes and SGLang routes."""
+"""The HTTP API: OpenAI's routes, SGLang's, and the operator's."""

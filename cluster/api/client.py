@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..completion import Completion
 from ..reports import Report
 from ..requests import Output
 from ..wire import Abort
 from .fleet import Fleet, Link, UnavailableError
+from .traffic import Traffic
 
 # Serve's proxy passes on a few thousand chunks a second, and opens requests in what time is left.
 # Streams share this many; when steps are quicker, a chunk carries the text of several.
@@ -21,7 +22,8 @@ _MAX_PAUSE = 0.1
 class Mailbox:
     """New text for one HTTP request. It piles up here while its client is slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
         self.texts: dict[int, str] = {}  # by choice
         self.failure: str | None = None
         self.has_news = asyncio.Event()
@@ -32,15 +34,20 @@ class Mailbox:
         self.has_news.set()
 
 
-class Sent(NamedTuple):
+@dataclass(slots=True)
+class Sent:
     completion: Completion
     index_in_mailbox: int
     mailbox: Mailbox
     link: Link
+    last_heard: float
 
 
 class RouterClient:
-    def __init__(self, ask_replicas: Callable[[], Awaitable[list[Report]]]) -> None:
+    def __init__(
+        self, ask_replicas: Callable[[], Awaitable[list[Report]]], traffic: Traffic
+    ) -> None:
+        self.traffic = traffic
         self.fleet = Fleet(ask_replicas, self._deliver, self._fail_link)
         self.refusal: str | None = None  # why no new request is taken
         self.first_failure: asyncio.Future[str] = asyncio.Future()
@@ -65,14 +72,19 @@ class RouterClient:
             mailbox.fail(reason)
         self._record_failure(reason)
 
+    def abort(self, public_id: str | None) -> None:
+        """Ends the completions with this id, or all. Their clients get what there is."""
+        chosen = (sent.completion for sent in self._unfinished.values())
+        self._deliver([c.abortion() for c in chosen if public_id in (None, c.id)], is_ours=True)
+
     async def stream(
-        self, completions: Sequence[Completion]
+        self, completions: Sequence[Completion], is_counted: bool = True
     ) -> AsyncGenerator[dict[int, str], None]:
         """Yields the new text of each completion that has advanced, by its index.
 
         Whoever reads it must close it, which aborts what has not finished.
         """
-        with self._submit(completions) as mailbox:
+        with self._submit(completions, self.traffic if is_counted else Traffic(False)) as mailbox:
             while mailbox.texts or not all(c.finish_reason for c in completions):
                 await mailbox.has_news.wait()
                 mailbox.has_news.clear()
@@ -81,19 +93,20 @@ class RouterClient:
                     raise UnavailableError(mailbox.failure)
                 yield texts
 
-    async def finish(self, completions: Sequence[Completion]) -> None:
-        async for _ in self.stream(completions):
+    async def finish(self, completions: Sequence[Completion], is_counted: bool = True) -> None:
+        async for _ in self.stream(completions, is_counted):
             pass
 
     @contextlib.contextmanager
-    def _submit(self, completions: Sequence[Completion]) -> Iterator[Mailbox]:
+    def _submit(self, completions: Sequence[Completion], traffic: Traffic) -> Iterator[Mailbox]:
         self.check_available()
-        mailbox = Mailbox()
+        mailbox = Mailbox(traffic)
         self._mailboxes.add(mailbox)
         try:
             for index, completion in enumerate(completions):
                 link = self.fleet.choose(completion.request)
-                self._unfinished[completion.request.id] = Sent(completion, index, mailbox, link)
+                sent = Sent(completion, index, mailbox, link, completion.arrived)
+                self._unfinished[completion.request.id] = sent
                 link.load += 1
                 link.send(completion.request)
             yield mailbox
@@ -103,26 +116,31 @@ class RouterClient:
                 if completion.request.id in self._unfinished:
                     self._forget(completion.request.id, abort=True)
 
-    def _deliver(self, outputs: list[Output]) -> None:
+    def _deliver(self, outputs: list[Output], is_ours: bool = False) -> None:
         now, pause = time.monotonic(), min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)
         for output in outputs:
-            if output.id not in self._unfinished:
+            if (sent := self._unfinished.get(output.id)) is None:
                 continue
-            completion, index, mailbox, _ = self._unfinished[output.id]
+            completion, index, mailbox = sent.completion, sent.index_in_mailbox, sent.mailbox
             mailbox.texts[index] = mailbox.texts.get(index, "") + completion.extend(output)
+            mailbox.traffic.on_run(completion, now - sent.last_heard)
+            sent.last_heard = now
             if completion.finish_reason or now >= mailbox.quiet_until:
                 mailbox.quiet_until = now + pause
                 mailbox.has_news.set()
             if completion.finish_reason:
-                self._forget(output.id, abort=not output.finish_reason)
+                self._forget(output.id, abort=is_ours or not output.finish_reason)
 
     def _forget(self, request_id: str, abort: bool) -> None:
-        link = self._unfinished.pop(request_id).link
-        link.load -= 1
+        sent = self._unfinished.pop(request_id)
+        completion, seconds = sent.completion, time.monotonic() - sent.completion.arrived
+        sent.mailbox.traffic.on_end(completion, seconds, completion.failure or sent.mailbox.failure)
+        sent.link.load -= 1
         if abort:
-            link.send(Abort(request_id))
+            sent.link.send(Abort(request_id))
 
     def _fail_link(self, link: Link, reason: str) -> None:
+        self.traffic.num_restarts += link.is_listed or bool(link.report.failure)  # else it drained
         for sent in self._unfinished.values():
             if sent.link is link:
                 sent.mailbox.fail(reason.partition("\n")[0])

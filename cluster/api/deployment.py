@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,20 +11,25 @@ from starlette.exceptions import HTTPException
 
 from ...configs.engine import EngineConfig, localize
 from ...configs.errors import OutriderError
-from ..completion import Intake
+from ..hosting.actors import show_log
 from ..hosting.environment import Inheritance, inherit
 from ..hosting.ports import keep_replica_port_on_this_node
+from ..intake import Intake
 from ..reports import Report
-from ..tokenizer import Tokenizer
 from .client import RouterClient
 from .fleet import UnavailableError
+from .guard import Guard
+from .inspection import inspection_routes
 from .native import native_routes
 from .openai import openai_routes
-from .responses import error_response
+from .pulse import log_status
+from .responses import handle_error
 from .service import Service
+from .traffic import Traffic
 
 _ANSWER_SECONDS = 5
 _OPENING_SECONDS = 3
+_NUM_THREADS = 64  # so that requests whose grammars are slow leave some for the others
 
 
 class ApiDeployment:
@@ -33,13 +39,14 @@ class ApiDeployment:
         """It starts while the ranks load, and refuses requests until a replica is ready."""
         keep_replica_port_on_this_node()
         inherit(inheritance.variables)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
         self._routers, self._identity = routers, config.identity
-        folder = localize(config, with_weights=False).folder
-        intake = Intake(
-            config, Tokenizer(folder, config.settings.trust_remote_code), config.context_length
-        )
+        show_log(config.settings.log_level)
+        config = localize(config, with_weights=False)
+        intake = Intake(config, config.context_length)
         self._sees_other_models = False
-        self._client = RouterClient(self._ask_replicas)
+        self._client = RouterClient(self._ask_replicas, Traffic(config.settings.log_requests))
+        self._pulse = asyncio.create_task(log_status(self._client.fleet))
         self._service = Service(config, intake, self._client)
         # In a redeploy, traffic comes as soon as this returns.
         with contextlib.suppress(TimeoutError):
@@ -51,10 +58,11 @@ class ApiDeployment:
     def __serve_build_asgi_app__(self) -> FastAPI:
         # FastAPI's documentation pages would make a browser load scripts from elsewhere.
         app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
-        app.include_router(openai_routes(self._service))
-        app.include_router(native_routes(self._service))
+        for routes in (openai_routes, native_routes, inspection_routes):
+            app.include_router(routes(self._service))
+        app.add_middleware(Guard, self._service.config.settings, self._client.traffic.statuses)
         for kind in (OutriderError, HTTPException):
-            app.add_exception_handler(kind, error_response)
+            app.add_exception_handler(kind, handle_error)
         return app
 
     async def wait_until_open(self, num_replicas: int = 1) -> int:

@@ -13,7 +13,7 @@ from ...configs.errors import OutriderError
 from ..affinity import Affinity
 from ..reports import Report
 from ..requests import Output, Request
-from ..wire import Abort, open_dealer
+from ..wire import Abort, Flush, open_dealer
 
 _POLL_SECONDS = 1
 _HEARTBEAT_MS = 2000  # a node that is cut off closes no connection
@@ -40,7 +40,7 @@ class Link:
         self._socket.connect(report.endpoint.address)
         self._tasks = [asyncio.create_task(work) for work in (self._read(), self._watch())]
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Request | Abort | Flush) -> None:
         # The queue has no limit, so this completes at once, even in a task that is being cancelled.
         if not self._socket.closed:
             self._socket.send(msgspec.msgpack.encode(message))

@@ -1,78 +1,70 @@
-"""SGLang's routes: `/generate`, and the server's state."""
+"""SGLang's routes that generate, or act on what is being generated."""
 
-from dataclasses import asdict, astuple
-from typing import Any
+from collections.abc import Iterator
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import PlainTextResponse
 
-from ..completion import as_batch
-from ..coordinator import add_up
-from ..reports import Report
-from .fleet import UnavailableError
-from .responses import event_stream
-from .schemas import GenerateBody
+from ...configs.errors import RequestError
+from ...configs.sampling import Readout
+from ..calls import Call, as_batch
+from ..wire import Flush
+from .responses import Json, event_stream, json_response
+from .schemas import AbortBody, GenerateBody
 from .service import Service
+
+# Each event repeats everything so far, and Serve keeps those that a client has not read. So one is
+# sent only when the answer has grown by this share, which keeps their sum linear in its length.
+_MIN_GROWTH = 1 / 64
 
 
 def native_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/generate")
+    @routes.post("/generate", openapi_extra=GenerateBody.documented())
     async def generate(request: Request) -> Response:
-        body = GenerateBody.parse(await request.body())
+        body = await GenerateBody.read(request)
         prompts, is_batch = as_batch(body.text, body.input_ids)
-        completions = await service.open(
-            len(prompts), lambda intake: intake.open_many(prompts, body.sampling_params)
-        )
+        service.check_room(len(prompts))
+        readout = body.model_dump(include=set(Readout.model_fields), exclude_unset=True)
+        call = Call.parse(prompts, is_batch, body.sampling_params, readout)
+        completions = await service.open(call.num_completions, call.open, _ids(body, call))
+        num_sent = [0] * len(completions)
 
-        def events(index: int, _: str) -> list[dict[str, Any]]:
-            # As in SGLang, each holds everything so far.
-            return [completions[index].to_dict() | ({"index": index} if is_batch else {})]
+        def events(index: int, _: str) -> Iterator[Json]:
+            completion = completions[index]
+            num_tokens = len(completion.tokens)
+            if completion.finish_reason or num_tokens >= num_sent[index] * (1 + _MIN_GROWTH):
+                num_sent[index] = num_tokens
+                yield completion.to_dict() | ({"index": index} if call.is_batch else {})
 
         if body.stream:
             return event_stream(service.client.stream(completions), events)
         await service.client.finish(completions)
-        results = [completion.to_dict() for completion in completions]
-        return JSONResponse(results if is_batch else results[0])
+        return await service.respond(completions, lambda: json_response(call.results(completions)))
 
-    @routes.get("/health")
-    async def health() -> Response:
-        links = service.client.check_available()
-        # Asking anew takes an answer from each, and one silent router must not fail the others.
-        known = [link.report for link in links] if len(links) > 1 else await reports()
-        if all(report.is_stalled for report in known):
-            seconds = service.config.settings.watchdog_timeout
-            raise UnavailableError(f"no step has finished for {seconds:g} s")
+    @routes.post("/abort_request", openapi_extra=AbortBody.documented())
+    async def abort_request(request: Request) -> Response:
+        body = await AbortBody.read(request)
+        if not (body.rid or body.abort_all):
+            raise RequestError("give rid, or set abort_all")
+        service.client.abort(None if body.abort_all else body.rid)
         return Response()
 
-    @routes.get("/server_info")
-    async def server_info() -> dict[str, Any]:
-        replicas = await reports()
-        totals = _totals(replicas)
-        return service.config.effective_settings() | {
-            "max_total_tokens": totals["pages"]["total"] * service.config.settings.page_size,
-            "max_request_tokens": service.max_length,
-            **totals,
-            "tree_shape": astuple(replicas[0].status.shape),
-            "replicas": [{"name": report.name} | _totals([report]) for report in replicas],
-            "ranks": [asdict(rank) | {"replica": r.name} for r in replicas for rank in r.ranks],
-        }
-
-    async def reports() -> list[Report]:
-        if not (found := await service.client.fleet.refresh()):
-            raise UnavailableError("no replica is ready")
-        return sorted(found, key=lambda report: report.name)
+    @routes.get("/flush_cache")
+    @routes.post("/flush_cache")
+    async def flush_cache() -> Response:
+        for link in service.client.check_available():
+            link.send(Flush())
+        return PlainTextResponse("Cache flushed.\n")
 
     return routes
 
 
-def _totals(reports: list[Report]) -> dict[str, Any]:
-    statuses = [report.status for report in reports]
-    counts = add_up([status.counts for status in statuses])._asdict()
-    return {
-        "pages": add_up([status.pages for status in statuses])._asdict(),
-        "requests": {"running": counts.pop("num_running"), "waiting": counts.pop("num_waiting")},
-        "num_steps": sum(status.num_steps for status in statuses),
-        **counts,
-    }
+def _ids(body: GenerateBody, call: Call) -> str | list[str] | None:
+    """A prompt's choices share its id."""
+    if not isinstance(body.rid, list):
+        return body.rid
+    if len(body.rid) != len(call.jobs):
+        raise RequestError(f"{len(call.jobs)} prompts came with {len(body.rid)} rid")
+    return [rid for rid, (_, own, _) in zip(body.rid, call.jobs, strict=True) for _ in range(own.n)]

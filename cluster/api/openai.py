@@ -2,86 +2,16 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
 
-from ..completion import Completion, Intake
-from .responses import event_stream
+from ..completion import Completion
+from ..intake import Intake
+from .conversation import Conversation
+from .replies import ChatReply, Reply, TextReply
+from .responses import Json, event_stream, json_response
 from .schemas import ChatBody, CompletionBody, OpenAIBody
 from .service import Service
-
-Json = dict[str, Any]
-
-
-class TextReply:
-    """The answer to `/v1/completions`, whole or as chunks."""
-
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, body: OpenAIBody, completions: Sequence[Completion], model: str) -> None:
-        self._body = body
-        self._completions = completions
-        self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._started: set[int] = set()
-
-    def whole(self) -> Json:
-        choices = [
-            self._choice(index) | self._content(completion.text)
-            for index, completion in enumerate(self._completions)
-        ]
-        return self._header | {
-            "object": self.whole_kind,
-            "choices": choices,
-            "usage": self._usage(),
-        }
-
-    def chunks(self, index: int, text: str) -> Iterator[Json]:
-        if text or self._completions[index].finish_reason:
-            choice = self._choice(index) | self._delta(text, is_first=index not in self._started)
-            self._started.add(index)
-            yield self._header | {"object": self.chunk_kind, "choices": [choice]}
-
-    def last_chunks(self) -> Iterator[Json]:
-        if self._body.stream_options.include_usage:
-            yield self._header | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
-
-    def _content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _delta(self, text: str, is_first: bool) -> Json:
-        return {"text": text}
-
-    def _choice(self, index: int) -> Json:
-        finish_reason = self._completions[index].finish_reason
-        return {"index": index, "logprobs": None, "finish_reason": finish_reason}
-
-    def _usage(self) -> Json:
-        firsts = self._completions[:: self._body.n]  # a prompt counts once, however many choices
-        num_prompt = sum(len(completion.request.prompt) for completion in firsts)
-        num_output = sum(len(completion.tokens) for completion in self._completions)
-        return {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": num_output,
-            "total_tokens": num_prompt + num_output,
-            "prompt_tokens_details": {"cached_tokens": sum(c.num_cached_tokens for c in firsts)},
-        }
-
-
-class ChatReply(TextReply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
-
-    def _delta(self, text: str, is_first: bool) -> Json:
-        return {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -96,36 +26,36 @@ def openai_routes(service: Service) -> APIRouter:
         if model not in ("default", name, service.config.settings.model_path):
             raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
 
-    async def answer(
-        body: OpenAIBody, completions: list[Completion], kind: type[TextReply]
-    ) -> Response:
-        reply = kind(body, completions, name)
+    async def answer(body: OpenAIBody, completions: list[Completion], reply: Reply) -> Response:
+        headers = {"X-Request-Id": reply.id}
         if body.stream:
-            return event_stream(service.client.stream(completions), reply.chunks, reply.last_chunks)
+            updates = service.client.stream(completions)
+            return event_stream(updates, reply.chunks, reply.last_chunks, headers)
         await service.client.finish(completions)
-        return JSONResponse(reply.whole())
+        return await service.respond(
+            completions, lambda: json_response(reply.whole(), 200, headers)
+        )
 
-    @routes.post("/chat/completions")
+    @routes.post("/chat/completions", openapi_extra=ChatBody.documented())
     async def chat_completions(request: Request) -> Response:
-        body = ChatBody.parse(await request.body())
+        body = await ChatBody.read(request)
         check_model(body.model)
+        chat, rid = Conversation(service.config, body), body.rid or f"chatcmpl-{uuid.uuid4().hex}"
+        completions = await service.open(body.n, chat.open, rid)
+        return await answer(body, completions, ChatReply(chat, completions, name))
 
-        def choices(intake: Intake) -> list[Completion]:
-            prompt = intake.tokenizer.encode_chat(body.messages)
-            return [intake.open(prompt, body.sampling_params(i)) for i in range(body.n)]
-
-        return await answer(body, await service.open(body.n, choices), ChatReply)
-
-    @routes.post("/completions")
+    @routes.post("/completions", openapi_extra=CompletionBody.documented())
     async def completions(request: Request) -> Response:
-        body = CompletionBody.parse(await request.body())
+        body = await CompletionBody.read(request)
         check_model(body.model)
 
         def choices(intake: Intake) -> list[Completion]:
-            params = [body.sampling_params(i) for i in range(body.n)]
-            return [intake.open(prompt, own) for prompt in body.prompt for own in params]
+            asked = (body.sampling_params(), body.readout())
+            return [each for prompt in body.prompt for each in intake.open_choices(prompt, *asked)]
 
-        return await answer(body, await service.open(body.n * len(body.prompt), choices), TextReply)
+        rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
+        completions = await service.open(body.n * len(body.prompt), choices, rid)
+        return await answer(body, completions, TextReply(body, completions, name))
 
     @routes.get("/models")
     async def models() -> Json:

@@ -1,14 +1,16 @@
 """What the routes share."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Response
 
 from ...configs.engine import EngineConfig
 from ...configs.errors import RequestError
-from ..completion import Completion, Intake
+from ..completion import Completion
+from ..intake import Intake
 from .client import RouterClient
 
 
@@ -26,21 +28,36 @@ class Service:
         return min(lengths, default=self.config.context_length)
 
     async def open(
-        self, count: int, make: Callable[[Intake], list[Completion]]
+        self, count: int, make: Callable[[Intake], list[Completion]], ids: str | list[str] | None
     ) -> list[Completion]:
         """Tokenizes and checks in a thread, so that a long prompt does not stall the streams."""
-        self._reserve(count, num_replicas=len(self.client.check_available()))
+        arrived = time.monotonic()
+        self._reserve(count)
         self.intake.max_length = self.max_length
         completions = await asyncio.to_thread(make, self.intake)
+        for index, completion in enumerate(completions):
+            completion.arrived = arrived
+            completion.id = ids[index] if isinstance(ids, list) else ids or completion.id
         self.client.check_available()  # while the status code can still say so
         return completions
 
-    def _reserve(self, count: int, num_replicas: int) -> None:
-        """Holds places in the queue until the calling HTTP request ends, in whatever way."""
-        room = num_replicas * self.config.max_requests_a_replica
+    async def respond(
+        self, completions: list[Completion], make: Callable[[], Response]
+    ) -> Response:
+        """With logprobs, writing the answer can take long too."""
+        return await asyncio.to_thread(make) if any(c.scores for c in completions) else make()
+
+    def check_room(self, count: int) -> int:
+        """Returns the most completions that can be open at once."""
+        room = len(self.client.check_available()) * self.config.max_requests_a_replica
         room += self.config.settings.max_queued_requests
         if count > room:
             raise RequestError(f"this asks for {count} completions; the most is {room}")
+        return room
+
+    def _reserve(self, count: int) -> None:
+        """Holds places in the queue until the calling HTTP request ends, in whatever way."""
+        room = self.check_room(count)
         if count + self.num_reserved > room:
             raise HTTPException(429, "the queue is full; try again", {"Retry-After": "1"})
 

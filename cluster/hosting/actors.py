@@ -16,7 +16,7 @@ from ...configs.errors import ConfigError
 from ...configs.topology import Topology
 from ...workers.messages import Capacity, Probe, Seat, StepCost, StepPlan
 from ..reports import RankInfo
-from ..wire import Channel, Endpoint, listen
+from ..wire import Channel, Endpoint, Vitals, listen, open_dealer
 from .environment import inherit
 from .survey import Survey, survey_node
 
@@ -53,6 +53,7 @@ class RankActor:
     def load(self, config: EngineConfig) -> tuple[RankInfo, Capacity, Endpoint]:
         from ...workers.worker import Worker
 
+        show_log(config.settings.log_level)
         seat, survey, topology = self._seat, self._survey, config.topology
         self._worker = Worker(config, self._groups, seat.num_neighbours)
         socket, endpoint = listen(zmq.Context(), zmq.DEALER, survey.address)
@@ -75,10 +76,18 @@ class RankActor:
 
         return step_costs(self._worker, config)
 
-    def run(self, topology: Topology) -> None:
+    def run(self, topology: Topology, router: Endpoint) -> None:
         from ..rank import run_rank
 
+        threading.Thread(target=self._send_vitals, args=(router,), daemon=True).start()
         run_rank(self._worker, self._router, self._seat.rank in topology.leaders)
+
+    def _send_vitals(self, router: Endpoint) -> None:
+        channel, meter = Channel(open_dealer(zmq.Context(), router), Vitals), self._worker.meter
+        channel.socket.connect(router.address)
+        while True:
+            channel.send(Vitals(self._seat.rank, meter.step_seconds, meter.memory_bytes))
+            time.sleep(1)
 
     def enrol(self, config: EngineConfig) -> None:
         """For `outrider train-draft`, in place of `load`."""
@@ -96,11 +105,11 @@ class RankActor:
         return probe(self._groups.world, self._seat, download_dir)
 
 
-def show_log() -> None:
+def show_log(level: str = "info") -> None:
     """Ray passes an actor's standard error on to the command that started it."""
     logger = logging.getLogger("outrider")
-    logger.addHandler(logging.StreamHandler(sys.__stderr__))  # Serve replaces `sys.stderr`
-    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler(sys.__stderr__)]  # Serve replaces `sys.stderr`
+    logger.setLevel(level.upper())
     logger.propagate = False
 
 

@@ -32,7 +32,7 @@ class RouterDeployment:
         """Returns when the ranks can take steps, so that Serve's rolling updates wait for that."""
         keep_replica_port_on_this_node()
         end_with_parent()
-        show_log()
+        show_log(config.settings.log_level)
         self._config = config
         self._failure: str | None = None
         context = serve.get_replica_context()
@@ -63,7 +63,7 @@ class RouterDeployment:
         self._router = Router(coordinator, topology, endpoints, ray.util.get_node_ip_address())
 
         gc.freeze()
-        loops = [actor.run.remote(topology) for actor in crew.actors]
+        loops = [actor.run.remote(topology, self._router.endpoint) for actor in crew.actors]
         for work in (self._router.run, lambda: crew.gather(loops)):
             threading.Thread(target=self._until_failure, args=(work,), daemon=True).start()
 

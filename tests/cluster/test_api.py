@@ -147,15 +147,15 @@ BAD_REQUESTS = [
     ("/v1/completions", {"prompt": "a", "seed": 2**70}, 400, "seed"),
     ("/v1/completions", {"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
     ("/v1/completions", {"prompt": "a", "stop_token_ids": [2**70]}, 400, "stop_token_ids"),
-    ("/v1/completions", {"prompt": "a", "logprobs": 0}, 400, "logprobs"),
-    ("/v1/completions", {"prompt": "a", "presence_penalty": 0.5}, 400, "presence_penalty"),
+    ("/v1/completions", {"prompt": "a", "logprobs": 129}, 400, "logprobs"),
+    ("/v1/completions", {"prompt": "a", "presence_penalty": 2.5}, 400, "presence_penalty"),
     ("/v1/completions", {"prompt": "a", "model": "other"}, 404, "other"),
     ("/v1/chat/completions", {"messages": []}, 400, "messages"),
     ("/v1/chat/completions", {"messages": [{"role": "x", "content": "a"}]}, 400, "role"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{}]}]}, 400, "type text"),
     ("/v1/completions", {"prompt": ["a"] * 200, "n": 128}, 400, "25600 completions"),
     ("/generate", {}, 400, "text or input_ids"),
-    ("/generate", {"text": "a", "sampling_params": {"regex": "a+"}}, 400, "regex"),
+    ("/generate", {"text": "a", "sampling_params": {"regex": "a("}}, 400, "regex"),
     ("/nowhere", None, 404, "Not Found"),
 ]
 

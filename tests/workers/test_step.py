@@ -1,46 +1,20 @@
 """The step under a scripted drafter, so that a test decides what is accepted."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
 from outrider.configs.shape import TreeShape
-from outrider.workers.drafters import Candidates, Drafter
 from outrider.workers.inputs import StepInputs
 from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan, StepSize
 from tests import tiny
-from tests.engines import GREEDY, SEEDED, make_engine, step_of
+from tests.engines import GREEDY, SEEDED, make_engine
+from tests.scripts import scripted
 
 SHAPE = TreeShape(4, 3, 10)
 PROMPT = tiny.prompts(13)[0]
-
-
-class Script(Drafter):
-    """Drafts `tokens` as the last of `topk` siblings at every depth."""
-
-    def __init__(self, tokens):
-        self.tokens = [*tokens, *[0] * 64]
-
-    def propose(self, progress, roots, shape, kv):
-        levels = [(d, offset) for d in range(shape.depth) for offset in reversed(range(shape.topk))]
-        tokens = [
-            [(self.tokens[position + 1 + depth] + offset) % 260 for depth, offset in levels]
-            for position in roots.positions.tolist()
-        ]
-        parents = [[depth * shape.topk - 1 for depth, _ in levels]] * len(tokens)
-        tokens, parents = (torch.tensor(x, device=kv.device).int() for x in (tokens, parents))
-        return Candidates(tokens, parents, torch.zeros_like(tokens, dtype=torch.float32))
-
-
-def scripted(target, head, tokens, **settings):
-    engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
-    step = step_of(engine)
-    drafting = replace(step.drafting, drafter=Script(tokens))
-    engine._runtime.ranks.worker.step = replace(step, drafting=drafting)
-    return engine
 
 
 def first_rows_kv(engine, length):
@@ -171,4 +145,7 @@ def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm):
         prompts = tiny.prompts(*[length] * min(count, 12_000 // length), seed=seed)
         engine.generate(input_ids=prompts, sampling_params=SEEDED | {"max_new_tokens": 6})
     engine.generate(input_ids=tiny.prompts(9, 9), sampling_params=GREEDY | {"max_new_tokens": 3000})
+    extras = {"presence_penalty": 1, "regex": "[a-z]{50}"}
+    for count in (1, 5, 48):
+        engine.generate(["a"] * count, extras, return_logprob=True, top_logprobs_num=5)
     assert compiled == []

@@ -1,0 +1,23 @@
+"""The vocabulary as llguidance sees it. The API checks a grammar with it, and ranks follow one."""
+
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+
+def read_lexicon(folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> LLTokenizer | None:
+    """None if this model cannot follow a grammar. It holds the GIL for up to a second."""
+    if not (usable := sorted(token for token in end_tokens if token < vocab_size)):
+        return None
+    try:
+        text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=vocab_size, eos_token=usable)
+    except (OSError, ValueError):
+        return None
+
+
+def compile_grammar(lexicon: LLTokenizer, grammar: str) -> LLMatcher:
+    """It releases the GIL. A bad grammar gives a matcher that `is_error`."""
+    matcher = LLMatcher(lexicon, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # the first is the slowest, and copies share what it builds
+    return matcher

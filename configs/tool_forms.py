@@ -1,0 +1,85 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+from dataclasses import dataclass
+
+THINK, END_THINK = "<think>", "</think>"
+# SGLang's and vLLM's names. All of them mean those two tags.
+REASONING_PARSERS = (
+    "qwen3",
+    "qwen3-thinking",
+    "deepseek-r1",
+    "deepseek_r1",
+    "deepseek-v3",
+    "deepseek_v3",
+    "glm45",
+)
+
+
+@dataclass(frozen=True)
+class ToolForm:
+    """`opener`, then each call as `before` name `between` arguments `after`, then `closer`."""
+
+    opener: str
+    before: str
+    between: str
+    after: str
+    separator: str
+    closer: str
+    tags: tuple[str, ...]  # each may be one special token
+
+    @property
+    def is_json(self) -> bool:
+        """Whether the name and the arguments are the fields of one object."""
+        return self.before.endswith('"name": "')
+
+
+HERMES = ToolForm(
+    opener="<tool_call>",
+    before='\n{"name": "',
+    between='", "arguments": ',
+    after="}\n</tool_call>",
+    separator="\n<tool_call>",
+    closer="",
+    tags=("<tool_call>", "</tool_call>"),
+)
+# The opener is optional at the start of a message.
+LLAMA3 = ToolForm(
+    "<|python_tag|>", '{"name": "', '", "parameters": ', "}", "; ", "", ("<|python_tag|>",)
+)
+
+_BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+_DEEPSEEK_TAGS = _CALLS, _CALL, _SEP, _END_CALL, _END_CALLS = tuple(
+    f"<{_BAR}tool{_GAP}{words.replace(' ', _GAP)}{_BAR}>"
+    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
+)
+DEEPSEEK_V3 = ToolForm(
+    opener=_CALLS,
+    before=f"{_CALL}function{_SEP}",
+    between="\n```json\n",
+    after=f"\n```{_END_CALL}",
+    separator="\n",
+    closer=_END_CALLS,
+    tags=_DEEPSEEK_TAGS,
+)
+DEEPSEEK_V31 = ToolForm(_CALLS, _CALL, _SEP, _END_CALL, "", _END_CALLS, _DEEPSEEK_TAGS)
+
+TOOL_FORMS = {
+    "hermes": HERMES,
+    "qwen": HERMES,
+    "qwen25": HERMES,
+    "llama3": LLAMA3,
+    "llama3_json": LLAMA3,
+    "deepseekv3": DEEPSEEK_V3,
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseekv31": DEEPSEEK_V31,
+    "deepseek_v31": DEEPSEEK_V31,
+}
+
+
+def detect_tool_form(template: str) -> ToolForm | None:
+    """From how a chat template writes earlier calls."""
+    if _CALLS in template:
+        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
+    if HERMES.opener in template:  # some put XML between the same tags
+        return None if "<function=" in template or "<arg_key>" in template else HERMES
+    return LLAMA3 if '"parameters": ' in template else None
