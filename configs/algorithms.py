@@ -1,5 +1,6 @@
 """The speculative algorithms that `--speculative-algorithm` can name."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -65,11 +66,19 @@ def find_algorithm(name: str) -> Algorithm:
 def _by_name() -> dict[str, Algorithm]:
     installed = [Algorithm(e.name.upper(), plugin=e) for e in entry_points(group=ENTRY_POINT_GROUP)]
     # Merely installing a package replaces nothing that is built in.
-    ranked = [*installed, *_BUILT_IN, *_registered.values()]
-    return {name: each for each in ranked for name in (each.name, *each.aliases)}
+    found: dict[str, Algorithm] = {}
+    for each in (*installed, *_BUILT_IN, *_registered.values()):
+        names = [each.name, *each.aliases]
+        # Aliases go with the name, so that an alias and its name never mean two drafters.
+        names += [alias for alias, earlier in found.items() if earlier.name in names]
+        found |= dict.fromkeys(names, each)
+    return found
 
 
 def _checked(drafter: Any) -> type:
     if not (isinstance(drafter, type) and hasattr(drafter, "propose") and hasattr(drafter, "taps")):
         raise ConfigError(f"{drafter!r} is not a subclass of Drafter")
+    if inspect.isabstract(drafter):
+        missing = ", ".join(sorted(vars(drafter)["__abstractmethods__"]))
+        raise ConfigError(f"{drafter.__name__} does not define {missing}")
     return drafter

@@ -1,5 +1,6 @@
 """A draft checkpoint's config.json in each publisher's dialect, checked against its target."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from .errors import ConfigError
 from .fields import read_fields
 from .hub import read_json
 from .model import ModelConfig, parse_model_config, read_model_config
+from .shape import MAX_TOPK
+
+logger = logging.getLogger(__name__)
 
 # Tap k is the residual stream that enters target layer k. This one is the output of the final norm.
 FINAL_HIDDEN = -1
@@ -53,12 +57,18 @@ def read_eagle3_config(folder: Path, target: ModelConfig) -> Eagle3Config:
     taps = (
         (FINAL_HIDDEN,) if flat.get("use_aux_hidden_state") is False else _taps(raw, folder, target)
     )
+    draft_vocab_size = raw.get("draft_vocab_size") or model.vocab_size
+    if draft_vocab_size < MAX_TOPK:  # a node's children would repeat, and siblings must differ
+        raise ConfigError(
+            f"the draft {folder} has a draft_vocab_size of {draft_vocab_size}; "
+            f"the least is {MAX_TOPK}"
+        )
     # As in vLLM, which these checkpoints are made for.
     norms_residual = flat.get("norm_before_residual", "transformer_layer_config" in raw)
     return Eagle3Config(
         model=model,
         taps=taps,
-        draft_vocab_size=raw.get("draft_vocab_size") or model.vocab_size,
+        draft_vocab_size=draft_vocab_size,
         norm_before_residual=bool(norms_residual),
         norm_before_fc=bool(flat.get("norm_before_fc")),
         fc_norm=bool(flat.get("fc_norm") or flat.get("use_aux_norm")),
@@ -73,17 +83,38 @@ def read_eagle_config(folder: Path, target: ModelConfig) -> DraftConfig:
 
 def read_standalone_config(folder: Path, target: ModelConfig, target_folder: Path) -> DraftConfig:
     model = read_model_config(folder)
-    ours, theirs = _token_ids(folder), _token_ids(target_folder)
+    (ours, our_added), (theirs, their_added) = _tokens(folder), _tokens(target_folder)
     if not (ours and theirs):  # with them, sizes may differ: models pad their vocabularies
         _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
-    elif ours != theirs:
+        return DraftConfig(model)
+    if ours != theirs:
         raise ConfigError(f"the draft {folder} has another tokenizer.json than the target")
+    needed = min(max([len(ours), *(id_ + 1 for id_ in our_added)]), target.vocab_size)
+    if model.vocab_size < needed:
+        raise ConfigError(
+            f"the draft {folder} has a vocab_size of {model.vocab_size}, "
+            f"and its tokenizer.json needs {needed}"
+        )
+    # Not an error: models of one family often differ in a few, and still draft well for each other.
+    if others := [text for id_, text in their_added.items() if our_added.get(id_) != text]:
+        logger.warning(
+            "The draft %s lacks %d of the target's added_tokens, or has other ids for them: %s",
+            folder,
+            len(others),
+            ", ".join(others[:4]),
+        )
     return DraftConfig(model)
 
 
-def _token_ids(folder: Path) -> Any:
+def _tokens(folder: Path) -> tuple[Any, dict[int, str]]:
+    """The tokenizer's vocabulary, if there is one, and its added tokens by id."""
     path = folder / "tokenizer.json"
-    return (read_json(path).get("model") or {}).get("vocab") if path.exists() else None
+    raw = read_json(path) if path.exists() else {}
+    try:
+        added = {int(token["id"]): str(token["content"]) for token in raw.get("added_tokens") or []}
+        return (raw.get("model") or {}).get("vocab"), added
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ConfigError(f"{path} is not a tokenizer") from None
 
 
 def _head_layers(raw: dict[str, Any], folder: Path, target: ModelConfig) -> ModelConfig:

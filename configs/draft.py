@@ -1,12 +1,13 @@
 """Which drafter the flags and the checkpoint ask for."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from . import dialects, hub
-from .algorithms import NONE, Algorithm, find_algorithm
+from .algorithms import NONE, find_algorithm
 from .dialects import FINAL_HIDDEN, DraftConfig
 from .errors import ConfigError
 from .fields import read_fields
@@ -45,41 +46,83 @@ class Draft:
 
 
 def find_draft(settings: Settings, target: ModelConfig, target_folder: Path) -> Draft | None:
-    name, path = settings.speculative_algorithm, settings.speculative_draft_model_path
-    if name == NONE:
-        return None
-    named = find_algorithm(name) if name else None
+    draft = None
+    if settings.speculative_algorithm != NONE:
+        draft = _choose(settings, target, target_folder)
+    if draft:
+        return _with_overrides(draft, settings)
+    if settings.speculative_token_map:
+        logger.warning("Nothing is drafted, so --speculative-token-map is ignored")
+    if settings.speculative_draft_rope_theta:
+        logger.warning("Nothing is drafted, so --speculative-draft-rope-theta is ignored")
+    return None
+
+
+def _choose(settings: Settings, target: ModelConfig, target_folder: Path) -> Draft | None:
+    named, path = settings.speculative_algorithm, settings.speculative_draft_model_path
     origin, folder = None, None
     if path:
         origin, folder = hub.locate(
             hub.Origin(path), ["*.json"], settings.download_dir, settings.is_on_a_cluster
         )
+    elif settings.model_path.lower() == DEFAULT_MODEL.lower() and named in (None, "EAGLE3"):
+        folder = BUNDLED_HEAD
 
-    if named and (plugin := named.load_plugin()):
-        config = DraftConfig(taps=_plugin_taps(plugin, target))
-        draft = Draft(named.name, config, folder, origin, plugin=plugin)
-    elif name == "NGRAM":
-        if path:
-            raise ConfigError("NGRAM has no model, but --speculative-draft-model-path is given")
-        draft = Draft(name, DraftConfig())
-    elif folder or (_is_default(settings) and name in (None, "EAGLE3")):
-        folder = folder or BUNDLED_HEAD
-        algorithm = _detect(origin, folder, named, settings)
-        config = _read_config(algorithm, folder, target, target_folder)
-        draft = Draft(algorithm, config, folder, origin)
-    elif name or any(settings.shape_flags):
-        raise ConfigError(
-            f"{name or 'speculation'} on {settings.model_path} needs "
-            f"--speculative-draft-model-path: the bundled head is EAGLE3 for {DEFAULT_MODEL}, "
-            "`outrider train-draft` makes others, and NGRAM needs none"
-        )
-    else:
+    name = named or (_detect(origin, folder, settings) if folder else None)
+    if name is None:
+        if any(settings.shape_flags):
+            raise _no_draft("speculation", settings)
         return None
-    return _with_overrides(draft, settings)
+    algorithm = find_algorithm(name)
+    if plugin := algorithm.load_plugin():
+        config = DraftConfig(taps=_plugin_taps(plugin, target))
+        return Draft(algorithm.name, config, folder, origin, plugin=plugin)
+    if name == "NGRAM":
+        if folder:
+            raise ConfigError(f"NGRAM has no model, but {_how_it_was_given(folder, settings)}")
+        return Draft(name, DraftConfig())
+    if folder is None:
+        raise _no_draft(name, settings)
+    if named and (found := _detect(origin, folder, settings)) != named:
+        raise ConfigError(
+            f"--speculative-algorithm is {named}, but {path} is a checkpoint for {found}"
+        )
+    config = _read_config(name, folder, target, target_folder)
+    _warn_of_another_target(folder, settings, target_folder)
+    return Draft(name, config, folder, origin)
 
 
-def _is_default(settings: Settings) -> bool:
-    return settings.model_path.lower() == DEFAULT_MODEL.lower()
+def _no_draft(name: str, settings: Settings) -> ConfigError:
+    return ConfigError(
+        f"{name} on {settings.model_path} needs --speculative-draft-model-path: the bundled head "
+        f"is EAGLE3 for {DEFAULT_MODEL}, `outrider train-draft` makes others, and NGRAM needs none"
+    )
+
+
+def _named_target(folder: Path) -> str | None:
+    path = folder / "config.json"
+    return dialects.named_target(read_fields(path)) if path.exists() else None
+
+
+def _how_it_was_given(folder: Path, settings: Settings) -> str:
+    """A checkpoint that names its target may have come as `--model-path`."""
+    if _named_target(folder) == settings.model_path:
+        return (
+            f"{settings.speculative_draft_model_path} is a draft: "
+            f"give only its target, as --model-path {settings.model_path}"
+        )
+    return "--speculative-draft-model-path is given"
+
+
+def _warn_of_another_target(folder: Path, settings: Settings, target_folder: Path) -> None:
+    """Not an error: a copy or a fine-tune of that model may have any name."""
+    if not (meant := _named_target(folder)) or meant == settings.model_path:
+        return
+    # Owners differ between mirrors, and the hub's cache has folders named models--OWNER--NAME.
+    parts = (*Path(settings.model_path).parts, *target_folder.parts)
+    if Path(meant).name.lower() not in {part.rpartition("--")[2].lower() for part in parts}:
+        draft, served = settings.speculative_draft_model_path, settings.model_path
+        logger.warning("The draft %s was made for %s, and the target is %s", draft, meant, served)
 
 
 def _plugin_taps(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
@@ -91,32 +134,20 @@ def _plugin_taps(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
     return taps
 
 
-def _detect(
-    origin: hub.Origin | None, folder: Path, named: Algorithm | None, settings: Settings
-) -> str:
+def _detect(origin: hub.Origin | None, folder: Path, settings: Settings) -> str:
     """Many configs just say Llama, so the tensors decide unless the config is plain about it."""
     raw = read_fields(folder / "config.json")
     if dialects.says_eagle3(raw):
-        found = "EAGLE3"
-    elif settings.load_format == "dummy":
-        return (
-            named.name if named else "EAGLE" if raw.get("num_hidden_layers") == 1 else "STANDALONE"
-        )
-    else:
-        assert origin
-        found = _detect_by_tensors(hub.fetch_draft(origin, settings.download_dir))
-    if named and named.name != found:
-        raise ConfigError(
-            f"--speculative-algorithm is {settings.speculative_algorithm}, but "
-            f"{settings.speculative_draft_model_path} is a checkpoint for {found}"
-        )
-    return found
+        return "EAGLE3"
+    if settings.load_format == "dummy":
+        likely = "EAGLE" if raw.get("num_hidden_layers") == 1 else "STANDALONE"
+        return settings.speculative_algorithm or likely
+    assert origin
+    return _detect_by_tensors(hub.fetch_draft(origin, settings.download_dir))
 
 
 def _detect_by_tensors(folder: Path) -> str:
     names = tensor_names(folder)
-    if not names:
-        raise ConfigError(f"{folder} has no model.safetensors and no pytorch_model.bin")
     if any(name.endswith(".eh_proj.weight") for name in names):
         raise ConfigError(f"{folder} is a multi-token prediction layer, which is not supported")
     if any(name.startswith("midlayer.") or ".hidden_norm." in name for name in names):
@@ -147,6 +178,19 @@ def _with_overrides(draft: Draft, settings: Settings) -> Draft:
         if model is None or draft.algorithm == "EAGLE3":
             logger.warning("%s ignores --speculative-token-map", draft.algorithm)
         else:
-            path = hub.fetch_file(token_map, settings.download_dir)
-            draft = replace(draft, token_map=str(path) if hub.is_local(token_map) else token_map)
+            draft = replace(draft, token_map=_find_token_map(token_map, settings.download_dir))
     return draft
+
+
+def _find_token_map(name: str, download_dir: str | None) -> str:
+    """A name that gives any node the same file. `a/b/c` may be a path, or a file on the hub."""
+    missing = f"--speculative-token-map: there is no file {name}"
+    if hub.is_local(name) or name.count("/") != 2 or os.path.isdir(os.path.dirname(name)):
+        if not os.path.isfile(path := os.path.abspath(os.path.expanduser(name))):
+            raise ConfigError(missing)
+        return path
+    try:
+        hub.fetch_file(name, download_dir)
+    except ConfigError as error:
+        raise ConfigError(f"{missing} on this machine, nor on the hub ({error})") from None
+    return name

@@ -55,7 +55,8 @@ def _fixed_shape(settings: Settings, is_ngram: bool, max_depth: int) -> TreeShap
     depth, topk, size = settings.shape_flags
     topk, usual_depth = topk or _USUAL_SHAPE.topk, _USUAL_SHAPE.depth
     if is_ngram:  # depth costs it nothing
-        usual_depth = min((size or _USUAL_SHAPE.size) - 1, MAX_TREE_SLOTS // topk, max_depth)
+        fitting = max(MAX_TREE_SLOTS // topk, 1)  # 0 would hide a top-k that is too large
+        usual_depth = min((size or _USUAL_SHAPE.size) - 1, fitting, max_depth)
     shape = TreeShape.fit(usual_depth if depth is None else depth, topk, size or _USUAL_SHAPE.size)
     if size not in (None, shape.size):
         logger.warning("This depth and top-k give trees of %d nodes, not %d", shape.size, size)

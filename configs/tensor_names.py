@@ -13,13 +13,12 @@ _MAX_HEADER_BYTES = 2**27
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Empty if there are none."""
     for name in _SINGLE_FILES:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             return [folder / file for file in sorted(set(map(str, _weight_map(index).values())))]
-    return []
+    raise ConfigError(f"{folder} has no weights, such as model.safetensors")
 
 
 def tensor_names(folder: Path) -> set[str]:

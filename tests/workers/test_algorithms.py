@@ -2,10 +2,16 @@
 
 import itertools
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from outrider.cluster.acceptance import AcceptanceWatch
+from outrider.configs.dialects import DraftConfig
+from outrider.configs.draft import Draft
+from outrider.configs.errors import ConfigError
+from outrider.configs.settings import Settings
 from outrider.configs.shape import LONE_ROOT, TreeShape
 from outrider.workers.messages import StepCost
 from tests import tiny
@@ -146,3 +152,30 @@ def test_a_useless_draft_gets_one_warning(target, head, drafts, caplog, monkeypa
             for _ in range(2):
                 engine.generate(input_ids=PROMPTS, sampling_params=GREEDY)
         assert caplog.text.count("tokens a step. The draft may be for another model") == count
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "plugin", "advice"),
+    [
+        ("EAGLE3", None, {"taps", "RoPE"}),
+        ("EAGLE", None, {"RoPE"}),
+        ("STANDALONE", None, set()),
+        ("EAGLE3", object, set()),
+    ],
+)
+def test_a_late_collapse_is_warned_of_with_causes_that_apply(caplog, algorithm, plugin, advice):
+    draft = Draft(algorithm, DraftConfig(), plugin=plugin)
+    watch = AcceptanceWatch(SimpleNamespace(draft=draft, settings=Settings()))
+    for run, count in (([1, 2, 3], 5000), ([1], 100), ([1, 2], 100)):
+        watch.observe([run] * count)
+    assert not caplog.text
+    for _ in range(400):
+        watch.observe([[1]])
+    assert caplog.text.count("Speculation gives only") == 1
+    assert {word for word in ("taps", "RoPE") if word in caplog.text} == advice
+
+
+@pytest.mark.parametrize("topk", [17, 65])
+def test_ngram_refuses_too_large_a_top_k(target, topk):
+    with pytest.raises(ConfigError, match=f"topk is {topk}; the most is 16"):
+        make_engine(target, shape=(None, topk, None), speculative_algorithm="NGRAM")

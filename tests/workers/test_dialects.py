@@ -6,7 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from outrider.configs import hub
+from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
+from outrider.configs.settings import Settings
 from outrider.workers.drafters import layered
 from tests import dialects, tiny
 from tests.dialects import DIALECTS
@@ -41,6 +44,11 @@ def drafted_nodes(target, draft, monkeypatch, **flags):
         frontier = frontiers[depth - 3]
         nodes = zip(frontier.sources[0].tolist(), frontier.tokens[0].tolist(), strict=True)
         paths = [[*paths[source], token] for source, token in nodes]
+
+
+def resolved(target, draft=None, **flags):
+    paths = {"model_path": str(target), "speculative_draft_model_path": draft and str(draft)}
+    return resolve(Settings.parse(paths | flags), Hardware(0, False))
 
 
 def assert_close(actual, expected):
@@ -140,6 +148,45 @@ def test_a_speculators_checkpoint_names_its_target(deep, tmp_path):
     whole = tiny.edited_copy(head, tmp_path / "whole", speculators_config=verifier)
     config = make_engine(whole, disable_cuda_graph=True)._runtime.config
     assert (config.folder, config.draft.folder, config.model_name) == (deep[0], whole, str(whole))
+    with pytest.raises(ConfigError, match=f"give only its target, as --model-path {deep[0]}$"):
+        resolved(whole, speculative_algorithm="NGRAM")
+
+
+@pytest.mark.parametrize(("meant", "warns"), [("org/{}", False), ("org/{}-Instruct", True)])
+def test_a_draft_for_a_target_of_another_name_is_warned_of(deep, tmp_path, caplog, meant, warns):
+    head, meant = DIALECTS["speculators, llama"].save(tmp_path / "head"), meant.format(deep[0].name)
+    verifier = {"verifier": {"name_or_path": meant}}
+    resolved(deep[0], tiny.edited_copy(head, tmp_path / "whole", speculators_config=verifier))
+    assert (f"was made for {meant}" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("algorithm", [None, "NONE"])
+def test_a_drafts_flags_without_a_draft_are_warned_of(target, caplog, algorithm):
+    flags = {"speculative_token_map": "map.pt", "speculative_draft_rope_theta": 500}
+    resolved(target, speculative_algorithm=algorithm, **flags)
+    assert "--speculative-token-map is ignored" in caplog.text
+    assert "--speculative-draft-rope-theta is ignored" in caplog.text
+
+
+def test_a_missing_token_map_may_be_a_path_or_on_the_hub(deep, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("no network")
+
+    head = DIALECTS["eagle"].save(tmp_path / "head")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    with pytest.raises(ConfigError, match=r"no file head/sub/x.pt on this machine, .*no network"):
+        resolved(deep[0], head, speculative_token_map="head/sub/x.pt")
+    (head / "sub").mkdir()
+    with pytest.raises(ConfigError, match=r"there is no file head/sub/x.pt$"):
+        resolved(deep[0], head, speculative_token_map="head/sub/x.pt")
+
+
+@pytest.mark.parametrize("name", ["eagle without a bias", "specforge"])
+def test_a_draft_without_weights(deep, tmp_path, name):
+    (DIALECTS[name].save(tmp_path) / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="has no weights"):
+        make_engine(deep[0], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +205,9 @@ def test_a_speculators_checkpoint_names_its_target(deep, tmp_path):
             "lacks the tensor embed_tokens",
         ),
         ("deepspec", {"tensors": {"layers.0.self_attn.q_norm.weight": None}}, {}, "lacks .*q_norm"),
+        ("specforge", {"tensors": {"junk_d2t": torch.ones(1)}}, {}, "no use for: junk_d2t"),
+        ("specforge", {"tensors": {"d2t": torch.zeros(100)}}, {}, "d2t must hold integers"),
+        ("specforge", {"draft_vocab_size": 15}, {}, "draft_vocab_size of 15; the least is 16"),
         ("deepspec", {"target_layer_ids": [8]}, {}, r"target_layer_ids \[8\] lie outside"),
         ("eagle without a bias", {}, {"speculative_token_map": "./none.pt"}, "no file ./none.pt"),
         ("eagle without a bias", {}, {"speculative_token_map": __file__}, "list of token ids"),
@@ -175,6 +225,20 @@ def test_a_standalone_draft_needs_the_targets_tokenizer(target, tmp_path):
     (tiny.edited_copy(target, tmp_path) / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ConfigError, match="another tokenizer"):
         make_engine(target, tmp_path)
+
+
+def test_a_standalone_draft_needs_a_row_for_each_token(target, tmp_path):
+    with pytest.raises(ConfigError, match=r"vocab_size of 256, and its tokenizer\.json needs 257"):
+        resolved(target, tiny.edited_copy(target, tmp_path, vocab_size=256))
+
+
+def test_other_added_tokens_are_named(target, tmp_path, caplog):
+    resolved(target, tiny.edited_copy(target, tmp_path))
+    assert "added_tokens" not in caplog.text
+    path = tmp_path / "tokenizer.json"
+    path.write_text(path.read_text().replace("<|end|>", "<|other|>"))
+    resolved(target, tmp_path)
+    assert "added_tokens, or has other ids for them: <|end|>" in caplog.text
 
 
 def test_torchs_older_pickles_are_recognized(deep, tmp_path):

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from outrider.configs import algorithms
+from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
+from outrider.configs.settings import Settings
 from outrider.workers.drafters import (
     FINAL_HIDDEN,
     Candidates,
@@ -19,6 +21,7 @@ from outrider.workers.drafters import (
     register_speculative_algorithm,
 )
 from tests import tiny
+from tests.dialects import DIALECTS
 from tests.engines import GREEDY, make_engine, output_ids, tokens_a_step
 from tests.servers import Server, wait_until
 
@@ -104,6 +107,8 @@ def test_names(target):
         register_speculative_algorithm("mine", Guesser, aliases=["nextn"])
     with pytest.raises(ConfigError, match="not a subclass of Drafter"):
         register_speculative_algorithm("mine", dict)
+    with pytest.raises(ConfigError, match="Idle does not define propose"):
+        register_speculative_algorithm("mine", type("Idle", (Drafter,), {}))
     register_speculative_algorithm("ngram", Guesser, aliases=["mine"], override=True)
     assert (
         algorithms.find_algorithm("Mine").plugin
@@ -112,3 +117,15 @@ def test_names(target):
     )
     with pytest.raises(ConfigError, match="these are: NONE, EAGLE, EAGLE3, MINE, NEXTN"):
         make_engine(target, speculative_algorithm="other")
+
+
+@pytest.mark.parametrize("name", [None, "eagle", "nextn"])
+def test_an_override_holds_however_the_algorithm_is_chosen(target, tmp_path, name):
+    register_speculative_algorithm("eagle", Guesser, override=True)
+    settings = Settings(
+        model_path=str(target),
+        speculative_algorithm=name,
+        speculative_draft_model_path=str(DIALECTS["eagle"].save(tmp_path)),
+    )
+    assert resolve(settings, Hardware(0, False)).draft.plugin is Guesser
+    assert algorithms.find_algorithm(name or "eagle").plugin is Guesser

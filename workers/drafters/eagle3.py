@@ -15,7 +15,7 @@ from ..models.decoder import DecoderLayer
 from ..models.layers import RMSNorm, Source
 from ..models.rotary import rotary_table
 from ..models.vocabulary import Vocabulary
-from ..weights import RandomWeights
+from ..weights import RandomWeights, Weights
 from .base import Progress, Setup
 from .heads import head_source, own_or_targets_embedding
 from .layered import Entries, LayeredDrafter, Output
@@ -38,7 +38,9 @@ class Eagle3(LayeredDrafter):
         )
         self.norm = RMSNorm(source, "norm")
         super().__init__(source, layers, _read_head(setup, source, config.draft_vocab_size))
-        source.weights.check_all_read("t2d", "d2t")
+        if "t2d" in source.weights:  # it only repeats d2t, so no more than its shape is read
+            source.weights.read("t2d", (setup.vocab_size,), slice(0), dtype=torch.bool)
+        source.weights.check_all_read()
 
     def absorb(self, progress: Progress, kv: Tensor) -> Entries:
         entered = self.enter(progress.next_tokens, self.mixer(progress.features))
@@ -83,7 +85,7 @@ def _read_head(setup: Setup, source: Source, size: int) -> Vocabulary:
     if size != setup.vocab_size or "d2t" in weights:
         tokens = torch.arange(size, device=setup.device)
         if not isinstance(weights, RandomWeights):
-            tokens += weights.read("d2t", (size,), dtype=torch.int64)  # it holds the differences
+            tokens += _read_offsets(weights, size)
         in_range = 0 <= tokens.min() <= tokens.max() < setup.vocab_size
         if not in_range or len(tokens.unique()) < size:
             raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
@@ -92,3 +94,14 @@ def _read_head(setup: Setup, source: Source, size: int) -> Vocabulary:
     if fits_targets and "lm_head.weight" not in weights:
         return setup.target.head
     return Vocabulary.read(source, "lm_head", size, tokens)
+
+
+def _read_offsets(weights: Weights, size: int) -> Tensor:
+    """[size]: the target's id less the draft's."""
+    offsets = weights.read("d2t", (size,), dtype=torch.int64)
+    try:
+        weights.read("d2t", (size,), slice(0))  # without a dtype, only floats are read
+    except ConfigError:
+        return offsets
+    # A cast of the whole checkpoint rounds them, to tokens that are still distinct and in range.
+    raise ConfigError("the draft's d2t must hold integers, and holds floats")
