@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from .settings import ClusterSettings, Settings
+from .shape import MAX_TOPK
 
 _USUAL_CONVERSATIONS = 30_000
 _USUAL_EPOCHS = 5
@@ -35,7 +36,9 @@ class TrainingSettings(ClusterSettings):
     batch_tokens: int = Field(12_288, ge=16, description="answer tokens in a step, over all ranks")
     learning_rate: float = Field(2e-3, gt=0, allow_inf_nan=False, description="at its peak")
     draft_vocab_size: int | None = Field(
-        None, ge=16, description="tokens that the head can guess (by default a quarter of them)"
+        None,
+        ge=MAX_TOPK,
+        description="tokens that the head can guess (by default a quarter of them)",
     )
     seed: int = Field(0, ge=0, lt=2**31, description="of the conversations and the training")
     save_every: float = Field(60, ge=0, description="seconds between checkpoints")
@@ -70,8 +73,9 @@ class TrainingSettings(ClusterSettings):
     @property
     def max_corpus_tokens(self) -> float:
         """Of answers: enough that the token budget makes the usual number of passes."""
-        is_open = self.data or not self.train_tokens
-        return math.inf if is_open else (self.train_tokens or 0) / (self.epochs or _USUAL_EPOCHS)
+        if self.data or not self.train_tokens:
+            return math.inf
+        return self.train_tokens / (self.epochs or _USUAL_EPOCHS)
 
     def tokens_to_study(self, corpus_tokens: int) -> float:
         epochs = self.epochs or (_MAX_EPOCHS if self._has_budget else _USUAL_EPOCHS)

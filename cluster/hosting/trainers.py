@@ -1,6 +1,6 @@
 """The ranks of a training run as Ray actors, placed and connected as a replica's are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ class RayTeam:
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
+    def call(self, method: Callable[..., Any], *arguments: Any) -> list[Any]:
         shared = ray.put(arguments)
         return self._crew.gather([a.train.remote(method, shared) for a in self._crew.actors])
 

@@ -56,6 +56,11 @@ class Model:
         ]
         return self.generate(requests) if requests else []
 
+    def encode(self, text: str) -> list[int]:
+        """For `render_record`'s texts. A template writes the special tokens itself."""
+        is_bare = not self.tokenizer.has_chat_template
+        return self.tokenizer.encode(text, add_special_tokens=is_bare) if text else []
+
     def answer(self, prompts: Iterable[list[int]], rng: random.Random) -> list[Conversation]:
         """Those that leave room for an answer."""
         usable = [prompt for prompt in prompts if 0 < len(prompt) < self.max_length - 1]
@@ -63,34 +68,32 @@ class Model:
         return [Conversation(p + a, len(p)) for p, a in zip(usable, answers, strict=True)]
 
 
-def split_at_answer(
-    tokenizer: Tokenizer, messages: list[Message]
-) -> tuple[list[int], list[int] | None]:
-    """A record's prompt and, if it ends with an answer, all its tokens."""
+def render_record(tokenizer: Tokenizer, messages: list[Message]) -> tuple[str, str | None]:
+    """A record's prompt and, if it ends with an answer, all its text."""
     roles = [message["role"] for message in messages]
     if "user" not in roles:
-        return [], None
+        return "", None
     is_answered = roles[-1] == "assistant"
     end = roles.index("assistant", roles.index("user")) if is_answered else len(roles)
     if not tokenizer.has_chat_template:
         texts = ["\n\n".join(m["content"] for m in part) for part in (messages[:end], messages)]
-        return tokenizer.encode(texts[0]), tokenizer.encode(texts[1]) if is_answered else None
-    whole = tokenizer.encode_chat(messages, opens_answer=False) if is_answered else None
-    return tokenizer.encode_chat(messages[:end]), whole
+        return texts[0], texts[1] if is_answered else None
+    whole = tokenizer.render_chat(messages, opens_answer=False) if is_answered else None
+    return tokenizer.render_chat(messages[:end]), whole
 
 
 def from_records(
-    model: Model, records: Iterable[list[Message]], rng: random.Random
-) -> list[Conversation]:
-    """Answers that are there are kept. The labels are the model's own either way."""
-    kept, unanswered = [], []
+    model: Model, records: Iterable[list[Message]]
+) -> tuple[list[Conversation], list[str]]:
+    """Those that have an answer, and the prompts of the rest. The labels are the model's anyway."""
+    answered, prompts = [], []
     for messages in records:
-        prompt, whole = split_at_answer(model.tokenizer, messages)
+        prompt, whole = render_record(model.tokenizer, messages)
         if whole is None:
-            unanswered.append(prompt)
-        else:
-            kept.append(Conversation(whole[: model.max_length], len(prompt)))
-    return kept + model.answer(unanswered, rng)
+            prompts.append(prompt)
+        elif start := model.encode(prompt):
+            answered.append(Conversation(model.encode(whole)[: model.max_length], len(start)))
+    return answered, prompts
 
 
 class Author:

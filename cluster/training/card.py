@@ -7,12 +7,16 @@ import yaml
 
 from ...configs.engine import EngineConfig
 from ...configs.training import TrainingSettings
+from ...workers.training.head import head_config
 from ...workers.training.scoring import NUM_DRAFT_STEPS, Score
 from .corpus import Corpus
 from .folder import RunFolder
 
 # Cards get published, and these say nothing of the head.
-_PRIVATE = {"download_dir", "ray_address", "dist_init_addr", "node_rank"}
+_LEFT_OUT = {
+    *("download_dir", "save_every"),
+    *("nnodes", "ray_address", "dist_init_addr", "node_rank", "dist_timeout"),
+}
 
 
 def model_card(
@@ -24,7 +28,7 @@ def model_card(
 ) -> str:
     model, progress = settings.model_path, folder.progress
     header: dict[str, object] = {"tags": ["eagle3", "speculative-decoding"]}
-    if not os.path.isdir(os.path.expanduser(model)):
+    if not _is_folder(model):
         header["base_model"] = model
     source = "The model wrote all of them itself"
     if settings.data:
@@ -43,8 +47,10 @@ outrider serve --model-path {shlex.quote(model)} --speculative-draft-model-path 
 
 ## Training
 
+The flags of the run's last start:
+
 ```sh
-{_command(settings)}
+{_command(settings, config, corpus)}
 ```
 
 It studied {progress.num_tokens:,} answer tokens in {progress.step:,} steps. The run took \
@@ -53,15 +59,33 @@ There were {len(corpus):,} conversations, with {corpus.num_answer_tokens:,} answ
 
 ## On held-out conversations
 
+Held out: {len(corpus.held_out()):,} of those conversations, with {score.num_tokens:,} tokens \
+to guess.
+
 - The first guess is the model's likeliest token this often, by draft step: {score.by_step}.
 - From that, a greedy chain of {NUM_DRAFT_STEPS} would give about {score.tokens_a_step:.2f} tokens \
 a step. A tree gives more.
 """
 
 
-def _command(settings: TrainingSettings) -> str:
+def _is_folder(model: str) -> bool:
+    return os.path.isdir(os.path.expanduser(model))
+
+
+def _command(settings: TrainingSettings, config: EngineConfig, corpus: Corpus) -> str:
+    """The flags that were given, each with the value that took effect."""
+    size, count = settings.draft_vocab_size, settings.num_conversations
+    flags = settings.model_dump(exclude_unset=True, exclude=_LEFT_OUT) | {
+        "output": "THIS_FOLDER",
+        "data": settings.data and os.path.basename(settings.data),
+        "revision": None if _is_folder(settings.model_path) else settings.revision,
+        "num_conversations": count and corpus.num_asked,
+        "draft_vocab_size": size and head_config(config.model, size).draft_vocab_size,
+    }
+    if "max_length" in flags:
+        flags["max_length"] = config.context_length
     words = ["outrider", "train-draft"]
-    for name, value in settings.model_dump(exclude_unset=True, exclude=_PRIVATE).items():
+    for name, value in flags.items():
         if value is not False and value is not None:
             words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return shlex.join(words)

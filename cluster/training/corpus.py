@@ -25,6 +25,7 @@ class Corpus:
         self._tokens: list[Any] = []
         self._index = np.zeros((0, 4), np.int64)  # shard, start, length, prompt length
         self.num_asked = 0  # with those that turned out to be of no use
+        self.num_skipped = 0  # of those, prompts that there was no time to answer
         while (path := self._next_path).exists():
             self._open(path)
 
@@ -35,14 +36,17 @@ class Corpus:
     def num_answer_tokens(self) -> int:
         return int((self._index[:, 2] - self._index[:, 3]).sum())
 
-    def add(self, conversations: Sequence[Conversation], num_asked: int) -> None:
+    def add(
+        self, conversations: Sequence[Conversation], num_asked: int, num_skipped: int = 0
+    ) -> None:
         kept = [c for c in conversations if c.answer_length > 1]  # the first token is never drafted
         lengths = [(len(c.tokens), c.prompt_length) for c in kept]
         tensors = {
             "tokens": np.array([token for c in kept for token in c.tokens], np.int32),
             "lengths": np.array(lengths, np.int32).reshape(-1, 2),
         }
-        write_whole(self._next_path, save(tensors, {"num_asked": str(num_asked)}))
+        counts = {"num_asked": str(num_asked), "num_skipped": str(num_skipped)}
+        write_whole(self._next_path, save(tensors, counts))
         self._open(self._next_path)
 
     def held_out(self) -> list[Conversation]:
@@ -57,10 +61,17 @@ class Corpus:
             uses += np.bincount(answers, minlength=vocab_size)
         return sorted(np.argsort(-uses, kind="stable")[:size].tolist())
 
-    def batches(self, batch_tokens: int, seed: int, first: int) -> Iterator[list[Conversation]]:
-        """Epoch after epoch, from batch `first` on. The order depends on nothing else."""
-        for step, batch in enumerate(self._plan(batch_tokens, seed)):
-            if step >= first:
+    def batches(
+        self, batch_tokens: int, seed: int, num_studied: int
+    ) -> Iterator[list[Conversation]]:
+        """Epoch after epoch, past `num_studied` answer tokens. The order depends on nothing else.
+
+        Tokens mark the place, and not steps, since a resumed run may have another batch size.
+        """
+        for batch in self._plan(batch_tokens, seed):
+            if num_studied > 0:
+                num_studied -= (self._index[batch, 2] - self._index[batch, 3]).sum()
+            else:
                 yield self._read(batch)
 
     def _plan(self, batch_tokens: int, seed: int) -> Iterator[np.ndarray]:
@@ -94,6 +105,7 @@ class Corpus:
             file = safe_open(path, framework="numpy")
             lengths, prompt_lengths = file.get_tensor("lengths").astype(np.int64).T
             self.num_asked += int(file.metadata()["num_asked"])
+            self.num_skipped += int(file.metadata().get("num_skipped", 0))
         shards, starts = np.full_like(lengths, len(self._tokens)), lengths.cumsum() - lengths
         rows = np.stack([shards, starts, lengths, prompt_lengths], axis=1)
         self._index = np.concatenate([self._index, rows])

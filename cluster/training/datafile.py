@@ -1,6 +1,5 @@
 """A `--data` file, read a record at a time: chat JSON Lines, ShareGPT, or bare prompts."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -19,6 +18,9 @@ _BLOCK = 2**16
 _MAX_RECORD = 2**26  # characters; past it, an array's item is broken and not just cut off
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_RECORD_START = re.compile(r'\{\s*"|\[\s*(\{\s*)?"')
+_COLUMN_NAMES = re.compile(r'"?[\w.-]*"?([,;\t]"?[\w.-]+"?)+')
+_PROMPT_COLUMN = re.compile(r"\b(prompt|instruction|question|text|input|messages)\b", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -48,27 +50,43 @@ class _BadLine(Exception):
 
 def _open(path: Path) -> TextIO:
     with path.open("rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding = json.detect_encoding(file.read(4))  # by its mark, or else by its zero bytes
     # Bad bytes are kept for now, so that their line can be named.
-    return path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape")
+    return path.open(encoding=encoding, errors="surrogateescape")
 
 
 def _values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     """Each record's first line and its JSON value. In a text file, that is the line itself."""
     start = file.read(_BLOCK).lstrip()
     file.seek(0)
-    is_json = path.suffix in (".json", ".jsonl") or (path.suffix != ".txt" and start[:1] in "[{")
+    is_json = _is_json(path.suffix.lower(), start)
+    if not is_json and _is_table(path.suffix.lower(), start):
+        raise _BadLine(1, "CSV and TSV are not read: convert the file to JSON Lines")
     if is_json and re.match(r'\[\s*[{"\]]', start):
         yield from _array_items(file)
         return
     for number, text in enumerate(file, 1):
         if _UNDECODED.search(text):
             raise _BadLine(number, "it is not UTF-8")
+        if "\0" in text:
+            raise _BadLine(number, "it holds a zero byte: save the file as UTF-8")
         try:
             if text.strip():
                 yield number, json.loads(text) if is_json else text.strip()
-        except (json.JSONDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise _BadLine(number, f"it is not JSON ({getattr(error, 'msg', error)})") from None
+
+
+def _is_json(suffix: str, start: str) -> bool:
+    if suffix == ".txt":  # a prompt may start with a bracket too
+        return bool(_RECORD_START.match(start))
+    return suffix in (".json", ".jsonl", ".ndjson") or start[:1] in "[{"
+
+
+def _is_table(suffix: str, start: str) -> bool:
+    header = start.partition("\n")[0]
+    has_header = _COLUMN_NAMES.fullmatch(header) and _PROMPT_COLUMN.search(header)
+    return suffix in (".csv", ".tsv") or bool(has_header)
 
 
 def _array_items(file: TextIO) -> Iterator[tuple[int, Any]]:
@@ -90,6 +108,8 @@ def _array_items(file: TextIO) -> Iterator[tuple[int, Any]]:
                 raise _BadLine(line + error.lineno - 1, f"it is not JSON ({error.msg})") from None
             text += more
             continue
+        except (ValueError, RecursionError) as error:  # too long a number, or too deep a nesting
+            raise _BadLine(line, f"it is not JSON ({error})") from None
         if _UNDECODED.search(text, 0, end):
             raise _BadLine(line, "it is not UTF-8")
         yield line, value
@@ -101,9 +121,17 @@ def _messages(value: Any) -> list[Message]:
         case {"messages": messages} | {"conversations": messages} if isinstance(messages, list):
             # Public dumps hold empty conversations, which teach nothing and do no harm.
             return normalize([_from_sharegpt(m) for m in messages]) if messages else []
+        case {"prompt": prompt, "completion": answer} | {"prompt": prompt, "response": answer} if (
+            prompt and answer
+        ):
+            return normalize(_turns("user", prompt) + _turns("assistant", answer))
         case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt:
             return [{"role": "user", "content": prompt}]
     raise ValueError("expected `messages`, `conversations`, a `prompt`, or a string")
+
+
+def _turns(role: str, value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
 def _from_sharegpt(message: Any) -> Any:

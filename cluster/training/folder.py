@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.errors import ConfigError
+from .corpus import Corpus
 from .files import read_checkpoint, write_whole
 
 FORMAT_VERSION = 1
-_RESULTS = ("config.json", "model.safetensors", "README.md", "training.jsonl")
+_RESULTS = ("config.json", "model.safetensors", "README.md")
+_LOG, _LOG_START = "training.jsonl", b'{"step": 1, "tokens": '
 
 
 @dataclass
-class Progress:
+class RunProgress:
     seconds: float = 0.0  # over all starts, up to the last save
+    writing_seconds: float = 0.0  # of those, with the model up and the corpus growing
     training_began: float | None = None  # at so many seconds; None while the corpus grows
     step: int = 0
     num_tokens: int = 0  # of answers, studied
@@ -29,15 +32,15 @@ class RunFolder:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         """Checked first, so that neither the training nor an older head is lost.
 
-        `identity` is the settings that must stay the same for a run to resume.
+        `identity` is the settings that a checkpoint depends on.
         """
         self.path, self.checkpoint, self._identity = path, path / "checkpoint", identity
-        self.progress, self._run_file = Progress(), self.checkpoint / "run.json"
+        self.progress, self._run_file = RunProgress(), self.checkpoint / "run.json"
         self._lock = _lock(path)
         try:
             if self._run_file.exists():
                 self._resume()
-            else:
+            if not self._run_file.exists():
                 self._check_is_free()
         except BaseException:
             self.close()
@@ -60,7 +63,7 @@ class RunFolder:
         self.checkpoint.mkdir(exist_ok=True)
         if state:
             write_whole(self._state_path, state)
-            with (self.path / "training.jsonl").open("ab") as log:
+            with (self.path / _LOG).open("ab") as log:
                 log.truncate(self.progress.log_bytes)
                 lines = "".join(json.dumps(record) + "\n" for record in records).encode()
                 self.progress.log_bytes += log.write(lines)
@@ -83,7 +86,8 @@ class RunFolder:
         return self.checkpoint / f"state-{self.progress.step}.safetensors"
 
     def _check_is_free(self) -> None:
-        for name in _RESULTS:
+        # The log of a run whose checkpoint was deleted may go, but not other data of that name.
+        for name in _RESULTS if _is_log(self.path / _LOG) else (*_RESULTS, _LOG):
             if (self.path / name).exists():
                 raise ConfigError(f"--output {self.path} already holds a {name}: choose another")
         if any(self.checkpoint.glob("[!.]*")) or self.checkpoint.is_file():
@@ -95,15 +99,37 @@ class RunFolder:
             version, settings = run.pop("format"), dict(run.pop("settings"))
         if version != FORMAT_VERSION:
             raise ConfigError(f"{self.checkpoint} has format {version}, from a newer Outrider")
-        for name, value in settings.items():
-            if value != self._identity.get(name):
-                raise ConfigError(
-                    f"{self.checkpoint} is from a run whose --{name.replace('_', '-')} was "
-                    f"{value}, not {self._identity.get(name)}: give that to resume, "
-                    "or choose another --output"
-                )
         with read_checkpoint(self._run_file):
-            self.progress = Progress(**run)
+            progress = RunProgress(**run)
+        if progress.training_began is None and len(Corpus(self.checkpoint)) < 2:
+            # It failed before it had anything to lose, perhaps because of these very settings.
+            for path in (*self.checkpoint.glob("corpus-*.safetensors"), self._run_file):
+                path.unlink()
+            return
+        self._check_settings(settings, progress)
+        self.progress = progress
+
+    def _check_settings(self, saved: dict[str, Any], progress: RunProgress) -> None:
+        is_free = {
+            "num_conversations": progress.training_began is None,
+            "draft_vocab_size": progress.step == 0,
+        }
+        for name, value in self._identity.items():
+            if saved.get(name, value) != value and not is_free.get(name):
+                was, now = ("not given" if v is None else v for v in (saved[name], value))
+                raise ConfigError(
+                    f"{self.checkpoint} is from a run whose --{name.replace('_', '-')} was {was}, "
+                    f"and now it is {now}: restore that to resume, or delete the checkpoint folder "
+                    "to start again"
+                )
+
+
+def _is_log(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_LOG_START)) == _LOG_START
+    except OSError:
+        return False
 
 
 def _lock(path: Path) -> int:

@@ -2,8 +2,8 @@
 
 import gc
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -11,17 +11,20 @@ from ...configs.engine import EngineConfig
 from ...configs.training import TrainingSettings
 from ...workers.group import Groups
 from ...workers.training.data import Conversation
+from ...workers.training.scoring import Score
 from ...workers.training.trainer import Trainer
 from ..coordinator import Coordinator
 from ..heap import frozen_heap
 from ..requests import Request
 from ..runtime import OwnRank
 
+Result = TypeVar("Result")
+
 
 class Team(Protocol):
-    """All the ranks. A call returns each one's result, by rank."""
+    """All the ranks. Each runs a method of `TrainingRank`, and the results come back by rank."""
 
-    def call(self, method: str, *arguments: Any) -> list[Any]: ...
+    def call(self, method: Callable[..., Result], *arguments: Any) -> list[Result]: ...
 
 
 class TrainingRank:
@@ -32,10 +35,9 @@ class TrainingRank:
         self._copy = Groups(world=own, attention=own, mlp=own)
         self._writer: OwnRank | None = None
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
+    def call(self, method: Any, *arguments: Any) -> list[Any]:
         """As a team of one."""
-        owner = self if hasattr(self, method) else self._trainer
-        return [getattr(owner, method)(*arguments)]
+        return [method(self, *arguments)]
 
     def max_length(self) -> int:
         return self._open_writer().capacity.max_length
@@ -74,6 +76,18 @@ class TrainingRank:
             self._trainer.restore(state)
         else:
             self._trainer.initialize(sample)
+
+    def study(self, lessons: Sequence[tuple[Sequence[Conversation], float]]) -> list[float]:
+        return self._trainer.study(lessons)
+
+    def examine(self, batches: Sequence[Sequence[Conversation]]) -> Score:
+        return self._trainer.examine(batches)
+
+    def state(self) -> bytes | None:
+        return self._trainer.state()
+
+    def export(self) -> dict[str, bytes]:
+        return self._trainer.export()
 
     def _open_writer(self) -> OwnRank:
         if self._writer is None:

@@ -16,7 +16,7 @@ from ...workers.training.head import head_config
 from ..tokenizer import Tokenizer
 from .card import model_card
 from .folder import RunFolder
-from .rank import Team
+from .rank import Team, TrainingRank
 from .studying import Course
 from .writing import count_records, write_corpus
 
@@ -24,12 +24,12 @@ logger = logging.getLogger(__name__)
 
 _CONVERSATIONS_AT_ONCE = {"cuda": 1024, "cpu": 64}
 _TYPICAL_PROMPT_TOKENS = 512
-# Others may change when a run resumes: the budget, the learning rate, the ranks.
+# Others may change when a run resumes: the budget, the learning rate, the batch, the ranks.
 _IDENTITY = (
     "revision",
     "max_answer_tokens",
     "max_length",
-    "batch_tokens",
+    "num_conversations",
     "draft_vocab_size",
     "seed",
 )
@@ -79,11 +79,13 @@ class Run:
         if progress.training_began is None:
             progress.training_began = folder.seconds
             folder.save()
-        team.call("begin", settings, vocabulary, sample, folder.state())
+        team.call(TrainingRank.begin, settings, vocabulary, sample, folder.state())
+        if settings.minutes and not progress.step and folder.seconds >= 60 * settings.minutes:
+            logger.warning("--minutes was spent before the first step: the head will be of no use")
         score = Course(team, settings, corpus, folder).run()
 
         card = model_card(settings, self.config, corpus, folder, score)
-        folder.finish(team.call("export")[0] | {"README.md": card.encode()})
+        folder.finish(team.call(TrainingRank.export)[0] | {"README.md": card.encode()})
         logger.info("Wrote %s. Held out: %s", folder.path, score)
 
 

@@ -1,7 +1,6 @@
 """The second stage of a run: batches go to the ranks until the budget is spent."""
 
 import logging
-import math
 from typing import Any
 
 from tqdm import tqdm
@@ -12,13 +11,14 @@ from ...workers.training.data import Conversation, batches_of
 from ...workers.training.scoring import Score
 from .corpus import Corpus
 from .folder import RunFolder
-from .rank import Team
+from .rank import Team, TrainingRank
 
 logger = logging.getLogger(__name__)
 
 _WARM_UP_SHARE = 0.02
 _WARM_UP_STEPS = 50  # if they are over sooner
 _SECONDS_A_CALL = 2.0  # the ranks wait for the device once in each
+_DIVERGED_LOSS = 1000.0  # for a token; a head that guesses at random has under 50
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
@@ -32,7 +32,7 @@ class Course:
         self._held_out = batches_of(held_out, settings.batch_tokens)
         studied = corpus.num_answer_tokens - sum(c.answer_length for c in held_out)
         self._max_tokens = settings.tokens_to_study(studied)
-        self._batches = corpus.batches(settings.batch_tokens, settings.seed, progress.step)
+        self._batches = corpus.batches(settings.batch_tokens, settings.seed, progress.num_tokens)
 
     def run(self) -> Score:
         """Returns the last score on the held-out conversations."""
@@ -73,16 +73,23 @@ class Course:
             warmth = max(self._share_done / _WARM_UP_SHARE, progress.step / _WARM_UP_STEPS)
             lessons.append((batch, self._settings.learning_rate * min(warmth, 1 - before)))
             records.append({"step": progress.step, "tokens": progress.num_tokens})
-        losses = self._team.call("study", lessons)[0]
-        if not all(map(math.isfinite, losses)):
-            raise OutriderError("the loss is no longer finite: lower --learning-rate")
+        losses = self._team.call(TrainingRank.study, lessons)[0]
+        self._check(losses)
         return [r | {"loss": round(loss, 5)} for r, loss in zip(records, losses, strict=True)]
 
+    def _check(self, losses: list[float]) -> None:
+        if not all(loss < _DIVERGED_LOSS for loss in losses):  # which NaN fails too
+            raise OutriderError(
+                f"the loss diverged by step {self._progress.step}: lower --learning-rate, "
+                "and the run goes on from its last checkpoint"
+            )
+
     def _examine(self) -> Score:
-        return Score.total(self._team.call("examine", self._held_out))
+        return Score.total(self._team.call(TrainingRank.examine, self._held_out))
 
     def _save(self, records: list[dict[str, Any]]) -> None:
         score, last = self._examine(), records[-1]
+        self._check([score.mean_loss])  # a step's own loss is from before its update
         last["held_out_tokens_a_step"] = round(score.tokens_a_step, 3)
         logger.info("Step %d, loss %.3f. Held out: %s", last["step"], last["loss"], score)
-        self._folder.save(self._team.call("state")[0], tuple(records))
+        self._folder.save(self._team.call(TrainingRank.state)[0], tuple(records))

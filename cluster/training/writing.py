@@ -14,30 +14,34 @@ from ...configs.errors import ConfigError, OutriderError, RequestError
 from ...configs.training import TrainingSettings
 from ..requests import Request
 from ..tokenizer import Tokenizer
-from .authors import Author, Model, from_records, split_at_answer
+from .authors import Author, Model, from_records, render_record
 from .corpus import Corpus
 from .datafile import read_records
 from .folder import RunFolder
-from .rank import Team
+from .rank import Team, TrainingRank
 
 logger = logging.getLogger(__name__)
 
 # Rounds start small and double, so that a short budget is not overrun by the first.
 _ROUND_SIZES = {"cuda": (512, 16_384), "cpu": (8, 256)}
+_READING_ROUND = 4096  # of records, once nothing more is written
 _SHARE_OF_TIME = 0.3
 
 
 def count_records(path: Path, tokenizer: Tokenizer) -> int:
     """Reads the whole file, so that a bad line is named before anything is spent."""
-    count, forms = 0, set()
-    for count, (line, messages) in enumerate(read_records(path), 1):  # noqa: B007
-        # Templates refuse by the order of roles, so one record of each order will do.
-        if (form := hash(tuple(message["role"] for message in messages))) not in forms:
-            forms.add(form)
-            try:
-                split_at_answer(tokenizer, messages)
-            except RequestError as error:
-                raise ConfigError(f"{path}, line {line}: {error}") from None
+    if not tokenizer.has_vocabulary:
+        raise ConfigError("--data is text, and this model has no tokenizer")
+    count = 0
+    for line, messages in read_records(path):
+        count += 1
+        try:
+            for text in filter(None, render_record(tokenizer, messages)):
+                text.encode()  # all that the tokenizer asks of it, at a fraction of the cost
+        except UnicodeEncodeError:
+            raise ConfigError(f"{path}, line {line}: it holds a lone surrogate") from None
+        except RequestError as error:
+            raise ConfigError(f"{path}, line {line}: {error}") from None
     if count < 2:
         raise ConfigError(f"{path} must hold two or more conversations or prompts")
     return count
@@ -60,44 +64,71 @@ def write_corpus(
         tokenizer,
         config.model.vocab_size,
         config.eos_token_ids | tokenizer.eos_token_ids,
-        min(team.call("max_length")),
+        min(team.call(TrainingRank.max_length)),
         settings.max_answer_tokens,
     )
     author, (smallest, largest) = Author(model), _ROUND_SIZES[config.device]
-    records = (
-        islice(read_records(Path(settings.data)), corpus.num_asked, None) if settings.data else None
-    )
     total, pace = min(num_records, settings.max_conversations), 0.0  # seconds for one
+    records = None
+    if settings.data:
+        unread = islice(read_records(Path(settings.data)), corpus.num_asked, int(total))
+        records = (record.messages for record in unread)
     with tqdm(desc="Writing", total=total, initial=corpus.num_asked, unit="conversation") as bar:
         while corpus.num_asked < total and corpus.num_answer_tokens < settings.max_corpus_tokens:
             size = int(min(max(corpus.num_asked, smallest), largest, total - corpus.num_asked))
             if settings.minutes and len(corpus) > 1:
-                spare = 60 * settings.minutes * _SHARE_OF_TIME - folder.seconds
+                spare = _spare_seconds(settings.minutes, folder)
                 if spare <= pace * smallest:
                     break
                 size = min(size, int(spare / pace)) if pace else min(size, smallest)
             start, rng = folder.seconds, random.Random(f"{settings.seed} {corpus.num_asked}")
             if records:
-                corpus.add(
-                    from_records(model, (r.messages for r in islice(records, size)), rng), size
-                )
+                answered, prompts = from_records(model, islice(records, size))
+                corpus.add(answered + model.answer(map(model.encode, prompts), rng), size)
             else:
                 corpus.add(author.write(size, rng), size)
-            pace = (folder.seconds - start) / size
+            seconds = folder.seconds - start
+            pace = seconds / size
+            folder.progress.writing_seconds += seconds
             folder.save()
             bar.update(size)
             if math.isinf(total) and len(corpus) < 2 and corpus.num_asked >= largest:
                 break
+        # A record that has its answer needs no time of the model's.
+        while records and (rest := list(islice(records, _READING_ROUND))):
+            answered, prompts = from_records(model, rest)
+            corpus.add(answered, len(rest), num_skipped=len(prompts))
+            folder.save()
+            bar.update(len(rest))
 
     if len(corpus) < 2:
         raise OutriderError(
             "fewer than two conversations have an answer of two or more tokens within --max-length"
         )
-    if records and (num_lost := corpus.num_asked - len(corpus)):
-        logger.warning("Left out %d records that have no answer within --max-length", num_lost)
+    if records:
+        _warn_of_unused_records(corpus)
     return corpus
 
 
+def _spare_seconds(minutes: float, folder: RunFolder) -> float:
+    """Writing gets its share of what loading the model and checking the data have left."""
+    spent = folder.progress.writing_seconds
+    return _SHARE_OF_TIME * (60 * minutes - (folder.seconds - spent)) - spent
+
+
+def _warn_of_unused_records(corpus: Corpus) -> None:
+    if corpus.num_skipped:
+        logger.warning(
+            "Used %d of %d records: --minutes left no time to answer %d prompts",
+            len(corpus),
+            corpus.num_asked,
+            corpus.num_skipped,
+        )
+    if num_lost := corpus.num_asked - corpus.num_skipped - len(corpus):
+        logger.warning("Left out %d records that have no answer within --max-length", num_lost)
+
+
 def _generate(team: Team, requests: list[Request]) -> list[list[int]]:
-    tokens = {id_: own for share in team.call("generate", requests) for id_, own in share.items()}
+    shares = team.call(TrainingRank.generate, requests)
+    tokens = {id_: own for share in shares for id_, own in share.items()}
     return [tokens[request.id] for request in requests]

@@ -1,19 +1,26 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from safetensors.torch import load_file
 
 from outrider.cli.main import main
+from outrider.cluster.training.folder import RunFolder
+from outrider.cluster.training.rank import TrainingRank
+from outrider.workers.training.trainer import Trainer
 from tests import tiny
 from tests.engines import GREEDY, make_engine
 
 SMALL = "--device cpu --dtype float32 --max-answer-tokens 24 --max-length 128 --batch-tokens 256"
 RUN = f"{SMALL} --num-conversations 48 --epochs 6 --learning-rate 0.006 --save-every 0"
+BRIEF = f"{SMALL} --num-conversations 8 --epochs 2 --save-every 0"
 
 
 def words(target, output, flags):
@@ -32,6 +39,11 @@ def losses(output):
     return [record["loss"] for record in log_of(output)]
 
 
+def data_flag(folder, records):
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return f"--data {folder}/data.jsonl"
+
+
 @pytest.fixture(scope="module")
 def unbroken(target, tmp_path_factory):
     output = tmp_path_factory.mktemp("unbroken")
@@ -47,6 +59,8 @@ def test_the_head_learns_serves_and_is_never_overwritten(target, unbroken, capsy
     _, header, text = (unbroken / "README.md").read_text().split("---\n")
     assert "eagle3" in yaml.safe_load(header)["tags"]
     assert "--num-conversations 48" in text
+    assert "Held out: 1 of those conversations" in text
+    assert "--save-every" not in text
 
     tensors = load_file(unbroken / "model.safetensors")
     assert tensors["lm_head.weight"].shape == (65, 48)
@@ -77,7 +91,7 @@ def test_a_killed_run_resumes_with_an_unbroken_ones_loss(target, unbroken, tmp_p
         process.wait()
 
     assert main(words(target, tmp_path, RUN + " --seed 1")) == 1
-    assert "whose --seed was 0, not 1" in capsys.readouterr().err
+    assert "whose --seed was 0, and now it is 1" in capsys.readouterr().err
     assert json.loads((tmp_path / "checkpoint/run.json").read_text())["step"] >= 9
     assert main(words(target, tmp_path, RUN)) == 0
     assert losses(tmp_path) == pytest.approx(losses(unbroken), rel=1e-4)
@@ -105,7 +119,123 @@ def test_a_model_that_cannot_chat_needs_no_data_either(target, tmp_path, missing
 def test_given_answers_are_kept_and_the_rest_are_written(target, tmp_path, caplog):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "x" * 70}]
     records = [{"messages": chat}] * 2 + [{"prompt": "Why?"}, {"prompt": "too long " * 99}]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    assert main(words(target, tmp_path / "head", f"{SMALL} --data {tmp_path}/data.jsonl")) == 0
+    assert main(words(target, tmp_path / "head", f"{SMALL} {data_flag(tmp_path, records)}")) == 0
     assert f"3 conversations, {2 * 71 + 24} answer tokens" in caplog.text
     assert "Left out 1 records" in caplog.text
+
+
+def test_a_spent_budget_leaves_out_only_prompts_and_says_so(target, tmp_path, caplog):
+    data = data_flag(tmp_path, ["Why?"] * 20 + [{"prompt": "Hi", "completion": "Hello"}] * 5)
+    assert main(words(target, tmp_path / "head", f"{SMALL} {data} --minutes 0.0001")) == 0
+    assert "Used 13 of 25 records: --minutes left no time to answer 12" in caplog.text
+    assert "Left out" not in caplog.text
+    assert "spent before the first step" in caplog.text
+
+
+def test_the_time_for_writing_starts_once_the_model_is_up(target, tmp_path, monkeypatch, caplog):
+    clock = RunFolder.seconds.fget
+    max_length = TrainingRank.max_length
+
+    def load_for_half_the_budget(rank):
+        monkeypatch.setattr(RunFolder, "seconds", property(lambda folder: clock(folder) + 3000))
+        return max_length(rank)
+
+    monkeypatch.setattr(TrainingRank, "max_length", load_for_half_the_budget)
+    flags = f"{SMALL} {data_flag(tmp_path, ['Why?'] * 20)} --minutes 100 --epochs 1"
+    assert main(words(target, tmp_path / "head", flags)) == 0
+    assert "20 conversations" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"), [("\ud800", "it holds a lone surrogate"), ("no", "the chat template refused")]
+)
+def test_content_that_would_be_refused_later_is_named_first(target, tmp_path, capsys, bad, cause):
+    picky = tiny.edited_copy(target, tmp_path / "picky")
+    check = "{% if messages[0].content == 'no' %}{{ raise_exception('no') }}{% endif %}"
+    (picky / "chat_template.jinja").write_text(check + tiny.CHAT_TEMPLATE)
+    data = data_flag(tmp_path, ["a", "b", bad])
+    assert main(words(picky, tmp_path / "head", f"{SMALL} {data}")) == 1
+    assert f"line 3: {cause}" in capsys.readouterr().err
+
+
+def test_a_run_that_kept_nothing_does_not_hold_its_output(target, tmp_path, capsys):
+    flags = f"{BRIEF} {data_flag(tmp_path, ['a long prompt' * 3] * 2)}"
+    assert main(words(target, tmp_path / "head", f"{flags} --max-length 16")) == 1
+    assert "fewer than two" in capsys.readouterr().err
+    assert main(words(target, tmp_path / "head", flags)) == 0
+
+
+def test_data_named_like_the_log_is_not_overwritten(target, tmp_path, capsys):
+    (tmp_path / "training.jsonl").write_text('{"prompt": "Hi"}')
+    assert main(words(target, tmp_path, BRIEF)) == 1
+    assert "already holds a training.jsonl" in capsys.readouterr().err
+
+
+def test_the_remedies_for_too_little_memory_work_on_resume(target, tmp_path, monkeypatch, capsys):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_step", run_out)
+        assert main(words(target, tmp_path, BRIEF)) == 1
+    assert "lower --batch-tokens or --draft-vocab-size" in capsys.readouterr().err
+    assert main(words(target, tmp_path, f"{BRIEF} --num-conversations 99")) == 1
+    assert "whose --num-conversations was 8" in capsys.readouterr().err
+    assert main(words(target, tmp_path, f"{BRIEF} --batch-tokens 64 --draft-vocab-size 20")) == 0
+    assert len(load_file(tmp_path / "model.safetensors")["d2t"]) == 20
+
+
+@pytest.mark.parametrize("rate", [100, 1e6, 1e38])
+def test_a_diverged_state_is_not_saved(target, tmp_path, capsys, rate):
+    assert main(words(target, tmp_path, f"{BRIEF} --learning-rate {rate}")) == 1
+    assert "diverged by step 1" in capsys.readouterr().err
+    assert not any(tmp_path.glob("checkpoint/state-*"))
+    assert main(words(target, tmp_path, BRIEF)) == 0
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A format-1 run after 3 of its 6 steps, and its command.
+
+    Never write these files anew: they stand for what users have on their disks.
+    """
+    sizes = {"hidden_size": 16, "intermediate_size": 16}
+    model = tiny.save_target(
+        tmp_path / "model", num_attention_heads=1, num_key_value_heads=1, **sizes
+    )
+    source = Path(__file__).parents[1] / "cluster" / "training" / "format-1"
+    output = shutil.copytree(source, tmp_path / "head")
+    run = output / "checkpoint" / "run.json"
+    run.write_text(run.read_text().replace("MODEL", str(model.resolve())))
+    flags = f"{SMALL} --max-answer-tokens 12 --max-length 64 --batch-tokens 64"
+    flags += " --num-conversations 16 --epochs 2 --draft-vocab-size 16"
+    return output, words(model, output, flags)
+
+
+def test_a_stored_checkpoint_resumes(stored):
+    output, command = stored
+    before = log_of(output)
+    state = load_file(output / "checkpoint" / "state-3.safetensors")
+    assert main([*command, "--learning-rate=1e-30"]) == 0  # so that the weights stay as stored
+    assert log_of(output)[:3] == before
+    assert [record["tokens"] for record in log_of(output)] == [48, 72, 120, 168, 192, 240]
+    tensors = load_file(output / "model.safetensors")
+    assert tensors["lm_head.weight"].equal(state["lm_head.weight"].bfloat16())
+    tokens = [0, 18, 25, 26, 31, 53, 58, 83, 95, 134, 139, 156, 177, 236, 238, 257]
+    assert tensors["t2d"].nonzero().flatten().tolist() == tokens
+
+
+def test_after_a_step_the_batch_may_change_and_the_vocabulary_may_not(stored, capsys):
+    output, command = stored
+    assert main([*command, "--draft-vocab-size=20"]) == 1
+    assert "delete the checkpoint folder to start again" in capsys.readouterr().err
+    assert main([*command, "--batch-tokens=16"]) == 0
+    assert [record["tokens"] for record in log_of(output)][2:] == list(range(120, 241, 12))
+
+
+def test_deleting_the_checkpoint_starts_again(stored):
+    output, command = stored
+    shutil.rmtree(output / "checkpoint")
+    assert main([*command, "--seed=1"]) == 0
+    steps = [record["step"] for record in log_of(output)]
+    assert steps == list(range(1, len(steps) + 1))

@@ -1,4 +1,4 @@
-"""A trained head in SpecForge's layout, which SGLang and vLLM read too."""
+"""A trained head in SpecForge's layout."""
 
 import json
 

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...configs.dialects import Eagle3Config, default_taps
 from ...configs.model import ModelConfig
+from ...configs.shape import MAX_TOPK
 from ..models.rotary import rotary_table
 from .data import TextBatch, pick
 
@@ -29,7 +30,7 @@ def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Conf
         qk_norm=False,
         tied_head=False,
     )
-    size = min(draft_vocab_size or max(target.vocab_size // 4, 16), target.vocab_size)
+    size = min(draft_vocab_size or max(target.vocab_size // 4, MAX_TOPK), target.vocab_size)
     return Eagle3Config(model=layer, taps=default_taps(target.num_layers), draft_vocab_size=size)
 
 

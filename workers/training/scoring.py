@@ -47,9 +47,10 @@ class Score:
     tries: np.ndarray
     num_tokens: int  # that a chain of such guesses would commit along the texts,
     num_steps: int  # in so many steps
+    loss: float  # summed over those tokens
 
     @classmethod
-    def of(cls, all_logits: Iterable[Tensor], lesson: Lesson) -> "Score":
+    def of(cls, all_logits: Sequence[Tensor], lesson: Lesson) -> "Score":
         hits, tries, is_answer = [], [], lesson.text.is_answer
         for step, logits in enumerate(all_logits):
             ahead = slice(step + 1, None)
@@ -62,7 +63,8 @@ class Score:
             place = 0
             while place < length:
                 place, num_steps = place + runs[place], num_steps + 1
-        return cls(np.array(stacked.sum((1, 2)).tolist()), np.array(tries), sum(lengths), num_steps)
+        num_hits, loss = stacked.sum((1, 2)).tolist(), summed_loss(all_logits, lesson).item()
+        return cls(np.array(num_hits), np.array(tries), sum(lengths), num_steps, loss)
 
     @classmethod
     def total(cls, scores: Sequence["Score"]) -> "Score":
@@ -72,11 +74,16 @@ class Score:
             sum((score.tries for score in scores), zeros),
             sum(score.num_tokens for score in scores),
             sum(score.num_steps for score in scores),
+            sum(score.loss for score in scores),
         )
 
     @property
     def tokens_a_step(self) -> float:
         return self.num_tokens / max(self.num_steps, 1)
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / max(self.num_tokens, 1)
 
     @property
     def by_step(self) -> str:

@@ -4,7 +4,9 @@ A batch is dealt out over all ranks and their gradients are added, so any number
 same steps.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from safetensors import SafetensorError
@@ -22,7 +24,8 @@ from .head import TrainableHead, head_config
 from .scoring import NUM_DRAFT_STEPS, Score, summed_loss
 from .teacher import Lesson, Teacher
 
-_REMEDY = "lower --batch-tokens, or raise --tp-size"
+_REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
+_DIVERGED_WEIGHT = 1e4
 
 
 class Trainer:
@@ -38,7 +41,8 @@ class Trainer:
         self._config = head_config(config.model, len(vocabulary))
         self._vocabulary = torch.tensor(vocabulary, device=device)
         self._teacher = Teacher(config, copy, self._config.taps, self._vocabulary)
-        with torch.random.fork_rng(devices=[]), explain_shortage("the head", "raise --tp-size"):
+        remedy = "lower --draft-vocab-size, or raise --tp-size"
+        with torch.random.fork_rng(devices=[]), explain_shortage("the head", remedy):
             torch.manual_seed(settings.seed)
             self._head = head = TrainableHead(self._config).to(device)
             sizes = [parameter.numel() for parameter in head.parameters()]
@@ -76,7 +80,11 @@ class Trainer:
     def examine(self, batches: Sequence[Sequence[Conversation]]) -> Score:
         """On this rank's share."""
         lessons = filter(None, map(self._lesson, batches))
-        return Score.total([Score.of(self._guess(lesson), lesson) for lesson in lessons])
+        with explain_shortage("the held-out conversations", _REMEDY):
+            score = Score.total([Score.of(self._guess(lesson), lesson) for lesson in lessons])
+        # Huge weights overflow a norm, whose output of zeros then has a loss that looks harmless.
+        is_sound = all(p.abs().max() < _DIVERGED_WEIGHT for p in self._head.parameters())
+        return score if is_sound else replace(score, loss=math.inf)
 
     def state(self) -> bytes | None:
         """From rank 0: the others hold the same."""

@@ -21,7 +21,7 @@ def read(tmp_path, content, name="data"):
     return list(read_records(tmp_path / name))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_every_form_with_crlf_and_blank_lines(tmp_path, encoding):
     values = [{"messages": CHAT}, SHAREGPT, {"prompt": ASKED[0]["content"]}, ASKED[0]["content"]]
     lines = [json.dumps(value, ensure_ascii=False) for value in values]
@@ -36,6 +36,29 @@ def test_a_text_file_may_start_like_json(tmp_path):
     assert read(tmp_path, b"[1] Why?", "a.txt") == [(1, [{"role": "user", "content": "[1] Why?"}])]
 
 
+@pytest.mark.parametrize("form", ["{}", "[\n {}]"])
+def test_json_in_a_text_file_is_read_as_json(tmp_path, form):
+    content = form.format(json.dumps({"messages": CHAT})).encode()
+    assert [record.messages for record in read(tmp_path, content, "a.txt")] == [CHAT]
+
+
+def test_a_table_without_a_header_is_known_by_its_name(tmp_path):
+    with pytest.raises(ConfigError, match="CSV and TSV are not read"):
+        read(tmp_path, b"Why?,Because", "a.CSV")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": ASKED[0]["content"], "completion": "Hallo"},
+        {"prompt": ASKED[0]["content"], "response": "Hallo"},
+        {"prompt": ASKED, "completion": CHAT[1:]},
+    ],
+)
+def test_a_completion_is_the_answer(tmp_path, record):
+    assert read(tmp_path, json.dumps(record).encode()) == [(1, CHAT)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -46,6 +69,11 @@ def test_a_text_file_may_start_like_json(tmp_path):
         (b'[\n"a",\n{\n"prompt" "b"}]', "line 4: it is not JSON"),
         (b'[\n"a",\n"b"', "line 3: it is not JSON"),
         (b'["a"]\n["b"]', "line 1: something follows"),
+        pytest.param(b'["a",\n' + b"[" * 100_000, "line 2: it is not JSON", id="deep"),
+        pytest.param(b'["a",\n' + b"1" * 5000 + b"]", "line 2: it is not JSON", id="long"),
+        (b'{"prompt": "a", "completion": 7}', "line 1: messages.1.content"),
+        (b"id,prompt\r\n1,Why?", "line 1: CSV and TSV are not read"),
+        ("你好 a".encode("utf-16-le"), "line 1: it holds a zero byte"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, content, cause):
