@@ -1,7 +1,7 @@
 # On the head node of a running Ray cluster: serve deploy deploy/serve.yaml
 proxy_location: HeadOnly
 http_options:
-  host: 0.0.0.0 # there is no authentication, so keep the port inside your network
+  host: 0.0.0.0 # keep the port inside your network, or set OUTRIDER_API_KEY for the head's Ray
   port: 30000
 logging_config:
   enable_access_log: false

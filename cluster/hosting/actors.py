@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -95,7 +96,7 @@ class RankActor:
 
         self._pupil = TrainingRank(config, self._groups, self._seat.num_neighbours)
 
-    def train(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def train(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return self._pupil.call(method, *arguments)[0]
 
     def probe(self, download_dir: str | None) -> Probe:

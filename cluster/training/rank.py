@@ -35,7 +35,7 @@ class TrainingRank:
         self._copy = Groups(world=own, attention=own, mlp=own)
         self._writer: OwnRank | None = None
 
-    def call(self, method: Any, *arguments: Any) -> list[Any]:
+    def call(self, method: Callable[..., Result], *arguments: Any) -> list[Result]:
         """As a team of one."""
         return [method(self, *arguments)]
 

@@ -1,0 +1,93 @@
+"""What one request with a feature costs the 63 beside it, on the Llama-3.1-8B shape at (3,1,4).
+
+On a GPU, from the repository root: python benchmarks/features.py
+It borrows SmolLM2's tokenizer, so a mask is worked out over 49,152 tokens and not 128,256.
+"""
+
+import json
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from outrider.cluster.bench.report import table
+from outrider.cluster.heap import frozen_heap
+from outrider.cluster.runtime import Runtime
+from outrider.configs import hub
+from outrider.configs.engine import resolve
+from outrider.configs.sampling import Readout, SamplingParams
+from outrider.configs.settings import DEFAULT_MODEL, Settings
+from outrider.workers.loading import detect_hardware
+
+NUM_ROWS, PROMPT_LENGTH, NUM_WARM_STEPS, NUM_STEPS, NUM_PASSES = 64, 128, 16, 96, 3
+RECORD = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 12}, "is_new": {"type": "boolean"}},
+    "required": ["name", "is_new"],
+    "additionalProperties": False,
+}
+FREE = {"ignore_eos": True}
+CASES: dict[str, tuple[dict[str, Any], Readout]] = {
+    "none": (FREE, Readout()),
+    "a JSON schema": (
+        {"json_schema": {"type": "array", "items": RECORD, "minItems": 500}},
+        Readout(),
+    ),
+    "penalties": (FREE | {"repetition_penalty": 1.1, "presence_penalty": 0.5}, Readout()),
+    "5 top logprobs": (FREE, Readout(return_logprob=True, top_logprobs_num=5)),
+}
+
+
+@frozen_heap()
+def seconds_a_step(runtime: Runtime, params: dict[str, Any], readout: Readout) -> float:
+    runtime.reset()
+    rng, completions = random.Random(0), []
+    for own, asked in [(params, readout)] + [CASES["none"]] * (NUM_ROWS - 1):
+        sampling = SamplingParams(max_new_tokens=2000, temperature=0, **own)
+        prompt = rng.choices(range(256), k=PROMPT_LENGTH)
+        completions += runtime.intake.open_choices(prompt, sampling, asked)
+        runtime.submit(completions[-1])
+    while min(completion.num_verify_steps for completion in completions) < NUM_WARM_STEPS:
+        runtime.advance()
+    start = time.perf_counter()
+    for _ in range(NUM_STEPS):
+        runtime.advance()
+    seconds = time.perf_counter() - start
+    assert not any(completion.finish_reason for completion in completions)
+    return seconds / NUM_STEPS
+
+
+def main(shape: str = "configs/shapes/llama-3.1-8b") -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        lender = hub.fetch(hub.Origin(DEFAULT_MODEL), hub.METADATA_FILES, None)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(lender / name, folder)
+        config = json.loads(Path(shape, "config.json").read_text()) | {"eos_token_id": 2}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        settings = Settings(
+            model_path=folder,
+            load_format="dummy",
+            max_running_requests=NUM_ROWS,
+            max_total_tokens=60_000,
+            speculative_draft_model_path=f"{shape}-eagle3",
+            speculative_num_steps=3,
+            speculative_eagle_topk=1,
+        )
+        runtime = Runtime(resolve(settings, detect_hardware()))
+        passes = [
+            [seconds_a_step(runtime, *case) for case in CASES.values()] for _ in range(NUM_PASSES)
+        ]
+    times = [statistics.median(column) for column in zip(*passes, strict=True)]
+    rows = [
+        {"one request has": name, "step, ms": 1000 * seconds, "over none": seconds / times[0]}
+        for name, seconds in zip(CASES, times, strict=True)
+    ]
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
