@@ -24,6 +24,8 @@ ALIASES = {
     "model": "model_path",
     "tp": "tp_size",
     "tensor_parallel_size": "tp_size",
+    "ep": "ep_size",
+    "expert_parallel_size": "ep_size",
     "dp": "dp_size",
     "data_parallel_size": "dp_size",
 }
@@ -44,6 +46,9 @@ class ModelSettings(BaseModel):
         "auto", description="of weights and KV"
     )
     device: Literal["auto", "cuda", "cpu"] = Field("auto", description="auto takes a GPU if any")
+    quantization: Literal["fp8"] | None = Field(
+        None, description="round the weights at load; an FP8 checkpoint needs no flag"
+    )
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -73,6 +78,7 @@ class ClusterSettings(ModelSettings):
     dp_size: int = Field(
         1, ge=1, le=1024, description="replicas; with --enable-dp-attention, attention groups"
     )
+    ep_size: int = Field(1, ge=1, le=1024, description="parts that the routed experts are dealt to")
     nnodes: int = Field(1, ge=1, le=1024, description="nodes to spread the ranks over")
     ray_address: str | None = Field(
         None, min_length=1, description="a running Ray cluster to use: HOST:PORT, or auto"
