@@ -9,6 +9,9 @@ from .errors import ConfigError, explain
 from .hub import read_json
 
 Count = Annotated[int, Field(gt=0)]
+Index = Annotated[int, Field(ge=0)]
+Even = Annotated[Count, Field(multiple_of=2)]
+Block = Annotated[list[Count], Field(min_length=2, max_length=2)]
 Positive = Annotated[float, Field(gt=0)]
 TokenIds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**31)]],
@@ -31,6 +34,45 @@ class _Rope(_Fields):
     beta_slow: Positive | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    partial_rotary_factor: Positive | None = None
+    full_attention: "_Rope | None" = None
+    sliding_attention: "_Rope | None" = None
+
+
+class _WeightScheme(_Fields):
+    block_structure: Block | None = None
+
+
+class _SchemeGroup(_Fields):
+    weights: _WeightScheme | None = None
+
+
+class _Quantization(_Fields):
+    quant_method: str = ""
+    weight_block_size: Block | None = None
+    config_groups: dict[str, _SchemeGroup] | None = None
+
+
+class _Experts(_Fields):
+    num_experts: Count | None = None
+    num_local_experts: Count | None = None
+    n_routed_experts: Count | None = None
+    n_shared_experts: Index | None = None
+    num_experts_per_tok: Count | None = None
+    moe_intermediate_size: Count | None = None
+    n_group: Count | None = None
+    topk_group: Count | None = None
+    routed_scaling_factor: Positive | None = None
+    first_k_dense_replace: Index | None = None
+    decoder_sparse_step: Count = 1
+
+
+class _Latent(_Fields):
+    kv_lora_rank: Count | None = None
+    q_lora_rank: Count | None = None
+    qk_nope_head_dim: Count = 1
+    qk_rope_head_dim: Even = 2
+    v_head_dim: Count = 1
 
 
 class _Eagle(_Fields):
@@ -51,7 +93,7 @@ class _Speculators(_Fields):
     verifier: _Verifier | None = None
 
 
-class _Config(_Eagle):
+class _Config(_Eagle, _Experts, _Latent):
     """A field may be absent, so the defaults here are never used."""
 
     architectures: list[str] | None = None
@@ -62,7 +104,7 @@ class _Config(_Eagle):
     num_hidden_layers: Count = 1
     num_attention_heads: Count = 1
     num_key_value_heads: Count | None = None
-    head_dim: Annotated[Count, Field(multiple_of=2)] | None = None
+    head_dim: Even | None = None
     max_position_embeddings: Count = 1
     sliding_window: Count | None = None
     layer_types: list[str] | None = None
@@ -71,7 +113,12 @@ class _Config(_Eagle):
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
     eos_token_id: TokenIds | None = None
-    quantization_config: dict[str, Any] | None = None
+    rope_local_base_freq: Positive = 1
+    partial_rotary_factor: Positive | None = None
+    query_pre_attn_scalar: Positive = 1
+    num_nextn_predict_layers: Index | None = None
+    quantization_config: _Quantization | None = None
+    text_config: "_Config | None" = None
 
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None

@@ -18,6 +18,7 @@ class Topology:
     num_nodes: int = 1  # that the target's ranks span
     min_replicas: int = 1
     max_replicas: int = 1
+    ep_size: int = 1  # parts that the routed experts are dealt to, each on its own ranks
 
     @property
     def group_size(self) -> int:
@@ -77,7 +78,11 @@ def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig 
             raise ConfigError(
                 f"the {name}'s {model.num_heads} attention heads cannot be split over {size} ranks"
             )
-    return Topology(tp_size, num_groups, draft_tp_size, num_nodes, num_replicas, max_replicas)
+    _check_ep_size(settings, target)
+    replicas_range = (num_replicas, max_replicas)
+    return Topology(
+        tp_size, num_groups, draft_tp_size, num_nodes, *replicas_range, settings.ep_size
+    )
 
 
 def require_one_local_replica(settings: Settings) -> None:
@@ -105,6 +110,14 @@ def _split_dp_size(settings: Settings) -> tuple[int, int]:
     if settings.attn_dp_size and settings.dp_size not in (1, settings.attn_dp_size):
         raise ConfigError("with --enable-dp-attention, --dp-size and --attn-dp-size must agree")
     return settings.attn_dp_size or settings.dp_size, 1
+
+
+def _check_ep_size(settings: Settings, target: ModelConfig) -> None:
+    ep_size, num_experts = settings.ep_size, target.experts.num_experts if target.experts else 0
+    if ep_size > max(num_experts, 1):
+        raise ConfigError(f"--ep-size is {ep_size}, but the model has {num_experts} routed experts")
+    if settings.tp_size % ep_size:
+        raise ConfigError(f"--ep-size {ep_size} must divide --tp-size {settings.tp_size}")
 
 
 def _dedicated_ranks(settings: Settings, has_draft: bool, group_size: int) -> int:

@@ -17,11 +17,9 @@ from torch import Tensor
 from .dispatch import Op, has_large_shared_memory
 from .overlap import hand_over, overlapped
 from .paging import Segments, load_slots, tree_depth
+from .splits import MAX_SPLITS, NO_SCORE, merge_splits, split_outputs
 
-_MAX_SPLITS = 32
 _PROGRAMS_TO_FILL_GPU = 256
-# Finite, so that a query that sees no key of a split gives a weight of 0 and not NaN.
-_NO_SCORE = tl.constexpr(-1e30)
 
 
 class Tiling(NamedTuple):
@@ -38,6 +36,7 @@ def _attend_torch(
     segments: Segments,
     window: int | None,
     out: Tensor,  # [num_tokens, num_heads, head_dim]
+    scale: float | None = None,  # of the scores, if not that of head_dim
 ) -> None:
     """Fills `out` for the tokens that `segments` covers, whose KV is in the pool already."""
     for span in segments.spans:
@@ -46,8 +45,9 @@ def _attend_torch(
             # A node's index is past its position, but a tree is shallower than the window.
             visible = visible & (torch.arange(visible.shape[1]) > span.positions[:, None] - window)
         keys, values = (half.index_select(0, span.key_slots).transpose(0, 1)[None] for half in kv)
+        own = queries[span.tokens].transpose(0, 1)[None]
         out[span.tokens] = F.scaled_dot_product_attention(
-            queries[span.tokens].transpose(0, 1)[None], keys, values, visible, enable_gqa=True
+            own, keys, values, visible, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
 
 
@@ -182,7 +182,7 @@ def _attend_kernel(
     state = (
         tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32),
         tl.zeros([BLOCK_PAIRS], tl.float32),
-        tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32),
+        tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32),
     )
     source = (keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM, row_pages_ptr)
     view = (prefix_length, positions, ancestors)
@@ -202,42 +202,12 @@ def _attend_kernel(
     tl.store(out_ptr + flat_heads[:, None] * HEAD_DIM + dims, weighted / total[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["starts_ptr", "num_splits"])
-def _merge_splits_kernel(
-    partials_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    num_splits: int,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    hand_over(OVERLAP)
-    head, query, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    num_heads, max_queries = tl.num_programs(0), tl.num_programs(1)
-    token = tl.load(starts_ptr + segment) + query
-    if token >= tl.load(starts_ptr + segment + 1):
-        return
-    splits, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    parts = ((segment * max_queries + query) * num_heads + head) * num_splits + splits
-
-    log_totals = tl.load(log_totals_ptr + parts, splits < num_splits, other=-float("inf"))
-    inside = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    partials = tl.load(partials_ptr + parts[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
-    weights = tl.exp2(log_totals - tl.max(log_totals))
-    merged = tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
-    offsets = (token.to(tl.int64) * num_heads + head) * HEAD_DIM + dims
-    tl.store(out_ptr + offsets, merged, dims < HEAD_DIM)
-
-
 def _tiling(queries: Tensor, num_pairs: int, num_runs: int) -> Tiling:
     """For `num_runs` runs of (query, head) pairs. The numbers are the best on an H100."""
     head_dim = queries.shape[2]
 
     def splits(pairs: int, num_programs: int) -> int:
-        return max(min(num_programs // (triton.cdiv(num_pairs, pairs) * num_runs), _MAX_SPLITS), 1)
+        return max(min(num_programs // (triton.cdiv(num_pairs, pairs) * num_runs), MAX_SPLITS), 1)
 
     if queries.dtype == torch.float32 or head_dim > 128:  # larger tiles of these would spill
         return Tiling(16, 32, 1, 4, splits(16, _PROGRAMS_TO_FILL_GPU))
@@ -252,7 +222,12 @@ def _tiling(queries: Tensor, num_pairs: int, num_runs: int) -> Tiling:
 
 
 def _attend_triton(
-    queries: Tensor, kv: Tensor, segments: Segments, window: int | None, out: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    segments: Segments,
+    window: int | None,
+    out: Tensor,
+    scale: float | None = None,
 ) -> None:
     _, num_heads, head_dim = queries.shape
     num_kv_heads = kv.shape[2]
@@ -264,11 +239,7 @@ def _attend_triton(
         tiling.num_splits,
     )
 
-    partials, log_totals = out, None
-    if num_splits > 1:
-        parts = (len(segments), segments.max_queries, num_heads, num_splits)
-        partials = out.new_empty(*parts, head_dim, dtype=torch.float32)
-        log_totals = out.new_empty(parts, dtype=torch.float32)
+    partials, log_totals = split_outputs(out, segments, num_splits)
     _attend_kernel[(num_tiles, num_kv_heads * num_splits, len(segments))](
         queries,
         kv[0],
@@ -284,7 +255,7 @@ def _attend_triton(
         num_splits,
         segments.max_queries,
         segments.table.pages.shape[1],
-        math.log2(math.e) / math.sqrt(head_dim),
+        math.log2(math.e) * (scale or head_dim**-0.5),
         window,
         segments.table.page_size,
         num_kv_heads,
@@ -297,18 +268,8 @@ def _attend_triton(
         num_warps=tiling.num_warps,
         **overlapped(out),
     )
-    if num_splits > 1:
-        _merge_splits_kernel[(num_heads, segments.max_queries, len(segments))](
-            partials,
-            log_totals,
-            out,
-            segments.starts,
-            num_splits,
-            head_dim,
-            block_dim,
-            _MAX_SPLITS,
-            **overlapped(out),
-        )
+    if log_totals is not None:
+        merge_splits(partials, log_totals, segments, out)
 
 
 attend = Op(_attend_triton, _attend_torch)

@@ -12,7 +12,7 @@ _BLOCK = 1024
 
 
 def _compact_torch(
-    kv: Tensor,  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    kv: Tensor,  # [num_layers, num_planes, num_slots, num_kv_heads, head_dim]
     slots: Tensor,  # [num_rows, size]: each node's
     accepted: Accepted,
 ) -> None:
@@ -49,11 +49,11 @@ def _compact_kernel(
 
 
 def _compact_triton(kv: Tensor, slots: Tensor, accepted: Accepted) -> None:
-    num_layers, _, num_slots, num_kv_heads, head_dim = kv.shape
+    num_layers, num_planes, num_slots, num_kv_heads, head_dim = kv.shape
     num_rows, size = slots.shape
     width, max_run = num_kv_heads * head_dim, accepted.nodes.shape[1]
     block = min(triton.next_power_of_2(width), _BLOCK)
-    _compact_kernel[(num_rows, 2 * num_layers, triton.cdiv(width, block))](
+    _compact_kernel[(num_rows, num_layers * num_planes, triton.cdiv(width, block))](
         kv, slots, accepted.nodes, accepted.lengths, num_slots, size, max_run, width, block
     )
 

@@ -12,14 +12,14 @@ from .overlap import hand_over, overlapped
 def _add_rms_norm_torch(
     x: Tensor,  # [num_tokens, width]
     residual: Tensor | None,  # [num_tokens, width]
-    weight: Tensor,  # [width]
+    weight: Tensor,  # [width]; if it is float32, only the result is rounded
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of the sum, and the sum. Neither input is changed."""
     stream = x if residual is None else x + residual
     wide = stream.float()
     normed = wide * (wide * wide).mean(-1, keepdim=True).add_(eps).rsqrt_()
-    return normed.to(x.dtype) * weight, stream
+    return (normed.to(weight.dtype) * weight).to(x.dtype), stream
 
 
 @triton.jit

@@ -23,6 +23,47 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<a>{% endif %}"
 )
 
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0}
+_SHARED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "head_dim": 8,
+    "rope_parameters": _YARN
+    | {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 0.7},
+}
+# What each family's config needs besides the sizes, with all its features in use.
+FAMILIES = {
+    "Qwen3Moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "Glm4Moe": _SHARED_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
+    "DeepseekV2": _SHARED_EXPERTS | _LATENT | {"topk_method": "group_limited_greedy"},
+    "DeepseekV3": _SHARED_EXPERTS | _LATENT,
+    "Gemma3": {
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "query_pre_attn_scalar": 24,
+        "tie_word_embeddings": False,
+    },
+}
+
 
 def save_tokenizer(folder):
     """One token a byte, so that random output is full of split and broken characters."""
@@ -49,8 +90,16 @@ def save_target(folder, family="Llama", tokenizer=True, shard_size="1GB", **over
         "eos_token_id": EOS if tokenizer else None,
     }
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**sizes | overrides)
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = model_class(model_class.config_class(**sizes | FAMILIES.get(family, {}) | overrides))
+    randomize(model)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        save_tokenizer(folder)
+    return folder
+
+
+def randomize(model):
     # The last token decides most of the next and the context the rest, so that a head learns
     # quickly to be often right, yet a fault in attention changes the output.
     for name, parameter in model.named_parameters():
@@ -58,10 +107,9 @@ def save_target(folder, family="Llama", tokenizer=True, shard_size="1GB", **over
         parameter.data.normal_(1 if "norm" in name else 0, scale)
         if "lm_head" in name:
             parameter.data *= 2
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    if tokenizer:
-        save_tokenizer(folder)
-    return folder
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
 
 
 def save_trained_head(folder, target):

@@ -11,7 +11,7 @@ from torch import Tensor
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-def _piece(total: int, index: int, num_pieces: int) -> slice:
+def piece(total: int, index: int, num_pieces: int) -> slice:
     """Pieces differ by at most one, and the larger come first."""
     size, extra = divmod(total, num_pieces)
     start = index * size + min(index, extra)
@@ -38,7 +38,7 @@ class Group:
         return dist.get_process_group_ranks(self.process_group) if self.process_group else []
 
     def shard(self, total: int) -> slice:
-        return _piece(total, self.rank, self.size)
+        return piece(total, self.rank, self.size)
 
     def shard_heads(self, num_heads: int, num_kv_heads: int) -> tuple[slice, slice]:
         """This rank's query heads and KV heads. A KV head is replicated if there are too few."""
@@ -46,9 +46,9 @@ class Group:
         if self.size <= num_kv_heads:
             kv_heads = self.shard(num_kv_heads)
             return slice(kv_heads.start * group, kv_heads.stop * group), kv_heads
-        owners = [_piece(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
+        owners = [piece(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
         kv_head, ranks = next(pair for pair in enumerate(owners) if self.rank < pair[1].stop)
-        heads = _piece(group, self.rank - ranks.start, ranks.stop - ranks.start)
+        heads = piece(group, self.rank - ranks.start, ranks.stop - ranks.start)
         first = kv_head * group
         return slice(first + heads.start, first + heads.stop), slice(kv_head, kv_head + 1)
 
@@ -69,9 +69,9 @@ class Group:
         """Joins each rank's `shard(total)` of columns: [rows, shard] -> [rows, total]."""
         if self.size == 1:
             return x
-        pieces = [_piece(total, rank, self.size) for rank in range(self.size)]
+        pieces = [piece(total, rank, self.size) for rank in range(self.size)]
         parts = self.all_gather(F.pad(x, (0, pieces[0].stop - x.shape[1]))).chunk(self.size)
-        widths = (piece.stop - piece.start for piece in pieces)
+        widths = (each.stop - each.start for each in pieces)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def start_broadcast(self, x: Tensor, source: int) -> dist.Work:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..configs.engine import EngineConfig, Hardware
+from ..configs.errors import ConfigError
 from .drafters.base import Drafter, Setup
 from .drafters.eagle import Eagle
 from .drafters.eagle3 import Eagle3
@@ -40,7 +41,12 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
         has_target and config.topology.has_dedicated_draft
     )
     weights, draft = open_weights(config, config.folder), config.draft
-    source = Source(config.model, weights, groups)
+    model = config.model.quantized(config.settings.quantization)
+    if model.fp8 and weights.keeps_fp8 and torch.cuda.get_device_capability() < (8, 9):
+        raise ConfigError(
+            f"FP8 needs an Ada or Hopper GPU or later: {torch.cuda.get_device_name()}"
+        )
+    source = Source(model, weights, groups, config.topology.ep_size)
     # Opened before the target loads, so that a damaged head is reported at once.
     draft_weights = None
     if has_drafter and draft and draft.folder and not draft.plugin:

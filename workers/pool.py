@@ -12,12 +12,14 @@ class KVLayout:
     num_kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    num_planes: int = 2  # keys and values; a compressed entry is both at once
 
     @property
     def bytes_per_slot(self) -> int:
-        return self.num_layers * 2 * self.num_kv_heads * self.head_dim * self.dtype.itemsize
+        width = self.num_kv_heads * self.head_dim
+        return self.num_layers * self.num_planes * width * self.dtype.itemsize
 
     def allocate(self, num_slots: int, device: torch.device) -> Tensor:
         """Left unwritten: a slot is read only after a write, and a CPU pays only for those used."""
-        shape = (self.num_layers, 2, num_slots, self.num_kv_heads, self.head_dim)
+        shape = (self.num_layers, self.num_planes, num_slots, self.num_kv_heads, self.head_dim)
         return torch.empty(shape, dtype=self.dtype, device=device)

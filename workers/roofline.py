@@ -25,27 +25,63 @@ def read_bandwidth(device: str) -> float:
     return data.nbytes / min(timings)
 
 
-def step_bytes(config: EngineConfig, shape: TreeShape, num_rows: int, length: int) -> int:
-    """Every matrix and every KV entry once for the target, and once a level for the draft."""
-    model = config.model
-    count = model.num_layers * _layer_elements(model, model.hidden_size, num_rows * length)
-    count += model.vocab_size * model.hidden_size
+def step_bytes(
+    config: EngineConfig,
+    shape: TreeShape,
+    num_rows: int,
+    length: int,
+    experts_used: float | None = None,  # in a layer of the target; by default as if routed by lot
+) -> int:
+    """Every matrix in use and every KV entry once for the target, and once a level for a draft."""
+    model = config.model.quantized(config.settings.quantization)
+    itemsize = getattr(torch, config.dtype).itemsize
+    experts_used = experts_used or expected_experts(model, num_rows * shape.size)
+    on_gpu = config.device == "cuda"
+    count = _model_bytes(model, itemsize, on_gpu, experts_used, num_rows * length)
     draft = config.draft.config if config.draft and shape.depth else None
     if draft and (own := draft.model):
-        width, vocab_size = own.hidden_size, own.vocab_size
-        level = own.num_layers * _layer_elements(own, width, num_rows * length)
+        width, used = own.hidden_size, expected_experts(own, num_rows * shape.topk)
+        level = _model_bytes(own, itemsize, on_gpu, used, num_rows * length)
         if isinstance(draft, Eagle3Config):  # its first layer reads twice the width
-            level += _layer_elements(own, 2 * width, 0) - _layer_elements(own, width, 0)
-            vocab_size = draft.draft_vocab_size
-        count += shape.depth * (level + vocab_size * width)
-        count += len(draft.taps) * model.hidden_size * width
-    return count * getattr(torch, config.dtype).itemsize
+            level += (own.num_heads + 2 * own.num_kv_heads) * own.head_dim * width * itemsize
+            level -= (own.vocab_size - draft.draft_vocab_size) * width * itemsize
+        count += shape.depth * level + len(draft.taps) * model.hidden_size * width * itemsize
+    return int(count)
 
 
-def _layer_elements(layer: ModelConfig, input_width: int, num_entries: int) -> int:
-    queries, keys = layer.num_heads * layer.head_dim, layer.num_kv_heads * layer.head_dim
-    attention = input_width * (queries + 2 * keys) + queries * layer.hidden_size
-    return attention + 3 * layer.hidden_size * layer.intermediate_size + 2 * keys * num_entries
+def expected_experts(model: ModelConfig, num_tokens: int) -> float:
+    """How many distinct experts of a layer so many tokens choose, if all are as likely."""
+    if not (experts := model.experts):
+        return 0
+    return experts.num_experts * (1 - (1 - experts.top_k / experts.num_experts) ** num_tokens)
+
+
+def _model_bytes(
+    model: ModelConfig, itemsize: int, keeps_fp8: bool, experts_used: float, num_entries: int
+) -> float:
+    """With the head. Norms, biases and scales are too small to count."""
+    width, (attention, entry) = model.hidden_size, _attention_elements(model)
+    linear = float(model.num_layers * attention)
+    other = model.vocab_size * width + model.num_layers * entry * num_entries
+    for layer in range(model.num_layers):
+        if model.experts and model.has_experts(layer):
+            linear += 3 * width * (experts_used * model.experts.width + model.experts.shared_width)
+            other += model.experts.num_experts * width
+        else:
+            linear += 3 * width * model.intermediate_size
+    return linear * (1 if model.fp8 and keeps_fp8 else itemsize) + other * itemsize
+
+
+def _attention_elements(model: ModelConfig) -> tuple[int, int]:
+    """In one layer's matrices, and in one of its KV entries."""
+    width, queries = model.hidden_size, model.num_heads * model.head_dim
+    if not (latent := model.latent):
+        entry = 2 * model.num_kv_heads * model.head_dim
+        return width * (2 * queries + entry), entry
+    entry, values = latent.rank + model.rotary_dim, model.num_heads * latent.value_dim
+    to_queries = latent.query_rank * (width + queries) if latent.query_rank else width * queries
+    from_latent = latent.rank * (queries - model.num_heads * model.rotary_dim + values)
+    return to_queries + from_latent + width * (entry + values), entry
 
 
 def memory_in_use(config: EngineConfig) -> int | None:

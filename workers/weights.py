@@ -1,5 +1,6 @@
 """Where a layer gets its tensors: a checkpoint, read slice by slice, or a random generator."""
 
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,20 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..configs.errors import ConfigError
+from ..configs.quantization import Fp8Config
 from ..configs.tensor_names import weight_files
+from ..kernels.fp8 import E4M3, MIN_BLOCK, Fp8Matrix, Matrix, dequantize
 
 ALL = slice(None)
+_NEVER_READ = (
+    "rotary_emb.inv_freq",  # older checkpoints store this computed table
+    # For activations and KV in FP8, which here keep all their bits.
+    ".input_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
+_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Weights(ABC):
@@ -20,18 +32,37 @@ class Weights(ABC):
         self.dtype = dtype
         self.num_bytes = 0
         self.names = frozenset[str]()
+        self.keeps_fp8 = device.type == "cuda"  # a CPU would widen them again in every product
+        self._skipped: tuple[str, ...] = _VISION
 
     def read(
         self, name: str, shape: tuple[int, ...], *part: slice, dtype: torch.dtype | None = None
     ) -> Tensor:
         """`part` of the tensor `name`, whose whole must have `shape`."""
         tensor = self._fetch(name, shape, part or (ALL,))
-        if dtype is None and not (tensor.is_floating_point() and tensor.itemsize > 1):
-            raise ConfigError(f"the tensor {name} is {tensor.dtype}: quantization is not supported")
+        if dtype is None:
+            _unquantized(name, tensor)
         # Always a copy: a view of the file would change, or fault, when the file does.
         tensor = tensor.to(self.device, dtype or self.dtype, copy=True).contiguous()
         self.num_bytes += tensor.nbytes
         return tensor
+
+    def read_matrix(
+        self, layer: str, shape: tuple[int, int], rows: slice, columns: slice, fp8: Fp8Config | None
+    ) -> Matrix:
+        """A part of a linear layer's weights, which may be in FP8."""
+        whole_rows = fp8 and self._fetch_fp8(layer, shape, rows, fp8)
+        if not whole_rows:
+            return self.read(f"{layer}.weight", shape, rows, columns)
+        part = whole_rows.columns(columns, self.device)
+        fits_kernels = (part.block or MIN_BLOCK) >= MIN_BLOCK
+        matrix = part if self.keeps_fp8 and fits_kernels else dequantize(part, self.dtype)
+        self.num_bytes += matrix.nbytes
+        return matrix
+
+    def skip(self, prefix: str) -> None:
+        """The tensors whose names start so are another reader's."""
+        self._skipped += (prefix,)
 
     def __contains__(self, name: str) -> bool:
         """Whether a tensor that may be absent is there."""
@@ -41,11 +72,19 @@ class Weights(ABC):
         return any(name.startswith(prefix) for name in self.names)
 
     @abstractmethod
-    def check_all_read(self, *ignored: str) -> None:
-        """Fails if a tensor was never read, unless its name ends with one of `ignored`."""
+    def check_all_read(self, *ignored: str, prefix: str = "") -> None:
+        """Fails if a tensor under `prefix` was never read, unless it ends with one of `ignored`."""
 
     @abstractmethod
     def _fetch(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor: ...
+
+    def _fetch_fp8(
+        self, layer: str, shape: tuple[int, int], rows: slice, fp8: Fp8Config
+    ) -> Fp8Matrix | None:
+        """None if the layer is not quantized. Whole rows, so that no scale depends on sharding."""
+        name, block = f"{layer}.weight", fp8.block and fp8.block[1]
+        matrix = _unquantized(name, self._fetch(name, shape, (rows,)))
+        return Fp8Matrix.round(matrix.to(self.device), block)
 
 
 class RandomWeights(Weights):
@@ -55,7 +94,7 @@ class RandomWeights(Weights):
         super().__init__(device, dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def check_all_read(self, *ignored: str) -> None:
+    def check_all_read(self, *ignored: str, prefix: str = "") -> None:
         return
 
     def _fetch(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
@@ -67,7 +106,7 @@ class RandomWeights(Weights):
 
 
 class Checkpoint(Weights):
-    """The tensors in a folder, by their names without any `model.` prefix."""
+    """The tensors in a folder, by their names within the text model."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -77,16 +116,18 @@ class Checkpoint(Weights):
                 f"{folder} has no model.safetensors and no model.safetensors.index.json"
             )
         self._tensors = {
-            name.removeprefix("model."): tensor
+            name.removeprefix("model.")
+            .removeprefix("language_model.")
+            .removeprefix("model."): tensor
             for path in paths
             for name, tensor in _open(path).items()
         }
         self.names = frozenset(self._tensors)
         self._unread = set(self._tensors)
 
-    def check_all_read(self, *ignored: str) -> None:
-        ignored += ("rotary_emb.inv_freq",)  # older checkpoints store this computed table
-        if unused := sorted(name for name in self._unread if not name.endswith(ignored)):
+    def check_all_read(self, *ignored: str, prefix: str = "") -> None:
+        own = (n for n in self._unread if n.startswith(prefix) and not n.startswith(self._skipped))
+        if unused := sorted(name for name in own if not name.endswith(ignored + _NEVER_READ)):
             raise ConfigError(
                 f"{self._folder} holds tensors that its config.json has no use for: "
                 + ", ".join(unused[:4])
@@ -95,15 +136,52 @@ class Checkpoint(Weights):
     def _fetch(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         if name not in self._tensors:
             raise ConfigError(f"{self._folder} lacks the tensor {name}")
-        tensor = self._tensors[name]
-        found = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
-        if found != shape:
+        if (found := self._shape(name)) != shape:
             raise ConfigError(
                 f"the tensor {name} in {self._folder} has shape {list(found)}, "
                 f"and should have {list(shape)}"
             )
         self._unread.discard(name)
-        return tensor[part]
+        return self._tensors[name][part or ...]
+
+    def _fetch_fp8(
+        self, layer: str, shape: tuple[int, int], rows: slice, fp8: Fp8Config
+    ) -> Fp8Matrix | None:
+        if fp8.at_load:
+            return super()._fetch_fp8(layer, shape, rows, fp8)
+        # Despite the first name, values are multiplied by either.
+        names = [n for n in (f"{layer}.weight_scale_inv", f"{layer}.weight_scale") if n in self]
+        if not names:
+            return None
+        values = self._fetch(f"{layer}.weight", shape, (rows,))
+        if values.dtype != E4M3:
+            raise ConfigError(f"the tensor {layer}.weight has a scale, but is {values.dtype}")
+
+        found, (num_rows, num_columns) = self._shape(names[0]), shape
+        block: int | None
+        if math.prod(found) == 1:
+            height, block = num_rows, None
+        elif fp8.block:
+            height, block = fp8.block
+            found = (-(-num_rows // height), -(-num_columns // block))
+        else:
+            height, block = 1, None
+            found = found if found == (num_rows,) else (num_rows, 1)
+        scales = self._fetch(names[0], found, ()).float().reshape(-(-num_rows // height), -1)
+        return Fp8Matrix(values, scales[torch.arange(num_rows)[rows] // height], block)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        tensor = self._tensors[name]
+        return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
+
+
+def _unquantized(name: str, tensor: Tensor) -> Tensor:
+    if not (tensor.is_floating_point() and tensor.itemsize > 1):
+        raise ConfigError(
+            f"the tensor {name} is {tensor.dtype}, but only a linear layer may be quantized: "
+            "in FP8, with a scale, and with a quantization_config that says so"
+        )
+    return tensor
 
 
 def _open(path: Path) -> dict[str, Any]:

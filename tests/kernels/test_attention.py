@@ -24,14 +24,14 @@ def draft(page_size):
     return random_segments([60, 130], [4, 4], page_size, ancestors, num_earlier=8)
 
 
-def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None):
+def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(segments.starts[-1]), num_heads, head_dim).to(dtype)
     # What the pool has never been given may be anything, NaN included.
     kv = torch.full((2, num_slots, num_kv_heads, head_dim), torch.nan, dtype=dtype)
     for span in segments.spans:
         kv[:, span.key_slots] = torch.randn_like(kv[:, span.key_slots])
-    assert_twins_agree(attend, queries, kv, segments, window, torch.zeros_like(queries))
+    assert_twins_agree(attend, queries, kv, segments, window, torch.zeros_like(queries), scale)
 
 
 @pytest.fixture(params=[1, 24], ids=["whole", "split"])
@@ -59,6 +59,10 @@ def test_any_page_size_and_head_size(page_size):
 @pytest.mark.parametrize("layout", [prefill, verify])
 def test_sliding_window(layout):
     check(*layout(16), torch.float16, window=20)
+
+
+def test_gemmas_heads_and_scale():
+    check(*verify(16), torch.float16, heads=(2, 1, 256), window=20, scale=168**-0.5)
 
 
 @pytest.mark.parametrize("layout", [prefill, verify, widest_tree, draft])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider.kernels.activation import silu_mul
+from outrider.kernels.activation import gelu_mul, silu_mul
 from outrider.kernels.linear import arrange, linear
 from outrider.kernels.norm import add_rms_norm, join_norms
 from outrider.kernels.rope import HeadNorms, rope_and_store
@@ -16,16 +16,24 @@ def test_add_rms_norm(dtype, width, has_residual):
     assert_twins_agree(add_rms_norm, x, residual if has_residual else None, weight, 1e-5)
 
 
-def test_silu_mul(dtype):
-    assert_twins_agree(silu_mul, torch.randn(3, 2 * 1536).to(dtype) * 3)
+def test_a_norm_with_float32_weights(dtype):
+    x, residual = torch.randn(2, 3, 48).to(dtype)
+    assert assert_twins_agree(add_rms_norm, x, residual, torch.randn(48), 1e-5)[0].dtype == dtype
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # a sigmoid of 0
+@pytest.mark.parametrize("op", [silu_mul, gelu_mul], ids=["silu", "gelu"])
+def test_gates(dtype, op):
+    assert_twins_agree(op, torch.randn(3, 2 * 1536).to(dtype) * 3)
 
 
 @pytest.mark.parametrize(
-    ("num_heads", "num_kv_heads", "head_dim", "has_norms"), [(9, 3, 64, False), (16, 4, 80, True)]
+    ("num_heads", "num_kv_heads", "head_dim", "rotary_dim", "has_norms"),
+    [(9, 3, 64, 64, False), (16, 4, 80, 80, True), (4, 2, 128, 64, True), (4, 2, 24, 6, False)],
 )
-def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, has_norms):
+def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, rotary_dim, has_norms):
     qkv = torch.randn(5, num_heads + 2 * num_kv_heads, head_dim).to(dtype)
-    angles = torch.randn(50, head_dim // 2) * 9
+    angles = torch.randn(50, rotary_dim // 2) * 9
     cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
     kv = torch.randn(2, 20, num_kv_heads, head_dim).to(dtype)
     norms = HeadNorms(*torch.rand(2, head_dim).to(dtype), 1e-6) if has_norms else None

@@ -86,9 +86,12 @@ def test_accept_follows_the_samples(size, max_run):
         assert accepted.tokens[row, : len(path)].tolist() == sampled[row, path].tolist()
 
 
-@pytest.mark.parametrize("width", [24, 1200])
-def test_compact_with_overlapping_moves(dtype, width):
+@pytest.mark.parametrize(("planes", "width"), [(2, 24), (2, 1200), (1, 576)])
+def test_compact_with_overlapping_moves(dtype, planes, width):
     tree = random_tree(3, 16)
     accepted = accept(sample_towards(tree, [15, 0, 9]), tree, 8)
-    kv, slots = torch.randn(2, 2, 60, 2, width // 2).to(dtype), torch.randperm(60)[:48].view(3, 16)
+    kv, slots = (
+        torch.randn(2, planes, 60, 2, width // 2).to(dtype),
+        torch.randperm(60)[:48].view(3, 16),
+    )
     assert_twins_agree(compact, kv, slots, accepted)

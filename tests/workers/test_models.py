@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,34 +42,64 @@ MODELS = {
     ),
     "qwen3": ("Qwen3", {}),
     "qwen3 yarn": ("Qwen3", {"rope_parameters": STRETCH | {"rope_type": "yarn"}}),
+    **{family: (family, {}) for family in tiny.FAMILIES},
+    "qwen3 moe, every other layer": (
+        "Qwen3Moe",
+        {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
+    ),
+    "glm air, with yarn": (
+        "Glm4Moe",
+        {
+            "use_qk_norm": False,
+            "n_group": 1,
+            "topk_group": 1,
+            "rope_parameters": STRETCH | {"rope_type": "yarn"},
+        },
+    ),
+    "deepseek lite": ("DeepseekV2", {"q_lora_rank": None, "topk_method": "greedy"}),
+    "deepseek, rope by halves": ("DeepseekV3", {"rope_interleave": False, "rms_norm_eps": 0.1}),
+    "gemma, tied and stretched": (
+        "Gemma3",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            },
+        },
+    ),
 }
 
 
-def run(folder, groups, dtype=torch.float32, device=DEVICE, taps=()):
-    """Logits and streams for TOKENS, in two chunks on shuffled pages."""
-    source = Source(read_model_config(folder), Checkpoint(folder, device, dtype), groups)
-    model = Decoder(source, len(TOKENS))
+def run(folder, groups, dtype=torch.float32, device=DEVICE, taps=(), ep_size=1):
+    source = Source(read_model_config(folder), Checkpoint(folder, device, dtype), groups, ep_size)
+    return run_source(source, taps)
+
+
+def run_source(source, taps=(), tokens=TOKENS):
+    """Logits and streams, in two chunks on shuffled pages."""
+    model, groups, device = Decoder(source, len(tokens)), source.groups, source.weights.device
     kv = model.kv_layout.allocate(96, device)
 
     def int32(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     table, outputs = PageTable(int32([[3, 0, 5, 1, 4, 2]]), 16), []
-    for start, end in ((0, 53), (53, len(TOKENS))):
+    for start, end in pairwise((0, len(tokens) * 3 // 5 - 1, len(tokens))):
         count = end - start
         batch = Batch.locate(
             count, Segments(table, int32([0]), int32([0, count]), int32([start]), count)
         )
-        hidden, streams = model(int32(TOKENS[start:end]), batch, kv, taps)
+        hidden, streams = model(int32(tokens[start:end]), batch, kv, taps)
         logits = groups.attention.gather_columns(model.head.logits(hidden), model.head.size)
         outputs.append([logits, *streams])
     return [torch.cat(parts).float().cpu() for parts in zip(*outputs, strict=True)]
 
 
 @torch.no_grad()
-def reference(folder):
+def reference(folder, tokens=TOKENS):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model(torch.tensor([TOKENS]), output_hidden_states=True)
+    return model(torch.tensor([tokens]), output_hidden_states=True)
 
 
 @pytest.mark.parametrize("name", MODELS)

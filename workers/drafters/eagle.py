@@ -25,7 +25,7 @@ class Eagle(LayeredDrafter):
         self.fc_bias = weights.read("fc.bias", (width,)) if "fc.bias" in weights else None
         layers = [DecoderLayer(source, n, cos_sin, has_input_norm=n != names[0]) for n in names]
         weights.check_all_read()
-        super().__init__(source, layers, cut_down(setup.target.head, setup))
+        super().__init__(layers, cut_down(setup.target.head, setup))
 
     def absorb(self, progress: Progress, kv: Tensor) -> Entries:
         return self.store(*self.enter(progress.next_tokens, progress.features), progress.batch, kv)

@@ -37,7 +37,7 @@ class Eagle3(LayeredDrafter):
             DecoderLayer(source, n, cos_sin, w) for n, w in zip(others, windows, strict=True)
         )
         self.norm = RMSNorm(source, "norm")
-        super().__init__(source, layers, _read_head(setup, source, config.draft_vocab_size))
+        super().__init__(layers, _read_head(setup, source, config.draft_vocab_size))
         if "t2d" in source.weights:  # it only repeats d2t, so no more than its shape is read
             source.weights.read("t2d", (setup.vocab_size,), slice(0), dtype=torch.bool)
         source.weights.check_all_read()

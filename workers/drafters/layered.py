@@ -5,6 +5,7 @@ They differ in what enters their first layer and what leaves their last.
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,9 +15,7 @@ from ...kernels.paging import Segments
 from ...kernels.tree import Candidates, grow
 from ..batch import Batch, even_starts
 from ..models.decoder import DecoderLayer
-from ..models.layers import Source
 from ..models.vocabulary import Vocabulary
-from ..pool import KVLayout
 from .base import Drafter, Progress, Roots
 
 
@@ -37,10 +36,9 @@ class Output(NamedTuple):
 class LayeredDrafter(Drafter):
     shift = 1  # an entry holds the token so many positions after its own
 
-    def __init__(self, source: Source, layers: Sequence[DecoderLayer], head: Vocabulary) -> None:
+    def __init__(self, layers: Sequence[DecoderLayer], head: Vocabulary) -> None:
         self.layers, self.head = layers, head
-        num_kv_heads, dtype = layers[0].attention.num_kv_heads, source.weights.dtype
-        self.kv_layout = KVLayout(len(layers), num_kv_heads, source.config.head_dim, dtype)
+        self.kv_layout = replace(layers[0].attention.kv_layout, num_layers=len(layers))
 
     @abstractmethod
     def absorb(self, progress: Progress, kv: Tensor) -> Entries:
@@ -99,8 +97,7 @@ class LayeredDrafter(Drafter):
     def _finish(self, entries: Entries, segments: Segments, kv: Tensor) -> Output:
         layer = self.layers[-1]
         attended = layer.attention.attend(entries.queries, [segments], kv[-1])
-        x, stream = layer.mlp_norm(attended, entries.stream)
-        return self.leave(layer.mlp(x), stream)
+        return self.leave(*layer.finish(attended, entries.stream))
 
     def _children(
         self, output: Output, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape

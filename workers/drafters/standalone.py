@@ -20,7 +20,7 @@ class Standalone(LayeredDrafter):
         source = draft_source(setup)
         self.model = Decoder(source, setup.num_positions)
         self._lacks_tokens = source.config.vocab_size < setup.vocab_size
-        super().__init__(source, self.model.layers, cut_down(self.model.head, setup))
+        super().__init__(self.model.layers, cut_down(self.model.head, setup))
 
     def absorb(self, progress: Progress, kv: Tensor) -> Entries:
         """It runs one position ahead of the target, so the same pass takes in the roots."""
@@ -37,7 +37,7 @@ class Standalone(LayeredDrafter):
     def enter(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         if self._lacks_tokens:  # the target's padding, which it has no reason to produce
             tokens = tokens.clamp(max=self.model.embedding.size - 1)
-        return self.layers[0].attention_norm(self.model.embedding.embed(tokens))
+        return self.layers[0].attention_norm(self.model.embed(tokens))
 
     def leave(self, x: Tensor, stream: Tensor) -> Output:
         return Output(*self.model.norm(x, stream))

@@ -1,13 +1,16 @@
-"""The dense decoder. Llama, Mistral, Qwen2 and Qwen3 are settings of its `ModelConfig`."""
+"""The decoder. Every family is a setting of its `ModelConfig`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from ...configs.dialects import FINAL_HIDDEN
 from ..batch import Batch
-from ..pool import KVLayout
-from .layers import Attention, GatedMLP, RMSNorm, Source
+from .attention import GroupedQueryAttention
+from .experts import MixtureOfExperts
+from .latent import LatentAttention
+from .layers import GatedMLP, RMSNorm, Source
 from .rotary import rotary_table
 from .vocabulary import Vocabularies
 
@@ -21,49 +24,79 @@ class DecoderLayer:
         window: int | None = None,
         input_width: int | None = None,
         has_input_norm: bool = True,
+        has_experts: bool = False,
     ) -> None:
+        config = source.config
         if has_input_norm:
             self.attention_norm = RMSNorm(source, f"{name}.input_layernorm")
-        width = input_width or source.config.hidden_size
-        self.attention = Attention(source, f"{name}.self_attn", width, cos_sin, window)
-        self.mlp_norm = RMSNorm(source, f"{name}.post_attention_layernorm")
-        self.mlp = GatedMLP(source, f"{name}.mlp")
+        width = input_width or config.hidden_size
+        self.attention = (
+            LatentAttention(source, f"{name}.self_attn", cos_sin)
+            if config.latent
+            else GroupedQueryAttention(source, f"{name}.self_attn", width, cos_sin, window)
+        )
+        self.mlp_norm, self.output_norms = RMSNorm(source, f"{name}.post_attention_layernorm"), None
+        if config.norms_outputs:  # that name then means the norm of attention's own output
+            after_mlp = RMSNorm(source, f"{name}.post_feedforward_layernorm")
+            self.output_norms = (self.mlp_norm, after_mlp)
+            self.mlp_norm = RMSNorm(source, f"{name}.pre_feedforward_layernorm")
+        self.mlp = (
+            MixtureOfExperts(source, f"{name}.mlp")
+            if has_experts
+            else GatedMLP(source, f"{name}.mlp", config.intermediate_size)
+        )
 
     def __call__(
         self, x: Tensor, stream: Tensor, batch: Batch, kv: Tensor
     ) -> tuple[Tensor, Tensor]:
         """From what `attention_norm` gave, to what the next norm adds up."""
-        x, stream = self.mlp_norm(self.attention(x, batch, kv), stream)
-        return self.mlp(x), stream
+        return self.finish(self.attention(x, batch, kv), stream)
+
+    def finish(self, attended: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+        """The same from attention's output."""
+        if not self.output_norms:
+            x, stream = self.mlp_norm(attended, stream)
+            return self.mlp(x), stream
+        after_attention, after_mlp = self.output_norms
+        x, stream = self.mlp_norm(after_attention(attended)[0], stream)
+        return after_mlp(self.mlp(x))[0], stream
 
 
 class Decoder:
     def __init__(self, source: Source, num_positions: int) -> None:
         config, weights = source.config, source.weights
-        cos_sin = rotary_table(config, num_positions, weights.device)
-        self.vocabularies = Vocabularies(source)
+        cos_sin = window_cos_sin = rotary_table(config, num_positions, weights.device)
+        if rope := config.window_rope:
+            window_cos_sin = rotary_table(replace(config, rope=rope), num_positions, weights.device)
+        self.vocabularies, self._embedding_scale = Vocabularies(source), config.embedding_scale
         self.embedding, self.head = self.vocabularies.embedding, self.vocabularies.head
         self.layers = [
-            DecoderLayer(source, f"layers.{index}", cos_sin, window)
+            DecoderLayer(
+                source,
+                f"layers.{index}",
+                window_cos_sin if window else cos_sin,
+                window,
+                has_experts=config.has_experts(index),
+            )
             for index, window in enumerate(config.windows)
         ]
         self.norm = RMSNorm(source, "norm")
+        for index in range(config.num_prediction_layers):
+            weights.skip(f"layers.{config.num_layers + index}.")
         weights.check_all_read()
-        self.kv_layout = KVLayout(
-            config.num_layers, self.layers[0].attention.num_kv_heads, config.head_dim, weights.dtype
-        )
+        self.kv_layout = replace(self.layers[0].attention.kv_layout, num_layers=config.num_layers)
 
     def __call__(
         self,
         tokens: Tensor,  # [num_tokens]
         batch: Batch,
-        kv: Tensor,  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+        kv: Tensor,  # [num_layers, num_planes, num_slots, num_kv_heads, head_dim]
         taps: Sequence[int] = (),
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states, and each tapped state: [num_tokens, hidden_size]."""
         streams = {}
         # A block's output is added to the stream by the norm that follows it.
-        x, stream = self.embedding.embed(tokens), None
+        x, stream = self.embed(tokens), None
         for index, layer in enumerate(self.layers):
             x, stream = layer.attention_norm(x, stream)
             if index in taps:
@@ -72,3 +105,7 @@ class Decoder:
         hidden, streams[len(self.layers)] = self.norm(x, stream)
         streams[FINAL_HIDDEN] = hidden
         return hidden, [streams[tap] for tap in taps]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = self.embedding.embed(tokens)
+        return x * self._embedding_scale if self._embedding_scale else x

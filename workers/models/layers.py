@@ -1,5 +1,6 @@
 """The layers that targets and drafts share. Each reads its own shard when it is built."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ...configs.model import ModelConfig
-from ...kernels.attention import attend
+from ...kernels.activation import gelu_mul, silu_mul
+from ...kernels.fp8 import Matrix, join_rows
 from ...kernels.linear import arrange, linear
 from ...kernels.norm import add_rms_norm
-from ...kernels.paging import Segments
-from ...kernels.rope import HeadNorms, rope_and_store
-from ..batch import Batch
+from ...kernels.project import project
 from ..group import Group, Groups
 from ..weights import ALL, Weights
 
@@ -24,111 +24,90 @@ class Source:
     config: ModelConfig
     weights: Weights
     groups: Groups
+    ep_size: int = 1  # parts that the routed experts are dealt to, among the MLP's ranks
+
+    def matrix(
+        self, layer: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL
+    ) -> Matrix:
+        return self.weights.read_matrix(layer, shape, rows, columns, self.config.fp8)
 
 
 class RMSNorm:
-    def __init__(self, source: Source, name: str, width: int | None = None) -> None:
-        self.weight = source.weights.read(f"{name}.weight", (width or source.config.hidden_size,))
-        self.eps = source.config.norm_eps
+    def __init__(
+        self, source: Source, name: str, width: int | None = None, eps: float | None = None
+    ) -> None:
+        config = source.config
+        self.weight = source.weights.read(f"{name}.weight", (width or config.hidden_size,))
+        if config.norms_add_one:
+            self.weight = self.weight.float() + 1  # 16 bits would round most of the weight away
+        self.eps = eps or config.norm_eps
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum."""
         return add_rms_norm(x, residual, self.weight, self.eps)
 
 
-class ColumnLinear:
+class Linear:
+    def __init__(self, weight: Matrix, bias: Tensor | None = None) -> None:
+        self.weight, self.bias = arrange(weight) if isinstance(weight, Tensor) else weight, bias
+
+    def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            return linear(x, self.weight, self.bias, is_gated)
+        if self.bias is None:
+            return project(x, self.weight, is_gated)
+        out = project(x, self.weight).add_(self.bias)
+        return silu_mul(out) if is_gated else out
+
+
+class ColumnLinear(Linear):
     """Projections of one input, fused. A rank computes its own slice of each one's output."""
 
     def __init__(
         self, source: Source, outputs: Sequence[tuple[str, int, slice]], width: int, bias: bool
     ) -> None:
-        read = source.weights.read
-        parts = [read(f"{n}.weight", (size, width), s) for n, size, s in outputs]
-        self.weight = arrange(torch.cat(parts))
-        self.bias = None
-        if bias:
-            self.bias = torch.cat([read(f"{n}.bias", (size,), s) for n, size, s in outputs])
-
-    def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
-        return linear(x, self.weight, self.bias, is_gated)
+        weights = source.weights
+        parts = [source.matrix(name, (size, width), rows) for name, size, rows in outputs]
+        biases = [weights.read(f"{n}.bias", (size,), rows) for n, size, rows in outputs if bias]
+        super().__init__(join_rows(parts, weights.dtype), torch.cat(biases) if bias else None)
 
 
-class RowLinear:
-    """A projection back to the residual stream, from a rank's own slice of the input."""
+class RowLinear(Linear):
+    """A rank's term of a projection back to the residual stream, from its slice of the input."""
 
     def __init__(
         self, source: Source, group: Group, name: str, width: int, shard: slice, bias: bool
     ) -> None:
-        hidden_size, self.group = source.config.hidden_size, group
-        self.weight = arrange(
-            source.weights.read(f"{name}.weight", (hidden_size, width), ALL, shard)
-        )
-        self.bias = source.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
-        if self.group.rank > 0:
-            self.bias = None  # the sum over ranks must hold it once
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.group.all_reduce(linear(x, self.weight, self.bias))
+        hidden_size = source.config.hidden_size
+        weight = source.matrix(name, (hidden_size, width), ALL, shard)
+        biases = source.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
+        super().__init__(weight, None if group.rank else biases)  # the sum must hold them once
 
 
-class Attention:
-    def __init__(
-        self, source: Source, name: str, width: int, cos_sin: Tensor, window: int | None
-    ) -> None:
-        config, group = source.config, source.groups.attention
-        self.head_dim, self.cos_sin, self.window = config.head_dim, cos_sin, window
-        heads, kv_heads = group.shard_heads(config.num_heads, config.num_kv_heads)
-        self.num_kv_heads = kv_heads.stop - kv_heads.start
-        queries = (config.num_heads * self.head_dim, self._columns(heads))
-        keys = (config.num_kv_heads * self.head_dim, self._columns(kv_heads))
-        outputs = [
-            (f"{name}.q_proj", *queries),
-            (f"{name}.k_proj", *keys),
-            (f"{name}.v_proj", *keys),
-        ]
-        self.qkv = ColumnLinear(source, outputs, width, config.qkv_bias)
-        self.output = RowLinear(source, group, f"{name}.o_proj", *queries, config.output_bias)
-        self.head_norms = None
-        if config.qk_norm:
-            query, key = (
-                source.weights.read(f"{name}.{norm}.weight", (self.head_dim,))
-                for norm in ("q_norm", "k_norm")
-            )
-            self.head_norms = HeadNorms(query, key, config.norm_eps)
-
-    def _columns(self, heads: slice) -> slice:
-        return slice(heads.start * self.head_dim, heads.stop * self.head_dim)
-
-    def __call__(
-        self,
-        x: Tensor,  # [num_tokens, width]
-        batch: Batch,
-        kv: Tensor,  # [2, num_slots, num_kv_heads, head_dim]
-    ) -> Tensor:
-        return self.attend(self.store(x, batch, kv), batch.parts, kv)
-
-    def store(self, x: Tensor, batch: Batch, kv: Tensor) -> Tensor:
-        """Writes keys and values. Returns the queries: [num_tokens, num_heads, head_dim]."""
-        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
-        return rope_and_store(qkv, batch.positions, batch.slots, self.cos_sin, kv, self.head_norms)
-
-    def attend(self, queries: Tensor, parts: Sequence[Segments], kv: Tensor) -> Tensor:
-        attended = queries.new_empty(queries.shape)
-        for segments in parts:
-            attend(queries, kv, segments, self.window, attended)
-        return self.output(attended.flatten(1))
-
-
-class GatedMLP:
+class FeedForward(ABC):
     """It spans all attention groups, each of which must bring the same number of tokens."""
 
-    def __init__(self, source: Source, name: str) -> None:
-        config, group, self.peers = source.config, source.groups.mlp, source.groups.peers
-        inner = (config.intermediate_size, group.shard(config.intermediate_size))
-        outputs = [(f"{name}.gate_proj", *inner), (f"{name}.up_proj", *inner)]
-        self.gate_up = ColumnLinear(source, outputs, config.hidden_size, config.mlp_bias)
-        self.down = RowLinear(source, group, f"{name}.down_proj", *inner, config.mlp_bias)
+    def __init__(self, source: Source) -> None:
+        self.group, self.peers = source.groups.mlp, source.groups.peers
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.down(self.gate_up(self.peers.all_gather(x), is_gated=True))
+        out = self.group.all_reduce(self.share(self.peers.all_gather(x)))
         return out[self.peers.shard(len(out))]
+
+    @abstractmethod
+    def share(self, x: Tensor) -> Tensor:
+        """This rank's term of the output."""
+
+
+class GatedMLP(FeedForward):
+    def __init__(self, source: Source, name: str, width: int) -> None:
+        super().__init__(source)
+        config, inner = source.config, (width, self.group.shard(width))
+        outputs = [(f"{name}.gate_proj", *inner), (f"{name}.up_proj", *inner)]
+        self.gate_up = ColumnLinear(source, outputs, config.hidden_size, config.mlp_bias)
+        self.down = RowLinear(source, self.group, f"{name}.down_proj", *inner, config.mlp_bias)
+        self.uses_gelu = config.uses_gelu
+
+    def share(self, x: Tensor) -> Tensor:
+        inner = gelu_mul(self.gate_up(x)) if self.uses_gelu else self.gate_up(x, is_gated=True)
+        return self.down(inner)

@@ -10,9 +10,9 @@ from ...configs.model import ModelConfig
 
 
 def rotary_table(config: ModelConfig, num_positions: int, device: torch.device) -> Tensor:
-    """Cosines and sines: [num_positions, 2, head_dim / 2] float32."""
-    rope = config.rope
-    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim)
+    """Cosines and sines: [num_positions, 2, rotary_dim / 2] float32."""
+    rope, width = config.rope, config.rotary_dim
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
     gain = 1.0
     # Each scheme slows the low frequencies by `factor`, keeps the high ones, and blends between.
     match rope["rope_type"]:
@@ -21,7 +21,7 @@ def rotary_table(config: ModelConfig, num_positions: int, device: torch.device) 
         case "llama3":
             frequencies = _blend(frequencies, rope["factor"], _llama3_kept(frequencies, rope))
         case "yarn":
-            frequencies = _blend(frequencies, rope["factor"], _yarn_kept(config.head_dim, rope))
+            frequencies = _blend(frequencies, rope["factor"], _yarn_kept(width, rope))
             gain = _yarn_gain(rope)
     angles = torch.arange(num_positions, device=device)[:, None] * frequencies.to(
         device, non_blocking=True
@@ -39,17 +39,17 @@ def _llama3_kept(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
     return (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
 
 
-def _yarn_kept(head_dim: int, rope: dict[str, Any]) -> Tensor:
+def _yarn_kept(width: int, rope: dict[str, Any]) -> Tensor:
     def pair_with(turns: float) -> float:
         """The index of the frequency that makes so many turns over the original context."""
         period = rope["original_max_position_embeddings"] / (turns * math.tau)
-        return head_dim / 2 * math.log(period, rope["rope_theta"])
+        return width / 2 * math.log(period, rope["rope_theta"])
 
     first, last = pair_with(rope.get("beta_fast") or 32), pair_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return 1 - (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
+    first, last = max(first, 0), min(last, width - 1)
+    return 1 - (torch.arange(width // 2) - first) / (last - first or 1e-3)
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

@@ -1,0 +1,49 @@
+"""What `--quantization fp8` does to SmolLM2's perplexity on Spec-Bench's news articles.
+
+From the repository root: python benchmarks/fp8_perplexity.py question.jsonl
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoTokenizer
+
+from outrider.configs.engine import resolve
+from outrider.configs.settings import DEFAULT_MODEL, Settings
+from outrider.kernels.paging import PageTable, Segments
+from outrider.workers.batch import Batch
+from outrider.workers.group import Groups
+from outrider.workers.loading import detect_hardware, load_models
+
+LENGTH = 256  # from the start of each article
+
+
+@torch.inference_mode()
+def perplexity(texts: list[list[int]], quantization: str | None) -> float:
+    settings = Settings(speculative_algorithm="NONE", dtype="float32", quantization=quantization)
+    config = resolve(settings, detect_hardware())
+    model, device = load_models(config, Groups(), LENGTH).target, torch.device(config.device)
+    kv, loss = model.kv_layout.allocate(LENGTH, device), 0.0
+    zero = torch.zeros(1, dtype=torch.int32, device=device)
+    for text in texts:
+        tokens = zero.new_tensor(text)
+        one_page, starts = PageTable(zero[None], LENGTH), zero.new_tensor([0, len(text)])
+        batch = Batch.locate(len(text), Segments(one_page, zero, starts, zero, len(text)))
+        logits = model.head.logits(model(tokens, batch, kv)[0])
+        loss += F.cross_entropy(logits[:-1], tokens[1:].long(), reduction="sum").item()
+    return math.exp(loss / sum(len(text) - 1 for text in texts))
+
+
+if __name__ == "__main__":
+    questions = map(json.loads, Path(sys.argv[1]).read_text().splitlines())
+    articles = [each["turns"][0] for each in questions if each["category"] == "summarization"]
+    texts = [
+        ids[:LENGTH] for ids in AutoTokenizer.from_pretrained(DEFAULT_MODEL)(articles).input_ids
+    ]
+    exact, rounded = (perplexity(texts, quantization) for quantization in (None, "fp8"))
+    print(f"{len(texts)} articles, {sum(map(len, texts)):,} tokens")
+    print(f"perplexity {exact:.3f}, and {rounded:.3f} in FP8: {rounded / exact - 1:+.2%}")

@@ -1,0 +1,87 @@
+"""A plain decoding step of the expert and FP8 shapes, beside the time that its bytes take to read.
+
+Random weights do not route evenly, so the floor counts the experts that were in fact chosen.
+On a GPU with 80 GB, from the repository root: python benchmarks/model_steps.py [SHAPE ...]
+"""
+
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+
+from outrider.cluster.bench.report import table
+from outrider.cluster.bench.steps import time_steps
+from outrider.cluster.runtime import OwnRank, Runtime
+from outrider.configs.bench import BenchSettings
+from outrider.configs.engine import resolve
+from outrider.configs.shape import LONE_ROOT
+from outrider.kernels.route import Routes
+from outrider.workers import roofline
+from outrider.workers.group import Groups
+from outrider.workers.loading import detect_hardware
+from outrider.workers.models.experts import MixtureOfExperts
+
+SHAPES = [f"configs/shapes/{n}" for n in ("qwen3-30b-a3b", "deepseek-v3-5-layers", "llama-3.1-8b")]
+BATCHES = (1, 32)
+
+
+def experts_used(rank: OwnRank, runtime: Runtime, batch: int, settings: BenchSettings) -> float:
+    """The mean over layers and steps, in a second run of the same requests with no graphs."""
+    counts, choose = [], MixtureOfExperts.choose
+
+    def counting(layer: MixtureOfExperts, x: Tensor) -> Routes:
+        routes = choose(layer, x)
+        if len(x) == batch:
+            counts.append(len(routes.experts.unique()))
+        return routes
+
+    with (
+        patch.object(MixtureOfExperts, "choose", counting),
+        patch.object(rank.worker, "graphs", {LONE_ROOT: []}),
+    ):
+        time_steps(runtime, batch, settings)
+    return statistics.mean(counts)
+
+
+def measure(shape: str) -> list[dict[str, Any]]:
+    settings = BenchSettings(
+        model_path=shape,
+        load_format="dummy",
+        max_running_requests=max(BATCHES),
+        max_total_tokens=16_000,
+        temperature=1.0,  # greedy random models repeat one token, and so one set of experts
+        num_steps=64,
+    )
+    config = resolve(settings.for_engine(), detect_hardware())
+    if not config.model.experts:
+        settings = settings.model_copy(update={"quantization": "fp8"})
+        config = resolve(settings.for_engine(), detect_hardware())
+    bandwidth, rank = roofline.read_bandwidth(config.device), OwnRank(config, Groups())
+    runtime, rows = Runtime(config, rank), []
+    for batch in BATCHES:
+        runs = [time_steps(runtime, batch, settings) for _ in range(3)]
+        _, step, length = map(statistics.median, zip(*runs, strict=True))
+        used = experts_used(rank, runtime, batch, settings) if config.model.experts else None
+        floor = roofline.step_bytes(config, LONE_ROOT, batch, int(length), used) / bandwidth
+        rows.append(
+            {
+                "model": config.folder.name + (" in FP8" if settings.quantization else ""),
+                "batch": batch,
+                "experts used": used,
+                "if even": used and roofline.expected_experts(config.model, batch),
+                "step, ms": 1000 * step,
+                "floor, ms": 1000 * floor,
+                "over floor": step / floor,
+            }
+        )
+    return rows
+
+
+if __name__ == "__main__":
+    # A process for each, since each takes most of the GPU's memory.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        print(table([row for rows in pool.map(measure, sys.argv[1:] or SHAPES) for row in rows]))

@@ -1,0 +1,21 @@
+"""Config fields that mean the same in several families."""
+
+from typing import Any
+
+
+def require(config: Any, **supported: object) -> None:
+    """Each of these fields must be absent or have the value given."""
+    for name, value in supported.items():
+        if (found := getattr(config, name, None)) not in (None, value):
+            raise ValueError(f"{name} {found!r} is not supported")
+
+
+def attention_biases(config: Any) -> dict[str, bool]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def windows_by_layer_type(config: Any) -> tuple[int | None, ...]:
+    windows = {"full_attention": None, "sliding_attention": config.sliding_window}
+    if unknown := set(config.layer_types) - set(windows):
+        raise ValueError(f"layer_types {min(unknown)!r} is not supported")
+    return tuple(windows[kind] for kind in config.layer_types)

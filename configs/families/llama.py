@@ -1,0 +1,13 @@
+"""Llama, which `ModelConfig`'s defaults describe, and Mistral, which adds a window."""
+
+from typing import Any
+
+from .common import attention_biases
+
+
+def llama(config: Any) -> dict[str, Any]:
+    return attention_biases(config) | {"mlp_bias": config.mlp_bias}
+
+
+def mistral(config: Any) -> dict[str, Any]:
+    return {"windows": (config.sliding_window,) * config.num_hidden_layers}

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from outrider.kernels.fp8 import E4M3, Fp8Matrix, dequantize, join_rows
+from outrider.kernels.project import project
+from tests.kernels.harness import assert_twins_agree
+
+
+def uneven(num_outputs, num_inputs):
+    """Rows and columns of many sizes, so that a misplaced scale shows."""
+    sizes = torch.rand(num_outputs, 1) * torch.linspace(0.1, 2, num_inputs)
+    return torch.randn(num_outputs, num_inputs) * sizes / num_inputs**0.5
+
+
+@pytest.mark.parametrize("block", [None, 128])
+def test_rounding_keeps_four_bits(block):
+    matrix = uneven(9, 300)
+    matrix[0] = 0
+    rounded = dequantize(Fp8Matrix.round(matrix, block), torch.float32)
+    torch.testing.assert_close(rounded, matrix, rtol=2**-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("start", "block"), [(0, 128), (128, 128), (192, 64), (100, 4)])
+def test_columns_keep_their_scales(start, block):
+    whole = Fp8Matrix.round(uneven(9, 500), 128)
+    part = whole.columns(slice(start, 450), torch.device("cpu"))
+    assert part.block == block
+    assert dequantize(part, torch.float32).equal(dequantize(whole, torch.float32)[:, start:450])
+
+
+def test_only_like_matrices_are_joined_in_fp8():
+    first, second, by_row = (Fp8Matrix.round(uneven(3, 64), block) for block in (32, 32, None))
+    for other, kind in ((second, Fp8Matrix), (by_row, torch.Tensor), (uneven(2, 64), torch.Tensor)):
+        joined = join_rows([first, other], torch.float32)
+        expected = torch.cat([dequantize(part, torch.float32) for part in (first, other)])
+        assert isinstance(joined, kind)
+        assert dequantize(joined, torch.float32).equal(expected)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 40, 140])
+@pytest.mark.parametrize(("block", "is_gated"), [(None, False), (None, True), (128, True)])
+def test_project(dtype, num_tokens, block, is_gated):
+    weight = Fp8Matrix.round(uneven(72, 300), block)
+    assert_twins_agree(project, torch.randn(num_tokens, 300).to(dtype), weight, is_gated)
+
+
+def test_every_fp8_value_is_widened_exactly(dtype):
+    codes = torch.arange(256, dtype=torch.uint8)
+    values = codes.masked_fill(codes % 128 == 127, 0).view(E4M3).view(16, 16)  # but for NaN
+    weight = Fp8Matrix(values, torch.full((16, 1), 2.0**9), None)
+    assert_twins_agree(project, torch.eye(16).to(dtype), weight, False, torch.float32)
+
+
+def test_a_float32_result_is_never_rounded(dtype):
+    x, weight = torch.randn(3, 300).to(dtype), uneven(20, 300).to(dtype)
+    assert assert_twins_agree(project, x, weight, False, torch.float32).dtype == torch.float32
