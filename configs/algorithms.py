@@ -28,8 +28,9 @@ class Algorithm:
 
 
 _BUILT_IN = (
-    Algorithm("EAGLE", aliases=("NEXTN",)),
+    Algorithm("EAGLE"),
     Algorithm("EAGLE3"),
+    Algorithm("NEXTN", aliases=("MTP",)),
     Algorithm("NGRAM"),
     Algorithm("STANDALONE"),
 )

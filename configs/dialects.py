@@ -35,6 +35,12 @@ class Eagle3Config(DraftConfig):
     norm_output: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class NextNConfig(DraftConfig):
+    model: ModelConfig
+    layer: int  # its number in the checkpoint
+
+
 def default_taps(num_layers: int) -> tuple[int, ...]:
     """EAGLE-3's low, middle and high streams, kept in range for very shallow targets."""
     return tuple(sorted((min(2, num_layers), num_layers // 2, max(num_layers - 3, 0))))
@@ -79,6 +85,28 @@ def read_eagle3_config(folder: Path, target: ModelConfig) -> Eagle3Config:
 def read_eagle_config(folder: Path, target: ModelConfig) -> DraftConfig:
     raw = read_fields(folder / "config.json") | {"target_hidden_size": None}  # it is never narrower
     return DraftConfig(_head_layers(raw, folder, target), (FINAL_HIDDEN,))
+
+
+def own_nextn_config(model: ModelConfig) -> NextNConfig:
+    """The first prediction layer, which follows the model's last layer. Every level reuses it."""
+    experts = model.experts and replace(model.experts, layers=(0,))
+    layer = replace(model, windows=(None,), experts=experts)
+    return NextNConfig(model=layer, taps=(FINAL_HIDDEN,), layer=model.num_layers)
+
+
+def read_nextn_config(folder: Path, target: ModelConfig) -> NextNConfig:
+    """From a whole model, or from an export whose only layer is the prediction layer."""
+    raw = read_fields(folder / "config.json")
+    if (family := raw.get("model_type", target.family)) != target.family:
+        raise ConfigError(
+            f"the draft {folder} was made for another model: "
+            f"its model_type is {family} and the target's is {target.family}"
+        )
+    model = parse_model_config(raw, family, folder)
+    _check_equal(folder, "hidden_size", model.hidden_size, target.hidden_size)
+    _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+    config = own_nextn_config(model)
+    return replace(config, layer=0) if model.num_layers == 1 else config
 
 
 def read_standalone_config(folder: Path, target: ModelConfig, target_folder: Path) -> DraftConfig:

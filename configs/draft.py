@@ -18,13 +18,15 @@ from .tensor_names import tensor_names
 logger = logging.getLogger(__name__)
 
 BUNDLED_HEAD = Path(__file__).parent / "heads" / "smollm2-135m-instruct"
+# To SGLang these are one algorithm, so its launch lines give either name for either checkpoint.
+_EITHER_NAME = ("EAGLE", "NEXTN")
 
 
 @dataclass(frozen=True)
 class Draft:
     algorithm: str
     config: DraftConfig
-    folder: Path | None = None
+    folder: Path | None = None  # None if it has no tensors, or they are among the target's
     origin: hub.Origin | None = None  # None for the bundled head, wherever a node has it installed
     token_map: str | None = None  # a file, or one in a repository
     plugin: type | None = None  # the drafter, if it is not built in
@@ -36,12 +38,12 @@ class Draft:
 
     def localized(self, download_dir: str | None) -> "Draft":
         """The same with this node's files, downloaded if need be."""
+        token_map = self.token_map and str(hub.fetch_file(self.token_map, download_dir))
         if self.folder is None:
-            return self
+            return replace(self, token_map=token_map)
         folder = BUNDLED_HEAD
         if self.origin:
             folder = hub.fetch_draft(self.origin, download_dir)
-        token_map = self.token_map and str(hub.fetch_file(self.token_map, download_dir))
         return replace(self, folder=folder, origin=hub.Origin(str(folder)), token_map=token_map)
 
 
@@ -73,6 +75,10 @@ def _choose(settings: Settings, target: ModelConfig, target_folder: Path) -> Dra
         if any(settings.shape_flags):
             raise _no_draft("speculation", settings)
         return None
+    if named in _EITHER_NAME and not find_algorithm(name).plugin:
+        found = _detect(origin, folder, settings) if folder else "NEXTN"
+        if found in _EITHER_NAME and (folder or target.num_prediction_layers):
+            name = named = found
     algorithm = find_algorithm(name)
     if plugin := algorithm.load_plugin():
         config = DraftConfig(taps=_plugin_taps(plugin, target))
@@ -82,7 +88,14 @@ def _choose(settings: Settings, target: ModelConfig, target_folder: Path) -> Dra
             raise ConfigError(f"NGRAM has no model, but {_how_it_was_given(folder, settings)}")
         return Draft(name, DraftConfig())
     if folder is None:
-        raise _no_draft(name, settings)
+        if name != "NEXTN":
+            raise _no_draft(name, settings)
+        if not target.num_prediction_layers:
+            raise ConfigError(
+                f"{settings.model_path} has no prediction layer (num_nextn_predict_layers), "
+                "so NEXTN needs --speculative-draft-model-path"
+            )
+        return Draft(name, dialects.own_nextn_config(target))
     if named and (found := _detect(origin, folder, settings)) != named:
         raise ConfigError(
             f"--speculative-algorithm is {named}, but {path} is a checkpoint for {found}"
@@ -136,20 +149,21 @@ def _plugin_taps(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
 
 def _detect(origin: hub.Origin | None, folder: Path, settings: Settings) -> str:
     """Many configs just say Llama, so the tensors decide unless the config is plain about it."""
-    raw = read_fields(folder / "config.json")
+    raw, named = read_fields(folder / "config.json"), settings.speculative_algorithm
     if dialects.says_eagle3(raw):
         return "EAGLE3"
     if settings.load_format == "dummy":
         likely = "EAGLE" if raw.get("num_hidden_layers") == 1 else "STANDALONE"
-        return settings.speculative_algorithm or likely
+        return named or ("NEXTN" if raw.get("num_nextn_predict_layers") else likely)
     assert origin
-    return _detect_by_tensors(hub.fetch_draft(origin, settings.download_dir))
+    return _detect_by_tensors(hub.fetch_draft(origin, settings.download_dir), named)
 
 
-def _detect_by_tensors(folder: Path) -> str:
+def _detect_by_tensors(folder: Path, named: str | None) -> str:
     names = tensor_names(folder)
     if any(name.endswith(".eh_proj.weight") for name in names):
-        raise ConfigError(f"{folder} is a multi-token prediction layer, which is not supported")
+        # A whole model that has a prediction layer can draft in either way.
+        return named if named == "STANDALONE" and "norm.weight" in names else "NEXTN"
     if any(name.startswith("midlayer.") or ".hidden_norm." in name for name in names):
         return "EAGLE3"
     # Either sign will do, so that a missing tensor is named by the right reader.
@@ -164,6 +178,8 @@ def _read_config(
         return dialects.read_standalone_config(folder, target, target_folder)
     if algorithm == "EAGLE":
         return dialects.read_eagle_config(folder, target)
+    if algorithm == "NEXTN":
+        return dialects.read_nextn_config(folder, target)
     return dialects.read_eagle3_config(folder, target)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from .errors import ConfigError
 from .hub import read_json
 
-_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+# An exported prediction layer comes first, since the whole model's index may be copied beside it.
+_SINGLE_FILES = ("nextn_layer_parameters.safetensors", "model.safetensors", "pytorch_model.bin")
 _MAX_HEADER_BYTES = 2**27
 
 

@@ -10,6 +10,7 @@ from ..configs.errors import ConfigError
 from .drafters.base import Drafter, Setup
 from .drafters.eagle import Eagle
 from .drafters.eagle3 import Eagle3
+from .drafters.nextn import NextN
 from .drafters.ngram import NGram
 from .drafters.standalone import Standalone
 from .group import Groups
@@ -19,7 +20,13 @@ from .models.layers import Source
 from .models.vocabulary import Vocabularies
 from .weights import Checkpoint, RandomWeights, Weights
 
-_DRAFTERS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NGRAM": NGram, "STANDALONE": Standalone}
+_DRAFTERS = {
+    "EAGLE": Eagle,
+    "EAGLE3": Eagle3,
+    "NEXTN": NextN,
+    "NGRAM": NGram,
+    "STANDALONE": Standalone,
+}
 
 
 def detect_hardware() -> Hardware:
@@ -49,26 +56,26 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     source = Source(model, weights, groups, config.topology.ep_size)
     # Opened before the target loads, so that a damaged head is reported at once.
     draft_weights = None
-    if has_drafter and draft and draft.folder and not draft.plugin:
-        draft_weights = open_weights(config, draft.folder)
+    if has_drafter and draft and draft.config.model:
+        draft_weights = open_weights(config, draft.folder or config.folder)
+    num_other_bytes = _allocated(weights.device)
     with explain_shortage("the weights", "free it, raise --tp-size, or choose a smaller --dtype"):
         target = Decoder(source, num_positions) if has_target else None
-        if not (has_drafter and draft):
-            return Models(target, None, weights.num_bytes)
-        setup = Setup(
-            draft,
-            weights.device,
-            weights.dtype,
-            config.model.vocab_size,
-            config.model.hidden_size,
-            target.vocabularies if target else Vocabularies(source),
-            groups.inside_attention(),
-            num_positions,
-            draft_weights,
-        )
-        num_other_bytes = _allocated(weights.device) - weights.num_bytes
-        drafter = (draft.plugin or _DRAFTERS[draft.algorithm])(setup)
-    # Measured where it can be, since a plugin or a token map makes tensors of its own.
+        drafter = None
+        if has_drafter and draft:
+            setup = Setup(
+                draft,
+                weights.device,
+                weights.dtype,
+                config.model.vocab_size,
+                config.model.hidden_size,
+                target.vocabularies if target else Vocabularies(source),
+                groups.inside_attention(),
+                num_positions,
+                draft_weights,
+            )
+            drafter = (draft.plugin or _DRAFTERS[draft.algorithm])(setup)
+    # Measured where it can be: plugins, token maps and widened FP8 make tensors of their own.
     read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
     measured = _allocated(weights.device) - num_other_bytes
     return Models(target, drafter, max(read, measured))

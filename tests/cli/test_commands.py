@@ -22,7 +22,10 @@ def run(capsys, *words):
         ("serve --no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("serve --port many", "--port: Input should be a valid integer"),
         ("serve --page-size 0", "--page-size"),
-        ("serve --speculative-algorithm medusa", "these are: NONE, EAGLE, EAGLE3, NEXTN, NGRAM"),
+        (
+            "serve --speculative-algorithm medusa",
+            "these are: NONE, EAGLE, EAGLE3, MTP, NEXTN, NGRAM",
+        ),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("generate hi --model-path ./nowhere", "the folder ./nowhere does not exist"),
         ("generate hi --temperature -1", "temperature"),

@@ -192,7 +192,7 @@ def test_a_draft_without_weights(deep, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "edit", "flags", "cause"),
     [
-        ("specforge", {}, {"speculative_algorithm": "nextn"}, "is EAGLE, but .* for EAGLE3"),
+        ("specforge", {}, {"speculative_algorithm": "nextn"}, "is NEXTN, but .* for EAGLE3"),
         ("eagle without a bias", {}, {"speculative_algorithm": "EAGLE3"}, "checkpoint for EAGLE$"),
         ("specforge", {}, {"speculative_algorithm": "NGRAM"}, "NGRAM has no model"),
         ("eagle without a bias", {"tensors": {"model.fc.weight": None}}, {}, "lacks the tensor fc"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 
 from outrider.configs.errors import ConfigError
 from outrider.configs.model import read_model_config
@@ -15,6 +16,7 @@ from outrider.workers.models.decoder import Decoder
 from outrider.workers.models.layers import Source
 from outrider.workers.weights import Checkpoint
 from tests import fp8, tiny
+from tests.engines import GREEDY, SEEDED, make_engine, output_ids, tokens_a_step, verify_steps
 from tests.kernels.harness import copy_to, int32, random_tree
 from tests.workers.test_fp8 import kept_in_fp8
 from tests.workers.test_models import DEVICE, TOKENS, reference, run, run_source
@@ -79,6 +81,27 @@ def test_every_node_of_a_tree_has_the_logits_of_its_own_path(families, family):
     for node in torch.arange(24)[is_shallow]:
         path = tree.tokens[0, (tree.ancestors[0, node] >> torch.arange(24) & 1).bool()].tolist()
         assert_close(logits[node], reference(folder, prefix + path).logits[0, -1])
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_speculative_output_equals_plain(families, tmp_path, family):
+    """The draft is the model with another head, so that paths wind through the trees."""
+    folder, prompts = families[family], tiny.prompts(5, 70, 30, 1)
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    noise = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    draft = tiny.edited_copy(folder, tmp_path, {"lm_head.weight": head + 0.2 * noise})
+    plain, results = (
+        engine.generate(input_ids=prompts, sampling_params=[GREEDY, SEEDED] * 2)
+        for engine in (make_engine(folder), make_engine(folder, draft, (5, 4, 24)))
+    )
+    assert output_ids(results) == output_ids(plain)
+    assert 2 < tokens_a_step(results) < 5
+
+    params = GREEDY | {"max_new_tokens": 1 + 5 * 6}  # by itself, every guess is right
+    itself = make_engine(folder, folder, (5, 1, 6)).generate(
+        input_ids=prompts, sampling_params=params
+    )
+    assert verify_steps(itself) == [5] * 4
 
 
 @pytest.mark.skipif(DEVICE != CPU, reason="with a GPU, every other test runs the kernels")

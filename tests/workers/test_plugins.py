@@ -102,7 +102,14 @@ def test_a_plugin_gets_its_folder_and_its_taps(stuttering, tmp_path):
 
 
 def test_names(target):
-    assert list_speculative_algorithms() == ["EAGLE", "EAGLE3", "NEXTN", "NGRAM", "STANDALONE"]
+    assert list_speculative_algorithms() == [
+        "EAGLE",
+        "EAGLE3",
+        "MTP",
+        "NEXTN",
+        "NGRAM",
+        "STANDALONE",
+    ]
     with pytest.raises(ConfigError, match="NEXTN exists already"):
         register_speculative_algorithm("mine", Guesser, aliases=["nextn"])
     with pytest.raises(ConfigError, match="not a subclass of Drafter"):
@@ -115,7 +122,7 @@ def test_names(target):
         is algorithms.find_algorithm("NGRAM").plugin
         is Guesser
     )
-    with pytest.raises(ConfigError, match="these are: NONE, EAGLE, EAGLE3, MINE, NEXTN"):
+    with pytest.raises(ConfigError, match="these are: NONE, EAGLE, EAGLE3, MINE, MTP, NEXTN"):
         make_engine(target, speculative_algorithm="other")
 
 
@@ -128,4 +135,8 @@ def test_an_override_holds_however_the_algorithm_is_chosen(target, tmp_path, nam
         speculative_draft_model_path=str(DIALECTS["eagle"].save(tmp_path)),
     )
     assert resolve(settings, Hardware(0, False)).draft.plugin is Guesser
-    assert algorithms.find_algorithm(name or "eagle").plugin is Guesser
+
+
+def test_an_override_takes_the_aliases_too():
+    register_speculative_algorithm("nextn", Guesser, override=True)
+    assert algorithms.find_algorithm("mtp").plugin is Guesser
