@@ -35,10 +35,16 @@ def drafts(tmp_path_factory, target, head):
     return {"EAGLE": eagle, "EAGLE3": head, "STANDALONE": target}
 
 
-@pytest.mark.parametrize(("line", "algorithm", "shape"), [r[1:] for r in LINES], ids=[r[0] for r in LINES])
+@pytest.mark.parametrize(
+    ("line", "algorithm", "shape"), [r[1:] for r in LINES], ids=[r[0] for r in LINES]
+)
 def test_a_launch_line_runs(target, drafts, tmp_path, caplog, line, algorithm, shape):
     torch.save(list(range(200)), tmp_path / "map.pt")
-    for name, path in {"TARGET": target, "DRAFT": drafts.get(algorithm), "MAP": tmp_path / "map.pt"}.items():
+    for name, path in {
+        "TARGET": target,
+        "DRAFT": drafts.get(algorithm),
+        "MAP": tmp_path / "map.pt",
+    }.items():
         line = line.replace(f" {name}", f" {path}")
     settings = parse(f"--mem-fraction-static 0.7 --log-level warning --max-total-tokens 999 {line}")
     assert caplog.text.count("Ignoring --") == 1
@@ -58,7 +64,9 @@ def test_the_page_lists_every_flag_that_is_ignored_or_refused():
 @pytest.mark.parametrize("name", foreign.REFUSED)
 def test_a_flag_that_would_change_results_is_refused(name):
     flag, refusal = "--" + name.replace("_", "-"), foreign.REFUSED[name]
-    with pytest.raises(ConfigError, match=re.escape(f"{flag} is not supported: {refusal.alternative}")):
+    with pytest.raises(
+        ConfigError, match=re.escape(f"{flag} is not supported: {refusal.alternative}")
+    ):
         parse(f"{flag} 0.5")
     for value in refusal.harmless:
         assert parse(f"{flag} {value}") == Settings()
@@ -66,7 +74,9 @@ def test_a_flag_that_would_change_results_is_refused(name):
 
 def test_vllms_names_and_its_key(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "hush")
-    settings = parse("--max-model-len 9 --gpu-memory-utilization .5 --max-num-seqs 3 --enforce-eager")
+    settings = parse(
+        "--max-model-len 9 --gpu-memory-utilization .5 --max-num-seqs 3 --enforce-eager"
+    )
     assert settings.model_dump(exclude_unset=True) == {
         "context_length": 9,
         "mem_fraction_static": 0.5,

@@ -33,8 +33,10 @@ class Extras:
     def prepare(self, plan: StepPlan) -> tuple[str, ...]:
         """For every step. Returns the requests whose grammars are ready."""
         for join in plan.joins:
-            for part in filter(None, (self._steerer, self._scorer, self._guides)):
-                part.join(join)
+            self._steerer.join(join)
+            self._scorer.join(join)
+            if self._guides:
+                self._guides.join(join)
         return self._guides.compile_ahead(plan.grammars) if self._guides else ()
 
     def run(self, plan: StepPlan, size: StepSize, halves: Halves) -> tuple[Tensor, LaunchedStep]:

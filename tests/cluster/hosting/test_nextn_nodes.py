@@ -13,7 +13,12 @@ LINE = """--tp 2 --nnodes 2 --dist-init-addr 10.77.0.1:5000 --trust-remote-code
 --mem-fraction-static 0.6 --max-running-requests 64 --speculative-algorithm NEXTN
 --speculative-num-steps 2 --speculative-eagle-topk 2 --speculative-num-draft-tokens 4
 --disable-cuda-graph"""
-SENTENCES = ["请介绍一下长江的历史。", "今天的天气怎么样。", "写一首关于秋天的诗。", "什么是推测解码。"]
+SENTENCES = [
+    "请介绍一下长江的历史。",
+    "今天的天气怎么样。",
+    "写一首关于秋天的诗。",
+    "什么是推测解码。",
+]
 SAMPLING = {"temperature": 0.6, "top_p": 0.6}
 
 
@@ -58,4 +63,6 @@ def test_a_hundred_chats_are_answered_and_no_page_is_held(tmp_path_factory, tmp_
     plain = make_engine(model)
     for n in range(10):
         params = {"top_k": 50, "ignore_eos": True, "max_new_tokens": lengths[n], "sampling_seed": n}
-        assert answers[n].choices[0].message.content == plain.chat(chats[n], SAMPLING | params)["text"]
+        assert (
+            answers[n].choices[0].message.content == plain.chat(chats[n], SAMPLING | params)["text"]
+        )
