@@ -67,6 +67,8 @@ class Admission:
     num_published: int  # pages offered to the prefix cache
     prefill_end: int
     length_bound: int  # KV entries once the plans in flight have run, at most
+    window_pages: list[int] = field(default_factory=list)  # the windowed layers'
+    first_window_page: int = 0  # where in its text those begin
     num_runs_in_flight: int = 0
     last_step: int = 0  # that it was planned for
     has_ended: bool = False

@@ -10,13 +10,15 @@ from ..configs.engine import EngineConfig
 from ..workers.messages import Capacity, StepCost, StepPlan, StepResult
 from .acceptance import AcceptanceWatch
 from .affinity import Affinity
+from .limits import Limits
 from .pages import PageCounts
 from .requests import Output, Request
-from .scheduler import Counts, Flight, Limits, Scheduler
+from .scheduler import Counts, Flight, Scheduler
 from .tuner import Tuner
 
 MAX_IN_FLIGHT = 2
 Tally = TypeVar("Tally", Counts, PageCounts)
+_NO_PAGES = PageCounts(0, 0, 0, 0)
 
 
 class Coordinator:
@@ -36,7 +38,7 @@ class Coordinator:
     def of(
         cls, config: EngineConfig, capacity: Capacity, costs: Sequence[StepCost]
     ) -> "Coordinator":
-        limits = Limits.of(config, capacity.num_pages)
+        limits = Limits.of(config, capacity)
         schedulers = [Scheduler(limits) for _ in range(config.topology.num_groups)]
         tuner = Tuner(config.menu, costs, num_turns=1 + limits.takes_turns)
         return cls(schedulers, tuner, AcceptanceWatch(config))
@@ -55,7 +57,7 @@ class Coordinator:
 
     def flush_cache(self) -> None:
         for scheduler in self.schedulers:
-            scheduler.allocator.flush()
+            scheduler.flush_cache()
 
     def schedule(self) -> list[StepPlan]:
         """The next step, or nothing if there is no work or enough is in flight."""
@@ -109,6 +111,10 @@ class Coordinator:
 
     def pages(self) -> PageCounts:
         return add_up([scheduler.allocator.counts() for scheduler in self.schedulers])
+
+    def window_pages(self) -> PageCounts:
+        own = [s.windows.allocator.counts() for s in self.schedulers if s.windows]
+        return add_up(own) if own else _NO_PAGES
 
 
 def add_up(tuples: Sequence[Tally]) -> Tally:

@@ -55,9 +55,12 @@ class PageAllocator:
             pages.append(self._page_by_key[key])
         return pages
 
-    def cost(self, pages: Iterable[int]) -> int:
-        """By how much `share(pages)` would lower `num_available`."""
-        return sum(page in self._cached for page in pages)
+    def knows(self, key: bytes) -> bool:
+        return key in self._page_by_key
+
+    def has_room(self, shared: Iterable[int], num_new: int) -> bool:
+        """To `share` these pages, and then `allocate` so many."""
+        return sum(page in self._cached for page in shared) + num_new <= self.num_available
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:

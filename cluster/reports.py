@@ -23,6 +23,7 @@ class RankInfo:
 @dataclass(frozen=True)
 class Status:
     pages: PageCounts
+    window_pages: PageCounts
     counts: Counts
     num_steps: int
     shape: TreeShape

@@ -87,6 +87,5 @@ class Router:
     def _snapshot(self) -> Status:
         own = self._coordinator
         trees = (dict(own.num_trees_by_depth), dict(own.num_trees_by_accepted))
-        return Status(
-            own.pages(), own.counts(), own.num_steps, own.tuner.shape, *trees, self._vitals
-        )
+        pages = (own.pages(), own.window_pages())
+        return Status(*pages, own.counts(), own.num_steps, own.tuner.shape, *trees, self._vitals)

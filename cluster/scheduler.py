@@ -12,42 +12,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..configs.engine import EngineConfig
 from ..configs.shape import TreeShape
 from ..workers.messages import Chunk, Grant, Replay, StepPlan, StepResult
 from .admissions import Admission, Needs, Sequence
 from .anteroom import Anteroom
 from .backlog import Backlog
+from .limits import Limits
 from .pages import PageAllocator, extend_keys
 from .requests import Output, Request
+from .windows import Windows
 
 # Attending to this many keys takes about as long as the rest of a prompt token's work.
 _KEYS_PER_TOKEN = 8192
-
-
-@dataclass(frozen=True)
-class Limits:
-    num_pages: int
-    page_size: int
-    max_rows: int
-    max_chunk_tokens: int
-    reuse_prefixes: bool
-    max_reach: int  # of any shape: it may change between the chunks of a prompt
-    takes_turns: bool = False  # a dedicated draft works on one half while the other is verified
-    draft_falls_behind: bool = False  # in steps that do not draft
-
-    @classmethod
-    def of(cls, config: EngineConfig, num_pages: int) -> "Limits":
-        return cls(
-            num_pages,
-            config.settings.page_size,
-            config.max_running_requests,
-            config.chunked_prefill_size,
-            reuse_prefixes=not config.settings.disable_radix_cache,
-            max_reach=config.menu.reach,
-            takes_turns=config.topology.has_dedicated_draft,
-            draft_falls_behind=bool(config.draft and config.draft.can_fall_behind),
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +48,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.allocator = PageAllocator(limits.num_pages)
+        self.windows = Windows(limits, limits.window) if limits.window else None
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Admission] = {}  # oldest first
         self.num_preemptions = 0
@@ -110,6 +87,11 @@ class Scheduler:
             self.waiting.pop(request_id, None)
             self.anteroom.release([request_id])
 
+    def flush_cache(self) -> None:
+        self.allocator.flush()
+        if self.windows:
+            self.windows.allocator.flush()
+
     def schedule(self, step: int, shape: TreeShape) -> Flight:
         """The next plan, which may be empty."""
         flight = Flight(StepPlan(step, shape, [], [], [], []), [], [])
@@ -147,7 +129,7 @@ class Scheduler:
             if chunk.next_token is None:
                 outputs.append(self._commit_run(admission, [token]))
             else:
-                self._publish(admission, chunk.start + len(chunk.tokens))
+                self._settle(admission, chunk.start + len(chunk.tokens))
         return outputs
 
     def _commit_extras(self, flight: Flight, result: StepResult) -> list[Output]:
@@ -174,13 +156,8 @@ class Scheduler:
         for admission in ready:
             if admission.has_ended:
                 continue
-            num_missing = self._pages_for(admission.length_bound + reach) - len(admission.pages)
-            if num_missing > 0:
-                if not self._make_room(num_missing, admission):
-                    return False
-                pages = self.allocator.allocate(num_missing)
-                flight.plan.grants.append(Grant(admission.row, len(admission.pages), pages))
-                admission.pages += pages
+            if not self._reserve(admission, admission.length_bound + reach, flight.plan):
+                return False
             admission.length_bound += max_run
             admission.num_runs_in_flight += 1
             admission.last_step = flight.plan.step
@@ -188,15 +165,28 @@ class Scheduler:
             flight.plan.tree_rows.append(admission.row)
         return True
 
-    def _make_room(self, num_pages: int, admission: Admission) -> bool:
+    def _reserve(self, admission: Admission, num_entries: int, plan: StepPlan) -> bool:
         """Preempts the youngest until the pages are there. False if that took `admission` too."""
-        while self.allocator.num_available < num_pages and not admission.has_ended:
+        num_missing = self.limits.pages_for(num_entries) - len(admission.pages)
+        if num_missing <= 0 and not self.windows:
+            return True
+        while num_missing > self.allocator.num_available or (
+            self.windows and self.windows.is_short(admission, num_entries)
+        ):
             request_id, youngest = next(reversed(self.running.items()))
             self._evict(youngest)
             self.waiting[request_id] = youngest.sequence
             self.waiting.move_to_end(request_id, last=False)
             self.num_preemptions += 1
-        return not admission.has_ended
+            if youngest is admission:
+                return False
+        if num_missing > 0:
+            pages = self.allocator.allocate(num_missing)
+            plan.grants.append(Grant(admission.row, len(admission.pages), pages))
+            admission.pages += pages
+        if self.windows:
+            self.windows.grow(admission, num_entries, plan)
+        return True
 
     def _plan_chunks(self, flight: Flight, may_admit: bool) -> None:
         budget = self.limits.max_chunk_tokens
@@ -211,6 +201,10 @@ class Scheduler:
             # Streams wait for the chunk, so deep in a long prompt it is shorter.
             price = 1 + start // _KEYS_PER_TOKEN if flight.trees else 1
             end = min(start + max(budget // price, 1), admission.prefill_end)
+            if self.windows:
+                if self.windows.is_short(admission, end):
+                    return  # it is the youngest, so it waits
+                self.windows.grow(admission, end, flight.plan)
             admission.length_bound, admission.last_step = end, flight.plan.step
             admission.num_runs_in_flight += admission.is_decoding
             next_token = None if admission.is_decoding else tokens[end]
@@ -238,10 +232,21 @@ class Scheduler:
         if self.limits.reuse_prefixes:
             extend_keys(sequence.page_keys, sequence.tokens, page_size)
         shared = self.allocator.match(sequence.page_keys[: sequence.first_unscored // page_size])
-        num_new = self._pages_for(len(sequence.tokens) + self.limits.max_reach) - len(shared)
         # Without some room for the others to grow, the newcomer would be preempted at once.
-        headroom = len(self.running) * self._pages_for(plan.shape.reach)
-        if self.allocator.cost(shared) + num_new + headroom > self.allocator.num_available:
+        headroom = len(self.running) * self.limits.pages_for(plan.shape.reach)
+
+        def num_needed(num_entries: int) -> int:
+            return self.limits.pages_for(num_entries + self.limits.max_reach) - len(shared)
+
+        if self.windows:
+            num_skipped, in_window = self.windows.match(sequence.page_keys[: len(shared)])
+            del shared[num_skipped:]
+            first_end = num_skipped * page_size + self.limits.max_chunk_tokens
+            num_new = num_needed(min(first_end, len(sequence.tokens)))
+            if not self.windows.allocator.has_room(in_window, num_new + headroom):
+                return None
+        num_new = num_needed(len(sequence.tokens))
+        if not self.allocator.has_room(shared, num_new + headroom):
             return None
 
         self.allocator.share(shared)
@@ -254,6 +259,8 @@ class Scheduler:
             length_bound=len(shared) * page_size,
         )
         self._backlog.admit(admission, shared)
+        if self.windows:
+            self.windows.admit(admission, in_window, plan)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = admission.length_bound
         self.running[sequence.request.id] = admission
@@ -266,12 +273,13 @@ class Scheduler:
         admission.num_runs_in_flight -= 1
         output = admission.sequence.commit(run)
         self.num_output_tokens += len(output.tokens)
-        self._publish(admission, len(admission.sequence.tokens) - 1)  # the last has no KV yet
+        self._settle(admission, len(admission.sequence.tokens) - 1)  # the last has no KV yet
         if output.finish_reason:
             self._evict(admission)
         return output
 
-    def _publish(self, admission: Admission, num_entries: int) -> None:
+    def _settle(self, admission: Admission, num_entries: int) -> None:
+        """These entries are final: whole pages are offered to the cache, and the window moves."""
         num_full, sequence = num_entries // self.limits.page_size, admission.sequence
         if self.limits.reuse_prefixes and num_full > admission.num_published:
             extend_keys(sequence.page_keys, sequence.tokens, self.limits.page_size)
@@ -279,7 +287,11 @@ class Scheduler:
                 stale_from, end = admission.stale_from, (index + 1) * self.limits.page_size
                 is_stale = stale_from is not None and stale_from < end
                 self.allocator.publish(admission.pages[index], sequence.page_keys[index], is_stale)
+                if self.windows:
+                    self.windows.publish(admission, index)
             admission.num_published = num_full
+        if self.windows:
+            self.windows.slide(admission, num_entries)
 
     def _evict(self, admission: Admission) -> None:
         admission.has_ended = True
@@ -287,9 +299,8 @@ class Scheduler:
         self._free_rows.append(admission.row)
         self._needs.add(admission.sequence.request, -1)
         self.allocator.release(admission.pages)
-
-    def _pages_for(self, num_entries: int) -> int:
-        return -(-num_entries // self.limits.page_size)
+        if self.windows:
+            self.windows.allocator.release(admission.window_pages)
 
 
 def _next_half(ready: list[Admission], step: int) -> list[Admission]:

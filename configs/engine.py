@@ -63,6 +63,12 @@ class EngineConfig:
     def max_requests_a_replica(self) -> int:
         return self.max_running_requests * self.topology.num_groups
 
+    @property
+    def window(self) -> int | None:
+        """The target's widest, unless no request can outgrow it."""
+        widest = max(filter(None, self.model.windows), default=self.context_length)
+        return widest if widest < self.context_length else None
+
     def effective_settings(self) -> dict[str, Any]:
         """The flags, with the values that were chosen for those left open."""
         shape = self.menu.largest if self.menu.is_fixed else None

@@ -167,6 +167,9 @@ class Settings(ClusterSettings):
         0.88, gt=0, le=1, description="the share of memory for weights, KV, graphs and buffers"
     )
     max_total_tokens: int | None = Field(None, ge=2, description="a cap on the KV pool")
+    swa_full_tokens_ratio: float | None = Field(
+        None, gt=0, le=1, description="tokens in the windowed layers' pool for each in the other"
+    )
     max_running_requests: int | None = Field(
         None, ge=1, le=2**13, description="the most requests in a batch (256 on a GPU, 64 on a CPU)"
     )
@@ -178,9 +181,10 @@ class Settings(ClusterSettings):
     )
     disable_radix_cache: bool = Field(False, description="do not reuse the KV of earlier prefixes")
     disable_cuda_graph: bool = Field(False, description="launch every kernel from Python")
+    enable_nan_detection: bool = Field(False, description="fail a request that computes NaN")
 
     speculative_algorithm: str | None = Field(
-        None, description="EAGLE, EAGLE3, STANDALONE, NGRAM or NONE; by default the draft's own"
+        None, description="EAGLE, EAGLE3, NEXTN, STANDALONE, NGRAM or NONE; by default the draft's"
     )
     speculative_draft_model_path: str | None = Field(
         None, min_length=1, description="a head or a smaller model: a folder or a hub name"

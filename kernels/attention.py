@@ -40,11 +40,13 @@ def _attend_torch(
 ) -> None:
     """Fills `out` for the tokens that `segments` covers, whose KV is in the pool already."""
     for span in segments.spans:
-        visible = span.visible
+        visible, slots = span.visible, span.key_slots
         if window is not None:
             # A node's index is past its position, but a tree is shallower than the window.
             visible = visible & (torch.arange(visible.shape[1]) > span.positions[:, None] - window)
-        keys, values = (half.index_select(0, span.key_slots).transpose(0, 1)[None] for half in kv)
+            first = max(int(span.positions.min()) - window + 1, 0)
+            visible, slots = visible[:, first:], slots[first:]
+        keys, values = (half.index_select(0, slots).transpose(0, 1)[None] for half in kv)
         own = queries[span.tokens].transpose(0, 1)[None]
         out[span.tokens] = F.scaled_dot_product_attention(
             own, keys, values, visible, scale=scale, enable_gqa=True
@@ -169,7 +171,8 @@ def _attend_kernel(
     num_seen = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, GROUP), num_queries)
     first_key, end_key = 0, prefix_length + num_earlier + num_seen
     if WINDOW is not None:
-        first_key = tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_KEYS * BLOCK_KEYS
+        # Not a key earlier: that page may be another request's by now, and hold anything.
+        first_key = tl.maximum(first_position - WINDOW + 1, 0)
     keys_per_split = tl.cdiv(end_key - first_key, num_splits * BLOCK_KEYS) * BLOCK_KEYS
     first_key += split * keys_per_split
     end_key = tl.minimum(first_key + keys_per_split, end_key)

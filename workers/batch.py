@@ -1,11 +1,11 @@
 """A flat batch of tokens, as a forward pass sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..kernels.paging import Segments, locate
+from ..kernels.paging import PageTable, Segments, locate
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Batch:
         for part in parts:
             locate(positions, slots, part)
         return cls(parts, positions, slots)
+
+    def through(self, table: PageTable) -> "Batch":
+        """The same tokens in another pool."""
+        return self.locate(len(self.slots), *(replace(part, table=table) for part in self.parts))
 
 
 def even_starts(rows: Tensor, width: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .messages import Score, StepPlan, StepResult, StepSize
+from .nans import NAN_FAILURE
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class LaunchedStep:
     read_scores: Callable[[], dict[int, list[Score]]] | None = None
     failures: dict[int, str] = field(default_factory=dict)
     compiled: tuple[str, ...] = ()
+    nans: Readback | None = None  # their count in each row
 
     def is_done(self) -> bool:
         return self.output.copied is None or self.output.copied.query()
@@ -51,4 +53,8 @@ class LaunchedStep:
 
     def result(self) -> StepResult:
         scores = self.read_scores() if self.read_scores else {}
-        return StepResult(self.plan.step, *self.tokens(), scores, self.failures, self.compiled)
+        failures, plan = self.failures, self.plan
+        if self.nans:
+            counts, rows = self.nans.wait().tolist(), plan.tree_rows + [c.row for c in plan.chunks]
+            failures = failures | {row: NAN_FAILURE for row in rows if counts[row]}
+        return StepResult(plan.step, *self.tokens(), scores, failures, self.compiled)

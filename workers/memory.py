@@ -20,6 +20,7 @@ GIB = 2**30
 _MAX_POOL_TOKENS = 2**24
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
+_WINDOW_RATIO = 0.5  # right for requests of two windows' length
 _BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
 _LIBRARY_BYTES = GIB // 2  # loaded kernels, cuBLAS's workspaces and the rows' tables
 
@@ -71,27 +72,28 @@ def fit_pool(
     total_bytes: int,
     weight_bytes: int,
     work_bytes: int,
-    slot_bytes: int,
+    slot_bytes: tuple[int, int],  # in the main pool, and in the windowed layers'
 ) -> Capacity:
     """A request of the full `max_length` always has room for its trees as well."""
     settings, lookahead = config.settings, config.menu.lookahead
     page_size, fraction = settings.page_size, settings.mem_fraction_static
     spare_bytes = int(fraction * total_bytes) - weight_bytes - work_bytes
-    num_pages = spare_bytes // (slot_bytes * page_size) - 1  # one is the scratch page
+    spare_bytes -= sum(slot_bytes) * page_size  # the scratch pages
 
     max_tokens = min(settings.max_total_tokens or _MAX_POOL_TOKENS, _MAX_POOL_TOKENS)
     if config.device == "cpu" and not (
         settings.max_total_tokens or "mem_fraction_static" in settings.model_fields_set
     ):
         max_tokens = min(
-            max(_DEFAULT_CPU_POOL_BYTES // slot_bytes, config.context_length), max_tokens
+            max(_DEFAULT_CPU_POOL_BYTES // sum(slot_bytes), config.context_length), max_tokens
         )
-    num_pages = min(num_pages, -(-(max_tokens + lookahead) // page_size))
-    num_pages = world.minimum(num_pages, torch.device(config.device))  # all use the same numbers
+    pools = _divide(config, spare_bytes // page_size, *slot_bytes, max_tokens)
+    # All ranks use the same numbers.
+    num_pages, num_window_pages = (world.minimum(n, torch.device(config.device)) for n in pools)
 
     max_length = min(num_pages * page_size - lookahead, max_tokens, config.context_length)
     if max_length < 2:
-        needed = weight_bytes + work_bytes + (config.context_length + lookahead) * slot_bytes
+        needed = weight_bytes + work_bytes + (config.context_length + lookahead) * sum(slot_bytes)
         raise ConfigError(
             f"no room for KV: --mem-fraction-static {fraction} allows "
             f"{fraction * total_bytes / GIB:.2f} of {total_bytes / GIB:.2f} GiB, the weights take "
@@ -101,7 +103,32 @@ def fit_pool(
         )
     if max_length < config.context_length and world.rank == 0:
         logger.warning("The KV pool limits a request to %d tokens", max_length)
-    return Capacity(num_pages, max_length)
+    return Capacity(num_pages, max_length, num_window_pages)
+
+
+def _divide(
+    config: EngineConfig, room: int, main: int, windowed: int, max_tokens: int
+) -> tuple[int, int]:
+    """Pages of the main pool and the windowed layers', which cost `main` and `windowed` each."""
+
+    def pages_for(num_tokens: int) -> int:
+        return -(-(num_tokens + config.menu.lookahead) // config.settings.page_size)
+
+    most, evenly = pages_for(max_tokens), room // (main + windowed)
+    if not config.window:
+        return min(most, evenly), 0
+    # One request's: its window, which may straddle a page, and two chunks in flight.
+    least = pages_for(config.window + 2 * config.chunked_prefill_size) + 1
+    if evenly <= least:
+        return (min(most, evenly),) * 2
+    ratio, main = config.settings.swa_full_tokens_ratio, max(main, 1)
+    num_pages = int(room / (main + (ratio or _WINDOW_RATIO) * windowed))
+    # Where nearly every layer has a window, long requests cost the main pool almost nothing.
+    num_pages = max(num_pages, pages_for(config.context_length), room // 10 // main)
+    num_pages = min(num_pages, most, (room - least * windowed) // main)
+    wanted = max(int(ratio * num_pages), least) if ratio else num_pages
+    fitting = (room - num_pages * main) // windowed if windowed else num_pages
+    return num_pages, min(wanted, num_pages, fitting)
 
 
 def _remedy(config: EngineConfig) -> str:

@@ -153,6 +153,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     pauses: bool = False  # whether any request, in any group, may have steering or scoring
     undrafted_rows: tuple[int, ...] = ()  # their trees are cut to the root
     grammars: tuple[tuple[str, str], ...] = ()  # to compile meanwhile, each after its request's id
+    window_grants: list[Grant] = field(default_factory=list)  # for the windowed layers' table
 
     @property
     def size(self) -> StepSize:
@@ -185,6 +186,7 @@ class Capacity(Struct, frozen=True):
 
     num_pages: int  # without the scratch page
     max_length: int  # of a request: the context length, or less if the pool is small
+    num_window_pages: int
 
 
 class StepCost(Struct, frozen=True, array_like=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.paging import PageTable
 from ..kernels.tree import Tree
 from ..kernels.truncate import SamplingTable
-from .messages import SCRATCH_PAGE, Grant, Join
+from .messages import SCRATCH_PAGE, Grant, Join, StepPlan
 
 
 def stage(values: Sequence, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -20,7 +20,13 @@ class Rows:
     """One row for each running request, and a last one, `scratch`, for padding."""
 
     def __init__(
-        self, num_rows: int, max_index: int, page_size: int, tree_size: int, device: torch.device
+        self,
+        num_rows: int,
+        max_index: int,
+        page_size: int,
+        tree_size: int,
+        has_window: bool,
+        device: torch.device,
     ) -> None:
         def column(fill: float, dtype: torch.dtype, *width: int) -> Tensor:
             return torch.full((num_rows + 1, *width), fill, dtype=dtype, device=device)
@@ -29,6 +35,7 @@ class Rows:
         self.scratch = num_rows
         max_pages = -(-max_index // page_size)
         self.table = PageTable(column(SCRATCH_PAGE, torch.int32, max_pages), page_size)
+        self.window_table = PageTable(self.table.pages.clone(), page_size) if has_window else None
         self.lengths = column(0, torch.int32)  # committed KV entries: the position of the root
         self.sampling = SamplingTable(
             seeds=column(0, torch.int64),
@@ -55,16 +62,20 @@ class Rows:
         for column, values in zip(self.sampling, fields, strict=True):
             column.index_copy_(0, rows, self.upload(values, column.dtype))
 
-    def grant(self, grants: Sequence[Grant]) -> None:
-        if not grants:
-            return
+    def grant(self, plan: StepPlan) -> None:
+        if plan.grants:
+            self._enter(self.table, plan.grants)
+        if plan.window_grants and self.window_table:
+            self._enter(self.window_table, plan.window_grants)
+
+    def _enter(self, table: PageTable, grants: Sequence[Grant]) -> None:
         entries: list[int] = []
         pages: list[int] = []
         for grant in grants:
-            start = grant.row * self.table.pages.shape[1] + grant.start
+            start = grant.row * table.pages.shape[1] + grant.start
             entries += range(start, start + len(grant.pages))
             pages += grant.pages
-        self.table.pages.view(-1).index_copy_(
+        table.pages.view(-1).index_copy_(
             0, self.upload(entries, torch.int64), self.upload(pages, torch.int32)
         )
 
@@ -82,6 +93,7 @@ class Rows:
     def prune(self, size: int) -> None:
         """Turns the nodes from `size` on into padding: they are left from older trees."""
         nodes = torch.arange(size, self.trees.parents.shape[1], device=self.device)
+        self.trees.tokens[:, size:] = 0  # another request's could bring its NaN along
         self.trees.parents[:, size:] = -1
         self.trees.ancestors[:, size:] = 1 << nodes
 

@@ -19,6 +19,7 @@ from .drafting import Drafting
 from .handover import Tray, pack_trees
 from .inputs import TO_BE_SAMPLED, StepInputs, join
 from .models.decoder import Decoder
+from .nans import NanWatch
 from .outcome import Outcome
 from .rows import Rows
 
@@ -38,6 +39,7 @@ class Verified:
     trees: Tree
     lengths: Tensor  # [num_trees], before this step
     batch: Batch
+    window_batch: Batch | None
     streams: list[Tensor]  # [num_tokens, hidden_size] for each of the drafter's taps
     logits: Logits
     rows: Tensor  # [num_choices]
@@ -64,15 +66,19 @@ class Step:
     target: Decoder
     rows: Rows
     kv: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    window_kv: Tensor  # the same for windowed layers, if the rows have a table for them
     taps: tuple[int, ...]
     drafting: Drafting | None
     tray: Tray | None
+    nans: NanWatch | None
 
     def __call__(self, inputs: StepInputs) -> Tensor:
         """Returns the packed `Outcome`."""
         return self.finish(inputs, self.verify(inputs)).packed
 
     def finish(self, inputs: StepInputs, verified: Verified) -> Finished:
+        if self.nans:
+            self.nans.inspect(inputs, verified.logits.values, verified.logits.hidden)
         outcome, paths = self.decide(inputs, verified)
         trees = None
         if self.tray:
@@ -89,7 +95,9 @@ class Step:
         lengths = self.rows.lengths.index_select(0, tree_rows)
         batch = inputs.lay_out(self.rows.table, lengths, width, trees.ancestors.flatten())
         tokens = join(trees.tokens.flatten(), inputs.chunk_tokens)
-        hidden, streams = self.target(tokens, batch, self.kv, self.taps)
+        window_batch = batch.through(self.rows.window_table) if self.rows.window_table else None
+        windowed = (window_batch, self.window_kv) if window_batch else None
+        hidden, streams = self.target(tokens, batch, self.kv, self.taps, windowed)
 
         num_nodes = trees.tokens.numel()
         at_choices, positions = (
@@ -98,7 +106,8 @@ class Step:
         )
         node_rows = tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous()
         values, rows = self.target.head.logits(at_choices), join(node_rows, inputs.chunk_rows)
-        return Verified(trees, lengths, batch, streams, Logits(values, positions + 1, hidden), rows)
+        logits = Logits(values, positions + 1, hidden)
+        return Verified(trees, lengths, batch, window_batch, streams, logits, rows)
 
     def decide(self, inputs: StepInputs, verified: Verified) -> tuple[Outcome, Tensor]:
         """Also returns the nodes of each accepted path: [num_trees, max_run]."""
@@ -108,9 +117,9 @@ class Step:
 
         trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
         accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, shape.max_run)
-        if shape.depth > 0:
-            slots = verified.batch.slots[:num_nodes].view_as(trees.tokens)
-            compact(self.kv, slots, accepted)
+        for kv, batch in ((self.kv, verified.batch), (self.window_kv, verified.window_batch)):
+            if shape.depth > 0 and batch and len(kv):
+                compact(kv, batch.slots[:num_nodes].view_as(trees.tokens), accepted)
 
         given = inputs.chunk_next_tokens.index_select(0, inputs.chunk_ends)
         after_chunks = torch.where(given == TO_BE_SAMPLED, sampled[num_nodes:, 0], given)

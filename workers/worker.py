@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,8 +28,9 @@ from .handover import DraftEnd, TargetEnd, Tray
 from .inputs import StepInputs, pack
 from .launched import LaunchedStep, Readback
 from .loading import Models, load_models
-from .messages import Chunk, Replay, StepPlan, StepSize
+from .messages import Capacity, Chunk, Replay, StepPlan, StepSize
 from .meter import Meter
+from .nans import NanWatch
 from .rows import Rows, stage
 from .step import AnyStep, DraftStep, Step
 
@@ -44,7 +46,8 @@ class Worker:
         max_chunk_tokens = max(config.chunked_prefill_size + max_rows + 1, MAX_GRAPH_CHUNK_TOKENS)
         max_index = max(config.context_length, max_chunk_tokens) + menu.lookahead
         models = load_models(config, groups, max_index)
-        rows = Rows(max_rows, max_index, config.settings.page_size, menu.largest.size, device)
+        page_size, has_window = config.settings.page_size, bool(config.window and models.target)
+        rows = Rows(max_rows, max_index, page_size, menu.largest.size, has_window, device)
         tray = None
         self._link: TargetEnd | DraftEnd | None = None
         if config.topology.has_dedicated_draft:
@@ -54,20 +57,23 @@ class Worker:
         self._is_sharded = models.target is not None and groups.attention.size > 1
         self._extras = models.target and Extras(config, models.target, rows)
         self.meter = Meter(device)
+        self._nans = None
+        if models.target and config.settings.enable_nan_detection:
+            self._nans = NanWatch(max_rows, groups.attention, device)
 
-        sizes, trial = [], _build_step(config, models, rows, tray, num_pages=0)
+        build_step = partial(_build_step, config, models, rows, tray, self._nans)
+        sizes, trial = [], build_step(Capacity(0, 0, 0))
         if device.type == "cuda" and not config.settings.disable_cuda_graph:
             sizes = graph_sizes(menu, config.chunked_prefill_size, self._is_sharded)
             compile_kernels(trial, sizes)
         work_bytes = memory.working_bytes(config, trial, sizes)
         work_bytes += self._extras.num_bytes if self._extras else 0
-        slot_bytes = sum(m.kv_layout.bytes_per_slot for m in (models.target, models.drafter) if m)
-        slot_bytes += torch.int32.itemsize if models.drafter else 0  # its history
+        slot_bytes = _slot_bytes(models, has_window)
         self.capacity = memory.fit_pool(
             config, groups.world, total_bytes, models.num_bytes, work_bytes, slot_bytes
         )
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
-            self.step = _build_step(config, models, rows, tray, self.capacity.num_pages)
+            self.step = build_step(self.capacity)
             graphs = self._capture_and_warm_up(sizes, config) if sizes else []
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
@@ -82,7 +88,7 @@ class Worker:
         values = pack(plan.tree_rows, plan.chunks, size, rows.scratch)
         packed = stage(values, torch.int32, self.device)
         rows.join(plan.joins)
-        rows.grant(plan.grants)
+        rows.grant(plan)
         compiled = extras.prepare(plan) if extras else ()
         if plan.replays:
             self._replay(plan.replays)
@@ -100,6 +106,8 @@ class Worker:
             else:
                 output = graph(packed) if graph else self.step(self._upload(packed, size))
                 launched = LaunchedStep(plan, size, Readback.start(output))
+        if self._nans:
+            launched = replace(launched, nans=Readback.start(self._nans.counts.clone()))
         if link:
             link.after_step(size, values[: size.num_rows], output)
         return replace(launched, compiled=compiled) if compiled else launched
@@ -147,10 +155,26 @@ class Worker:
         return graphs
 
 
+def _slot_bytes(models: Models, has_window: bool) -> tuple[int, int]:
+    """What a token takes in the main pool, and in the windowed layers'."""
+    main = windowed = 0
+    if models.target:
+        main, windowed = (layout.bytes_per_slot for layout in models.target.kv_layouts(has_window))
+    if models.drafter:
+        main += models.drafter.kv_layout.bytes_per_slot + torch.int32.itemsize  # with its history
+    return main, windowed
+
+
 def _build_step(
-    config: EngineConfig, models: Models, rows: Rows, tray: Tray | None, num_pages: int
+    config: EngineConfig,
+    models: Models,
+    rows: Rows,
+    tray: Tray | None,
+    nans: NanWatch | None,
+    capacity: Capacity,
 ) -> AnyStep:
-    num_slots, device = (num_pages + 1) * rows.table.page_size, rows.device
+    page_size, device = rows.table.page_size, rows.device
+    num_slots = (capacity.num_pages + 1) * page_size
     (target, drafter, _), draft, drafting = models, config.draft, None
     if draft and drafter:
         history = torch.zeros(num_slots, dtype=torch.int32, device=device)
@@ -161,4 +185,7 @@ def _build_step(
         assert tray
         return DraftStep(rows, drafting, tray)
     taps = draft.config.taps if draft and (drafting or tray) else ()
-    return Step(target, rows, target.kv_layout.allocate(num_slots, device), taps, drafting, tray)
+    main, windowed = target.kv_layouts(apart=rows.window_table is not None)
+    window_kv = windowed.allocate((capacity.num_window_pages + 1) * page_size, device)
+    kv = main.allocate(num_slots, device)
+    return Step(target, rows, kv, window_kv, taps, drafting, tray, nans)

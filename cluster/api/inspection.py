@@ -102,6 +102,7 @@ def _totals(reports: list[Report]) -> Json:
     counts = add_up([status.counts for status in statuses])._asdict()
     return {
         "pages": add_up([status.pages for status in statuses])._asdict(),
+        "window_pages": add_up([status.window_pages for status in statuses])._asdict(),
         "requests": {"running": counts.pop("num_running"), "waiting": counts.pop("num_waiting")},
         "num_steps": sum(status.num_steps for status in statuses),
         **counts,

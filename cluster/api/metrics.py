@@ -13,6 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from ..pages import PageCounts
 from ..reports import Report, Status
 from .traffic import BOUNDS, Latencies, Traffic
 
@@ -58,7 +59,10 @@ class Metrics(Collector):
         yield each("requests_waiting", "Requests in the queue", lambda s: s.counts.num_waiting)
         yield each("preemptions_total", "Requests sent back", lambda s: s.counts.num_preemptions)
         yield each("steps_total", "Steps", lambda s: s.num_steps)
-        yield self._by("state", "kv_pages", "KV pages", _pages)
+        yield self._by("state", "kv_pages", "KV pages", lambda s: _states(s.pages))
+        yield self._by(
+            "state", "window_pages", "KV pages of windowed layers", lambda s: _states(s.window_pages)
+        )
         stalls = [((report.name,), report.is_stalled) for report in self.reports]
         yield _family("replica_stalled", "1 past --watchdog-timeout", ["replica"], stalls)
 
@@ -115,8 +119,8 @@ class Metrics(Collector):
         return _family(name, meaning, ["replica", label], samples)
 
 
-def _pages(status: Status) -> dict[str, int]:
-    return {"free": status.pages.free, "cached": status.pages.cached, "held": status.pages.held}
+def _states(pages: PageCounts) -> dict[str, int]:
+    return {"free": pages.free, "cached": pages.cached, "held": pages.held}
 
 
 def _at_least(counts: dict[int, int], status: Status) -> dict[int, int]:

@@ -16,7 +16,7 @@ from outrider.cluster.training.folder import RunFolder
 from outrider.cluster.training.rank import TrainingRank
 from outrider.workers.training.trainer import Trainer
 from tests import tiny
-from tests.engines import GREEDY, make_engine
+from tests.engines import GREEDY, make_engine, output_ids, tokens_a_step
 
 SMALL = "--device cpu --dtype float32 --max-answer-tokens 24 --max-length 128 --batch-tokens 256"
 RUN = f"{SMALL} --num-conversations 48 --epochs 6 --learning-rate 0.006 --save-every 0"
@@ -70,6 +70,21 @@ def test_the_head_learns_serves_and_is_never_overwritten(target, unbroken, capsy
 
     assert main(words(target, unbroken, RUN)) == 1
     assert "already holds" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_head_for_every_family(tmp_path, family):
+    """As in GLM-4.5 itself, the heads do not divide the hidden size."""
+    sizes = {"hidden_size": 64} if family == "Glm4Moe" else {}
+    model, output = tiny.save_target(tmp_path / "model", family, **sizes), tmp_path / "head"
+    assert main(words(model, output, RUN + " --draft-vocab-size 260" )) == 0
+    assert sum(losses(output)[-6:]) < 0.9 * sum(losses(output)[:6])
+    plain, drafted = (
+        make_engine(model, head).generate(input_ids=tiny.prompts(9, 70), sampling_params=GREEDY)
+        for head in (None, output)
+    )
+    assert output_ids(drafted) == output_ids(plain)
+    assert tokens_a_step(drafted) > 1.05
 
 
 @pytest.mark.parametrize("layout", ["--dp-size 2", "--tp-size 2"])

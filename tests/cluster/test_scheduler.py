@@ -2,12 +2,14 @@
 
 import random
 from collections import ChainMap, Counter, deque
+from dataclasses import replace
 
 import pytest
 
 from outrider.cluster.coordinator import Coordinator
+from outrider.cluster.limits import Limits
 from outrider.cluster.requests import Request
-from outrider.cluster.scheduler import Limits, Scheduler
+from outrider.cluster.scheduler import Scheduler
 from outrider.cluster.tuner import Tuner
 from outrider.configs.shape import LONE_ROOT, Menu, TreeShape
 from outrider.workers.messages import SCRATCH_PAGE, Sampling, StepResult, StepSize
@@ -37,12 +39,17 @@ class ModelRank:
         self.limits, self.rng = limits, rng
         self.slots, self.tables, self.seeds, self.texts = {}, {}, {}, {}
         self.filters, self.drafted, self.is_blind = {}, {}, {}
+        self.window_slots, self.window_tables = {}, {}
 
     def run(self, plan):
         self.shape = plan.shape
         for join in plan.joins:
             self.seeds[join.row], self.tables[join.row] = join.sampling.seed, []
             self.texts[join.row], self.filters[join.row] = None, join.sampling.filters
+            self.window_tables[join.row] = {}
+        for grant in plan.window_grants:
+            assert all(SCRATCH_PAGE < page <= self.limits.num_window_pages for page in grant.pages)
+            self.window_tables[grant.row].update(enumerate(grant.pages, grant.start))
         for grant in plan.grants:
             assert grant.start == len(self.tables[grant.row])
             assert all(SCRATCH_PAGE < page <= self.limits.num_pages for page in grant.pages)
@@ -75,6 +82,7 @@ class ModelRank:
         for _ in range(self.rng.randint(1, self.shape.max_run)):
             text += (next_token(text, self.seeds[row]),)
         self._write(row, start - 1, text, self.shape.reach)
+        self._attend_in_window(row, start - 1, text, self.shape.size)
         return list(text[start:])
 
     def _prefill(self, chunk):
@@ -89,7 +97,19 @@ class ModelRank:
         self._write(
             chunk.row, chunk.start, (*text, last), len(chunk.tokens) + self.shape.num_draft_slots
         )
+        self._attend_in_window(chunk.row, chunk.start, text, len(chunk.tokens))
         return last
+
+    def _attend_in_window(self, row, start, text, count):
+        if not self.limits.window:
+            return
+        for index in range(max(start - self.limits.window + 1, 0), start + count):
+            page, offset = divmod(index, self.limits.page_size)
+            slot = self.window_tables[row][page], offset
+            if index >= start:
+                self.window_slots[slot] = text[: index + 1] if index < len(text) else None
+            else:
+                assert self.window_slots[slot] == text[: index + 1]
 
     def _write(self, row, start, text, reach):
         self.texts[row] = text
@@ -128,6 +148,17 @@ def check_pages(scheduler):
     counts = scheduler.allocator.counts()
     assert counts.free + counts.cached + counts.held == counts.total
     assert counts.held == len({page for a in scheduler.running.values() for page in a.pages})
+    if scheduler.windows:
+        counts, limits = scheduler.windows.allocator.counts(), scheduler.limits
+        held = [admission.window_pages for admission in scheduler.running.values()]
+        assert counts.free + counts.cached + counts.held == counts.total
+        assert counts.held == len({page for pages in held for page in pages})
+        assert all(len(pages) <= one_requests_share(limits) for pages in held)
+
+
+def one_requests_share(limits):
+    in_flight = 2 * max(limits.max_chunk_tokens, limits.max_reach)
+    return limits.pages_for(limits.window + in_flight) + 1
 
 
 def simulate(seed):
@@ -145,9 +176,14 @@ def simulate(seed):
         takes_turns=rng.random() < 0.3,
         draft_falls_behind=rng.random() < 0.5,
     )
+    if seed % 2:
+        limits = replace(limits, window=rng.choice([6, 17]))
+        count = min(rng.choice([1, 1, 2, 20]) * one_requests_share(limits), num_pages)
+        limits = replace(limits, num_window_pages=count)
     ranks = [ModelRank(limits, rng) for _ in range(rng.choice([1, 1, 3]))]
     coordinator = Coordinator([Scheduler(limits) for _ in ranks], RandomTuner(shapes, rng))
 
+    window = limits.window or 99
     history = [[rng.randrange(40) for _ in range(40)]]
     unsent, open_requests, received, results = 60, {}, {}, deque()
     for _ in range(100_000):
@@ -188,24 +224,24 @@ def simulate(seed):
                     assert received[output.id] == solo_run(open_requests.pop(output.id))
                     stopped = output.tokens[-1] in request.stop_token_ids
                     assert output.finish_reason == ("stop" if stopped else "length")
-                    events.update(
-                        [output.finish_reason, *["cache hit"] * (output.num_cached_tokens > 0)]
-                    )
+                    hit = "windowed hit" if output.num_cached_tokens > window else "cache hit"
+                    events.update([output.finish_reason, *[hit] * (output.num_cached_tokens > 0)])
         for scheduler in coordinator.schedulers:
             check_pages(scheduler)
         if not unsent and coordinator.is_idle:
             assert not open_requests
-            assert coordinator.pages().held == 0
+            assert coordinator.pages().held == coordinator.window_pages().held == 0
             return events
     pytest.fail(f"seed {seed} makes no progress")
 
 
 def test_random_traffic():
-    events = sum((simulate(seed) for seed in range(150)), Counter())
+    events = sum((simulate(seed) for seed in range(200)), Counter())
     assert set(events) == {
         "stop",
         "length",
         "cache hit",
+        "windowed hit",
         "queued",
         "prefill",
         "decoding",

@@ -27,11 +27,14 @@ def draft(page_size):
 def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(segments.starts[-1]), num_heads, head_dim).to(dtype)
-    # What the pool has never been given may be anything, NaN included.
+    # What was never written, or has left the window, may be anything.
     kv = torch.full((2, num_slots, num_kv_heads, head_dim), torch.nan, dtype=dtype)
     for span in segments.spans:
-        kv[:, span.key_slots] = torch.randn_like(kv[:, span.key_slots])
+        first = max(int(span.positions[0]) - window + 1, 0) if window else 0
+        kv[:, span.key_slots[first:]] = torch.randn_like(kv[:, span.key_slots[first:]])
     assert_twins_agree(attend, queries, kv, segments, window, torch.zeros_like(queries), scale)
+    attend.twin(queries, kv, segments, window, out := torch.zeros_like(queries), scale)
+    assert out.isfinite().all()
 
 
 @pytest.fixture(params=[1, 24], ids=["whole", "split"])

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 
 from torch import Tensor
 
 from ...configs.dialects import FINAL_HIDDEN
 from ..batch import Batch
+from ..pool import KVLayout
 from .attention import GroupedQueryAttention
 from .experts import MixtureOfExperts
 from .latent import LatentAttention
@@ -85,6 +87,13 @@ class Decoder:
             weights.skip(f"layers.{config.num_layers + index}.")
         weights.check_all_read()
         self.kv_layout = replace(self.layers[0].attention.kv_layout, num_layers=config.num_layers)
+        self._windows = config.windows
+
+    def kv_layouts(self, apart: bool) -> tuple[KVLayout, KVLayout]:
+        """Of the main pool, and of the windowed layers' if they are kept apart."""
+        count = sum(map(bool, self._windows)) if apart else 0
+        rest = replace(self.kv_layout, num_layers=len(self.layers) - count)
+        return rest, replace(self.kv_layout, num_layers=count)
 
     def __call__(
         self,
@@ -92,16 +101,18 @@ class Decoder:
         batch: Batch,
         kv: Tensor,  # [num_layers, num_planes, num_slots, num_kv_heads, head_dim]
         taps: Sequence[int] = (),
+        windowed: tuple[Batch, Tensor] | None = None,  # if those layers are in a pool of their own
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states, and each tapped state: [num_tokens, hidden_size]."""
-        streams = {}
+        streams, full = {}, zip(repeat(batch), kv)
+        sliding = zip(repeat(windowed[0]), windowed[1]) if windowed else full
         # A block's output is added to the stream by the norm that follows it.
         x, stream = self.embed(tokens), None
         for index, layer in enumerate(self.layers):
             x, stream = layer.attention_norm(x, stream)
             if index in taps:
                 streams[index] = stream
-            x, stream = layer(x, stream, batch, kv[index])
+            x, stream = layer(x, stream, *next(sliding if self._windows[index] else full))
         hidden, streams[len(self.layers)] = self.norm(x, stream)
         streams[FINAL_HIDDEN] = hidden
         return hidden, [streams[tap] for tap in taps]

@@ -1,7 +1,7 @@
 """The EAGLE-3 head as a differentiable module, with SpecForge's names for its tensors."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +16,28 @@ from .data import TextBatch, pick
 
 # Not cuDNN's, which builds a new plan for every length.
 _ATTENTION_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MAX_KV_HEADS = 8
 
 
 def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Config:
     """One plain Llama layer of the target's size, whatever the target's family."""
-    layer = replace(
-        target,
+    num_heads, num_kv_heads, head_dim = target.num_heads, target.num_kv_heads, target.head_dim
+    if target.latent:  # its many heads share one entry, as a plain layer's cannot
+        head_dim = target.latent.value_dim
+        num_heads = max(min(num_heads, target.hidden_size // head_dim), 1)
+        num_kv_heads = math.gcd(num_heads, _MAX_KV_HEADS)
+    layer = ModelConfig(
+        family="llama",
+        vocab_size=target.vocab_size,
+        hidden_size=target.hidden_size,
+        intermediate_size=target.intermediate_size,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
         windows=(None,),
+        norm_eps=target.norm_eps,
         rope={"rope_type": "default", "rope_theta": target.rope["rope_theta"]},
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        qk_norm=False,
-        tied_head=False,
+        max_positions=target.max_positions,
     )
     size = min(draft_vocab_size or max(target.vocab_size // 4, MAX_TOPK), target.vocab_size)
     return Eagle3Config(model=layer, taps=default_taps(target.num_layers), draft_vocab_size=size)
