@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..workers.messages import Join, Score
 from .requests import FinishReason, Output, Request
@@ -18,6 +18,11 @@ class Sequence:
     num_cached_tokens: int | None = None  # at its first admission
     num_verify_steps: int = 0
     scores: list[Score] = field(default_factory=list)  # that have yet to go out
+
+    @classmethod
+    def of(cls, request: Request) -> "Sequence":
+        output, num_cached_tokens, num_verify_steps = astuple(request.progress)
+        return cls(request, [*request.prompt, *output], [], num_cached_tokens, num_verify_steps)
 
     @property
     def first_unscored(self) -> int:

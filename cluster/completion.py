@@ -3,10 +3,12 @@
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..configs.sampling import Readout, SamplingParams
 from ..workers.messages import Score
 from .readout import read_out
-from .requests import FinishReason, Output, Request
+from .requests import FinishReason, Output, Progress, Request
 from .text import TextStream
 from .tokenizer import Tokenizer
 
@@ -68,9 +70,17 @@ class Completion:
         self.runs.append((text, len(tokens) - num_before))
         return text
 
-    def abortion(self) -> Output:
+    def abortion(self, failure: str | None = None) -> Output:
         """The output that ends it where it is."""
-        return Output(self.request.id, [], "abort", self.num_cached_tokens, self.num_verify_steps)
+        counts = (self.num_cached_tokens, self.num_verify_steps)
+        return Output(self.request.id, [], "abort", *counts, failure=failure)
+
+    def resumed(self) -> Request:
+        """The request that goes on from where it is."""
+        if not self.tokens:
+            return self.request
+        progress = Progress(tuple(self.tokens), self.num_cached_tokens, self.num_verify_steps)
+        return replace(self.request, progress=progress)
 
     def token_bytes(self, token: int) -> bytes:
         """What it adds to the text."""

@@ -40,5 +40,4 @@ class Report:
     max_length: int
     ranks: list[RankInfo]
     status: Status
-    is_stalled: bool
     failure: str | None

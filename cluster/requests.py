@@ -9,6 +9,14 @@ from ..workers.messages import Sampling, Score, Scoring, Steering
 FinishReason = Literal["stop", "length", "abort"]
 
 
+class Progress(Struct, frozen=True, array_like=True):
+    """What a request had come to on a replica that failed."""
+
+    output: tuple[int, ...] = ()
+    num_cached_tokens: int | None = None
+    num_verify_steps: int = 0
+
+
 class Request(Struct, frozen=True, array_like=True, tag="request"):
     id: str
     prompt: list[int]
@@ -18,6 +26,7 @@ class Request(Struct, frozen=True, array_like=True, tag="request"):
     steering: Steering | None = None
     scoring: Scoring | None = None
     speculates: bool = True
+    progress: Progress = Progress()
 
 
 class Output(Struct, frozen=True, array_like=True):

@@ -67,6 +67,8 @@ class Router:
             sender, payload = self._clients.recv_multipart()
             match message := self._decoder.decode(payload):
                 case Request():
+                    if message.id in self._senders:  # its sender lost the link, and is back
+                        self._coordinator.abort(message.id)
                     self._senders[message.id] = sender
                     self._coordinator.add(message)
                 case Abort() if self._senders.pop(message.id, None):

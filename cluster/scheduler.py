@@ -73,7 +73,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """The request must fit the pool alone: `Capacity.max_length` sees to that."""
-        sequence = Sequence(request, list(request.prompt))
+        sequence = Sequence.of(request)
         if request.steering and request.steering.grammar:
             self.anteroom.add(sequence, request.steering.grammar)
         else:

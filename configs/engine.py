@@ -64,6 +64,11 @@ class EngineConfig:
         return self.max_running_requests * self.topology.num_groups
 
     @property
+    def watchdog_timeout(self) -> float:
+        """On a CPU, a large model's prompt chunk can take a minute."""
+        return self.settings.watchdog_timeout or (60 if self.device == "cuda" else 300)
+
+    @property
     def window(self) -> int | None:
         """The target's widest, unless no request can outgrow it."""
         widest = max(filter(None, self.model.windows), default=self.context_length)
@@ -78,6 +83,7 @@ class EngineConfig:
             "device": self.device,
             "dtype": self.dtype,
             "context_length": self.context_length,
+            "watchdog_timeout": self.watchdog_timeout,
             "max_running_requests": self.max_requests_a_replica,
             "chunked_prefill_size": self.chunked_prefill_size * self.topology.num_groups,
             "speculative_algorithm": self.draft.algorithm if self.draft else NONE,

@@ -218,8 +218,13 @@ class Settings(ClusterSettings):
         None, ge=1, le=1024, description="add replicas up to this many while requests queue"
     )
 
-    watchdog_timeout: float = Field(
-        60, gt=0, description="seconds that one step may take before /health fails"
+    watchdog_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="seconds a step may take before its ranks are replaced (60; CPU 300)",
+    )
+    recovery_timeout: float = Field(
+        600, ge=0, description="seconds that requests wait for a failed replica to be replaced"
     )
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from ..completion import Completion
 from ..reports import Report
 from ..requests import Output
-from ..wire import Abort
+from .dispatch import Dispatcher
 from .fleet import Fleet, Link, UnavailableError
 from .traffic import Traffic
+
+logger = logging.getLogger(__name__)
 
 # Serve's proxy passes on a few thousand chunks a second, and opens requests in what time is left.
 # Streams share this many; when steps are quicker, a chunk carries the text of several.
@@ -39,18 +42,24 @@ class Sent:
     completion: Completion
     index_in_mailbox: int
     mailbox: Mailbox
-    link: Link
     last_heard: float
 
 
 class RouterClient:
     def __init__(
-        self, ask_replicas: Callable[[], Awaitable[list[Report]]], traffic: Traffic
+        self,
+        ask_replicas: Callable[[], Awaitable[list[Report]]],
+        traffic: Traffic,
+        recovery_timeout: float,
     ) -> None:
         self.traffic = traffic
-        self.fleet = Fleet(ask_replicas, self._deliver, self._fail_link)
+        self.fleet = Fleet(ask_replicas, self._deliver, self._on_loss, self._on_change)
         self.refusal: str | None = None  # why no new request is taken
-        self.first_failure: asyncio.Future[str] = asyncio.Future()
+        self.sees_other_models = False  # in a redeploy
+        self._dispatcher = Dispatcher(self.fleet, self._deliver)
+        self._recovery_timeout = recovery_timeout
+        self._has_run = False
+        self._down_since: float | None = None  # when the last replica went
         self._unfinished: dict[str, Sent] = {}
         self._mailboxes: set[Mailbox] = set()
 
@@ -58,19 +67,20 @@ class RouterClient:
     def num_open_requests(self) -> int:
         return len(self._mailboxes)
 
-    def check_available(self) -> list[Link]:
-        if self.refusal:
-            raise UnavailableError(self.refusal)
-        if not (links := self.fleet.open_links):
-            has_run = self.first_failure.done()
-            raise UnavailableError("no replica is ready" if has_run else "the server is starting")
-        return links
+    def check_accepting(self) -> None:
+        """While a replica is being replaced, requests are taken and wait for it."""
+        if reason := self.refusal or self._why_not_to_wait():
+            raise UnavailableError(reason)
+
+    def check_ready(self) -> None:
+        self.check_accepting()
+        if not self.fleet.open_links:
+            raise UnavailableError("a replica is being replaced, and requests wait for it")
 
     def fail_open_requests(self, reason: str) -> None:
         self.refusal = reason
         for mailbox in self._mailboxes:
             mailbox.fail(reason)
-        self._record_failure(reason)
 
     def abort(self, public_id: str | None) -> None:
         """Ends the completions with this id, or all. Their clients get what there is."""
@@ -99,16 +109,14 @@ class RouterClient:
 
     @contextlib.contextmanager
     def _submit(self, completions: Sequence[Completion], traffic: Traffic) -> Iterator[Mailbox]:
-        self.check_available()
+        self.check_accepting()
         mailbox = Mailbox(traffic)
         self._mailboxes.add(mailbox)
         try:
             for index, completion in enumerate(completions):
-                link = self.fleet.choose(completion.request)
-                sent = Sent(completion, index, mailbox, link, completion.arrived)
+                sent = Sent(completion, index, mailbox, completion.arrived)
                 self._unfinished[completion.request.id] = sent
-                link.load += 1
-                link.send(completion.request)
+                self._dispatcher.add(completion)
             yield mailbox
         finally:
             self._mailboxes.remove(mailbox)
@@ -130,22 +138,45 @@ class RouterClient:
                 mailbox.has_news.set()
             if completion.finish_reason:
                 self._forget(output.id, abort=is_ours or not output.finish_reason)
+        self._dispatcher.on_step()
 
     def _forget(self, request_id: str, abort: bool) -> None:
         sent = self._unfinished.pop(request_id)
         completion, seconds = sent.completion, time.monotonic() - sent.completion.arrived
         sent.mailbox.traffic.on_end(completion, seconds, completion.failure or sent.mailbox.failure)
-        sent.link.load -= 1
-        if abort:
-            sent.link.send(Abort(request_id))
+        self._dispatcher.remove(request_id, abort)
 
-    def _fail_link(self, link: Link, reason: str) -> None:
-        self.traffic.num_restarts += link.is_listed or bool(link.report.failure)  # else it drained
-        for sent in self._unfinished.values():
-            if sent.link is link:
-                sent.mailbox.fail(reason.partition("\n")[0])
-        self._record_failure(reason)
+    def _on_loss(self, link: Link, reason: str) -> None:
+        if not self.refusal and (link.is_listed or link.report.failure):  # else it drained
+            self.traffic.num_restarts += 1
+            logger.warning("A replica with %d open requests has failed: %s", link.load, reason)
+        self._dispatcher.on_loss(link, reason.partition("\n")[0].rstrip(":"))
 
-    def _record_failure(self, reason: str) -> None:
-        if not self.first_failure.done():
-            self.first_failure.set_result(reason)
+    def _on_change(self) -> None:
+        now = time.monotonic()
+        if self.fleet.open_links:
+            if self._down_since is not None:
+                logger.info("Generating again after %.0f s", now - self._down_since)
+            self._has_run, self._down_since = True, None
+        elif self._has_run and self._down_since is None:
+            self._down_since = now
+        self._dispatcher.dispatch()
+        reason = self._why_not_to_wait()
+        for completion in self._dispatcher.waiting_since(
+            now if reason else now - self._recovery_timeout
+        ):
+            self._unfinished[completion.request.id].mailbox.fail(reason or self._lateness)
+
+    def _why_not_to_wait(self) -> str | None:
+        if self.fleet.open_links:
+            return None
+        if not self._has_run:
+            return "the server is starting"
+        if self.sees_other_models:
+            return "the model has been replaced by another; try again"
+        seconds = time.monotonic() - (self._down_since or time.monotonic())
+        return self._lateness if seconds >= self._recovery_timeout else None
+
+    @property
+    def _lateness(self) -> str:
+        return f"a replica is not back after --recovery-timeout {self._recovery_timeout:g} s"

@@ -44,15 +44,15 @@ class ApiDeployment:
         show_log(config.settings.log_level)
         config = localize(config, with_weights=False)
         intake = Intake(config, config.context_length)
-        self._sees_other_models = False
-        self._client = RouterClient(self._ask_replicas, Traffic(config.settings.log_requests))
+        traffic = Traffic(config.settings.log_requests)
+        self._client = RouterClient(self._ask_replicas, traffic, config.settings.recovery_timeout)
         self._pulse = asyncio.create_task(log_status(self._client.fleet))
         self._service = Service(config, intake, self._client)
         # In a redeploy, traffic comes as soon as this returns.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.wait_until_open(), _OPENING_SECONDS)
         # Those are the old API's, which stays until then: for good, if the new model never loads.
-        while self._sees_other_models and not self._client.fleet.open_links:
+        while self._client.sees_other_models and not self._client.fleet.open_links:
             await asyncio.sleep(0.25)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -69,10 +69,8 @@ class ApiDeployment:
         """Returns their KV pages."""
         while len(links := self._client.fleet.open_links) < num_replicas:
             await asyncio.sleep(0.05)
+        self._service.intake.max_length = self._service.max_length
         return sum(link.report.status.pages.total for link in links)
-
-    async def wait_for_failure(self) -> str:
-        return await asyncio.shield(self._client.first_failure)
 
     async def refuse_new_requests(self) -> int:
         """Returns how many are still open."""
@@ -92,5 +90,5 @@ class ApiDeployment:
         except TimeoutError:
             raise UnavailableError("a router is not answering") from None
         reports = [answer for answer in answers if isinstance(answer, Report)]
-        self._sees_other_models = any(report.identity != self._identity for report in reports)
+        self._client.sees_other_models = any(each.identity != self._identity for each in reports)
         return [report for report in reports if report.identity == self._identity]

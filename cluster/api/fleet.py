@@ -70,6 +70,7 @@ class Link:
                 )
                 return
             self.is_connected = True
+            self._fleet.on_change()
 
 
 class Fleet:
@@ -78,10 +79,12 @@ class Fleet:
         ask_replicas: Callable[[], Awaitable[list[Report]]],
         on_outputs: Callable[[list[Output]], None],
         on_loss: Callable[[Link, str], None],
+        on_change: Callable[[], None],  # and at least once in every poll
     ) -> None:
-        self.context, self.on_outputs = zmq.asyncio.Context(), on_outputs
+        self.context, self.on_outputs, self.on_change = zmq.asyncio.Context(), on_outputs, on_change
         self._ask_replicas, self._on_loss = ask_replicas, on_loss
         self._links: dict[str, Link] = {}
+        self._failed: set[str] = set()  # an older answer may still say that they work
         self._affinity = Affinity[str]()
         self._poller = asyncio.create_task(self._poll())
 
@@ -89,12 +92,11 @@ class Fleet:
     def open_links(self) -> list[Link]:
         return [link for link in self._links.values() if link.is_connected and link.is_listed]
 
-    def choose(self, request: Request) -> Link:
-        fitting = [link for link in self.open_links if request.max_length <= link.report.max_length]
+    def choose(self, request: Request, links: list[Link]) -> Link:
+        fitting = [link for link in links if request.max_length <= link.report.max_length]
         if not fitting:
-            raise UnavailableError("no replica can take this request at present")
-        links = [link for link in fitting if not link.report.is_stalled] or fitting
-        loads = {link.report.name: link.load for link in links}
+            return max(links, key=lambda link: link.report.max_length)
+        loads = {link.report.name: link.load for link in fitting}
         return self._links[self._affinity.choose(request.prompt, loads)]
 
     async def refresh(self) -> list[Report]:
@@ -104,7 +106,8 @@ class Fleet:
             link.report, link.is_listed = reports.get(name, link.report), name in reports
             if link.report.failure or not (link.is_listed or link.is_connected):
                 self.lose(link, link.report.failure or "the router died")
-        working = [report for report in reports.values() if not report.failure]
+        self._failed |= {name for name, report in reports.items() if report.failure}
+        working = [report for name, report in reports.items() if name not in self._failed]
         for report in working:
             if report.name not in self._links:
                 self._links[report.name] = Link(self, report)
@@ -114,9 +117,11 @@ class Fleet:
         del self._links[link.report.name]
         link.close()
         self._on_loss(link, reason)
+        self.on_change()
 
     async def _poll(self) -> None:
         while True:
             with contextlib.suppress(UnavailableError):  # what is known stands
                 await self.refresh()
+            self.on_change()
             await asyncio.sleep(_POLL_SECONDS if self._links else _POLL_SECONDS / 4)

@@ -27,7 +27,7 @@ _PAGE_POLICY = (
 def inspection_routes(service: Service) -> APIRouter:
     routes, config, client = APIRouter(), service.config, service.client
     html = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
-    checkpoint, timeout = read_json(config.folder / "config.json"), config.settings.watchdog_timeout
+    checkpoint, timeout = read_json(config.folder / "config.json"), config.watchdog_timeout
 
     @routes.get("/", response_class=HTMLResponse)
     async def page() -> Response:
@@ -35,17 +35,14 @@ def inspection_routes(service: Service) -> APIRouter:
 
     @routes.get("/health")
     async def health() -> Response:
-        links = client.check_available()
-        # Asking anew takes an answer from each, and one silent router must not fail the others.
-        known = [link.report for link in links] if len(links) > 1 else await reports()
-        if all(report.is_stalled for report in known):
-            raise UnavailableError(f"no step has finished for {timeout:g} s")
+        client.check_ready()
         return Response()
 
     @routes.get("/health_generate")
     async def health_generate() -> Response:
+        client.check_ready()
         if client.num_open_requests:  # they prove as much, and this one would queue behind them
-            return await health()
+            return Response()
         completion = service.intake.open([0], SamplingParams(max_new_tokens=1))
         try:
             await asyncio.wait_for(client.finish([completion], is_counted=False), timeout)

@@ -61,10 +61,11 @@ class Metrics(Collector):
         yield each("steps_total", "Steps", lambda s: s.num_steps)
         yield self._by("state", "kv_pages", "KV pages", lambda s: _states(s.pages))
         yield self._by(
-            "state", "window_pages", "KV pages of windowed layers", lambda s: _states(s.window_pages)
+            "state",
+            "window_pages",
+            "KV pages of windowed layers",
+            lambda s: _states(s.window_pages),
         )
-        stalls = [((report.name,), report.is_stalled) for report in self.reports]
-        yield _family("replica_stalled", "1 past --watchdog-timeout", ["replica"], stalls)
 
     def _of_speculation(self) -> Iterator[Metric]:
         each, by = self._each_replica, self._by

@@ -54,7 +54,8 @@ def native_routes(service: Service) -> APIRouter:
     @routes.get("/flush_cache")
     @routes.post("/flush_cache")
     async def flush_cache() -> Response:
-        for link in service.client.check_available():
+        service.client.check_accepting()
+        for link in service.client.fleet.open_links:
             link.send(Flush())
         return PlainTextResponse("Cache flushed.\n")
 

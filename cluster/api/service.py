@@ -23,9 +23,9 @@ class Service:
 
     @property
     def max_length(self) -> int:
-        """Of a request. A small KV pool lowers it."""
+        """Of a request. A small KV pool lowers it. While there is none, the last one's holds."""
         lengths = (link.report.max_length for link in self.client.fleet.open_links)
-        return min(lengths, default=self.config.context_length)
+        return min(lengths, default=self.intake.max_length)
 
     async def open(
         self, count: int, make: Callable[[Intake], list[Completion]], ids: str | list[str] | None
@@ -38,7 +38,7 @@ class Service:
         for index, completion in enumerate(completions):
             completion.arrived = arrived
             completion.id = ids[index] if isinstance(ids, list) else ids or completion.id
-        self.client.check_available()  # while the status code can still say so
+        self.client.check_accepting()  # while the status code can still say so
         return completions
 
     async def respond(
@@ -49,7 +49,8 @@ class Service:
 
     def check_room(self, count: int) -> int:
         """Returns the most completions that can be open at once."""
-        room = len(self.client.check_available()) * self.config.max_requests_a_replica
+        self.client.check_accepting()
+        room = max(len(self.client.fleet.open_links), 1) * self.config.max_requests_a_replica
         room += self.config.settings.max_queued_requests
         if count > room:
             raise RequestError(f"this asks for {count} completions; the most is {room}")

@@ -43,12 +43,13 @@ def build_app(config: EngineConfig, inheritance: Inheritance) -> serve.Applicati
         "ray_actor_options": _ON_THE_HEAD,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "max_ongoing_requests": _MAX_OPEN_REQUESTS,
-        "max_constructor_retry_count": 1,  # a second try would fail alike, minutes later
+        # A second try would fail alike, minutes later. Serve never gives up on a replacement.
+        "max_constructor_retry_count": 1,
     }
     routers = serve.deployment(
         RouterDeployment,
         name="Router",
-        health_check_period_s=2,
+        health_check_period_s=1,  # Serve replaces a replica at its third failed check
         health_check_timeout_s=10,
         **shared,
         **_scaling(config),

@@ -20,7 +20,8 @@ from .processes import DRAIN_SECONDS, OBJECT_STORE_BYTES, kill_descendants, reco
 logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
-_PATIENCE_SECONDS = 60  # with a head that cannot be reached; about as long as Ray has with a node
+_PR_SET_CHILD_SUBREAPER = 36
+_JOINED = "Ray runtime started"
 
 
 def node_label(node_rank: int) -> str:
@@ -84,9 +85,30 @@ def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
         **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
     }
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+    command += [f"--{name}={value}" for name, value in flags.items()]
+    # The processes of a Ray that ends become ours, so that none is left holding a device.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    signals, has_joined = record_signals(), False
+    while (output := _run_node(command, address, head, signals)) is not None:
+        if _JOINED in output:
+            has_joined = True
+        elif "token" in output.lower():
+            raise token_error(head)
+        elif not has_joined:
+            raise OutriderError(f"this node's Ray has ended:\n{output.strip()[-2000:]}")
+        # Ray ends a node that was cut off for a minute. The server may be waiting for it.
+        logger.warning("This node's Ray has ended. It joins again when it can reach node 0")
+        while (has_stopped := _has_stopped(head)) is None and not signals:
+            time.sleep(1)
+        if has_stopped or signals:
+            return
+
+
+def _run_node(command: list[str], address: str, head: str, signals: list[int]) -> str | None:
+    """Ray's output if it ended by itself, and None if it is time to end."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         node = subprocess.Popen(
-            command + [f"--{name}={value}" for name, value in flags.items()],
+            command,
             env=for_own_node(address) | {"PYTHONUNBUFFERED": "1"},
             stdout=log,
             stderr=log,
@@ -95,32 +117,23 @@ def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
         )
         try:
             logger.info("Joining as %s. The server's log and its endpoint are on node 0", address)
-            _stay(node, head)
+            _stay(node, head, signals)
         finally:
             has_failed = node.poll() is not None
             kill_descendants()
-        if has_failed and not _has_stopped(head):
-            log.seek(0)
-            output = log.read()
-            if "token" in output.lower():
-                raise token_error(head)
-            raise OutriderError(f"this node's Ray has ended:\n{output.strip()[-2000:]}")
+        log.seek(0)
+        return log.read() if has_failed and not _has_stopped(head) else None
 
 
-def _stay(node: subprocess.Popen, head: str) -> None:
-    signals = record_signals()
-    last_seen, deadline = time.monotonic(), float("inf")
+def _stay(node: subprocess.Popen, head: str, signals: list[int]) -> None:
+    deadline = float("inf")
     while node.poll() is None and signals in ([], [signal.SIGTERM]) and time.monotonic() < deadline:
         if signals and deadline == float("inf"):
             logger.info(
                 "Waiting for node 0 to finish open requests; a second signal ends it at once"
             )
             deadline = time.monotonic() + DRAIN_SECONDS
-        if has_stopped := _has_stopped(head):
+        if _has_stopped(head):
             logger.info("Node 0 has stopped; its log says why")
             return
-        if has_stopped is not None:
-            last_seen = time.monotonic()
-        elif time.monotonic() - last_seen > _PATIENCE_SECONDS:
-            raise OutriderError(f"node 0 at {head} has been out of reach for {_PATIENCE_SECONDS} s")
         time.sleep(1)

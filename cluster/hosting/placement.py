@@ -21,6 +21,8 @@ from .joining import node_label
 
 logger = logging.getLogger("ray.serve")  # a replica's log has only this one
 
+_HOME_SECONDS = 10
+
 
 class Node(NamedTuple):
     node_rank: int  # 0 unless it joined with --node-rank
@@ -57,7 +59,8 @@ class Placement:
         """Replicas take the nodes in turn. If those are full, or yet to come, any will do."""
         count, nnodes = self._config.topology.num_nodes, self._config.settings.nnodes
         # A replica's own reservation asks for all its nodes, but none asks for the other replicas'.
-        while nnodes > count and len(_with_devices(self._config)) < nnodes:
+        # One that has come and gone is not waited for: this may be the replacement for its ranks.
+        while nnodes > count and sum(self._kind in n["Resources"] for n in ray.nodes()) < nnodes:
             if time.monotonic() > self._deadline:
                 raise ConfigError(_describe_need(self._config))
             time.sleep(1)
@@ -74,6 +77,9 @@ class Placement:
         """`count` bundles, each of `size` ranks that must share a node."""
         bundles: list[dict[str, float]] = [{self._kind: size} for _ in range(count)]
         group = placement_group(bundles, strategy, bundle_label_selector=homes)
+        if homes and not group.wait(_HOME_SECONDS):  # Ray takes a minute to find a node dead
+            remove_placement_group(group)
+            group = placement_group(bundles, strategy)
         self._groups.append(group)
         if not group.wait(max(self._deadline - time.monotonic(), 1)):
             raise ConfigError(_describe_need(self._config))

@@ -84,17 +84,12 @@ class RouterDeployment:
             self._capacity.max_length,
             self._ranks,
             self._router.status,
-            self._is_stalled,
-            self._failure,
+            self._check_progress(),
         )
 
     async def check_health(self) -> None:
-        # The only replica is left to recover. One of several would keep its requests hanging.
-        if self._is_stalled and self._config.topology.max_replicas > 1:
-            seconds = self._config.settings.watchdog_timeout
-            self._failure = self._failure or f"a replica finished no step for {seconds:g} s"
-        if self._failure:
-            raise OutriderError(self._failure)
+        if failure := self._check_progress():
+            raise OutriderError(failure)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {QUEUE_DEPTH: self._queue_depth}
@@ -102,7 +97,7 @@ class RouterDeployment:
     async def __del__(self) -> None:
         """Serve calls this to stop the replica. It cannot see the requests, so we drain them."""
         last_busy = time.monotonic()
-        while hasattr(self, "_router") and not self._failure:
+        while hasattr(self, "_router") and not self._check_progress():
             if self._queue_depth:
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > _QUIET_SECONDS:
@@ -110,9 +105,12 @@ class RouterDeployment:
             await asyncio.sleep(0.1)
         self._cleanup.close()
 
-    @property
-    def _is_stalled(self) -> bool:
-        return self._router.seconds_waited > self._config.settings.watchdog_timeout
+    def _check_progress(self) -> str | None:
+        """A rank that hangs, or whose node is cut off, shows only in that steps do not end."""
+        seconds = self._config.watchdog_timeout
+        if not self._failure and self._router.seconds_waited > seconds:
+            self._failure = f"no step has finished for {seconds:g} s (--watchdog-timeout)"
+        return self._failure
 
     @property
     def _queue_depth(self) -> int:

@@ -31,7 +31,7 @@ _QUIET: Any = {"log_level": "WARNING", "enable_access_log": False}
 
 
 def run_server(config: EngineConfig, inheritance: Inheritance) -> None:
-    """Returns after Ctrl-C, or after SIGTERM and a drain. Raises if the only replica fails."""
+    """Returns after Ctrl-C, or after SIGTERM and a drain."""
     # Serve would announce an address of its own, before ours can generate.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     if lack := shortfall(config):
@@ -92,38 +92,17 @@ async def _supervise(api: Any, config: EngineConfig) -> None:
     signals = record_signals()
     logger.info("%s, KV for %d tokens", _summary(config), num_pages * config.settings.page_size)
     logger.info("Outrider is ready at %s", _url(config))
-    # Of several replicas Serve replaces one that fails, and the others serve meanwhile.
-    failure = asyncio.create_task(_failure(api)) if config.topology.max_replicas == 1 else None
-
-    async def pause() -> None:
+    while not signals:
         await asyncio.sleep(0.25)
-        if failure and failure.done():
-            raise OutriderError(failure.result())
-
-    reason = "the server is shutting down"
-    try:
-        while not signals:
-            await pause()
-        if signals == [signal.SIGTERM]:
-            logger.info("Finishing open requests; a second signal ends them at once")
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while signals == [signal.SIGTERM] and time.monotonic() < deadline:
-            if not await _ask(api.refuse_new_requests.remote()):
-                break
-            await pause()
-    except OutriderError as error:
-        reason = str(error).partition("\n")[0]
-        raise
-    finally:
-        await _ask(api.fail_open_requests.remote(reason))
-        await asyncio.sleep(_FLUSH_SECONDS)
-
-
-async def _failure(api: Any) -> str:
-    while True:
-        with contextlib.suppress(ray.exceptions.RayError):  # Serve restarts an API that died
-            return await api.wait_for_failure.remote()
-        await asyncio.sleep(1)
+    if signals == [signal.SIGTERM]:
+        logger.info("Finishing open requests; a second signal ends them at once")
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while signals == [signal.SIGTERM] and time.monotonic() < deadline:
+        if not await _ask(api.refuse_new_requests.remote()):
+            break
+        await asyncio.sleep(0.25)
+    await _ask(api.fail_open_requests.remote("the server is shutting down"))
+    await asyncio.sleep(_FLUSH_SECONDS)
 
 
 async def _ask(call: Any) -> Any:

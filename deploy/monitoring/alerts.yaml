@@ -7,10 +7,6 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "No replica takes requests."}
-      - alert: OutriderStalled
-        expr: outrider_replica_stalled == 1
-        labels: {severity: critical}
-        annotations: {summary: "A step of replica {{ $labels.replica }} has outlasted --watchdog-timeout."}
       - alert: OutriderReplicaFailed
         expr: increase(outrider_replica_restarts_total[15m]) > 0
         labels: {severity: warning}

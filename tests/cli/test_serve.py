@@ -3,7 +3,6 @@
 import os
 import signal
 
-import openai
 import psutil
 import pytest
 import torch
@@ -34,28 +33,9 @@ def test_the_default_server_answers_and_ends_on_ctrl_c(tmp_path):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_dead_rank_ends_open_streams_and_the_server(tmp_path, target):
-    model = tiny.edited_copy(target, tmp_path / "model", max_position_embeddings=32768)
-    with Server(tmp_path, "--model-path", model, "--max-total-tokens", 32768) as server:
-        server.wait_until_ready()
-        chunks = server.client.completions.create(
-            model="default",
-            prompt="Hi",
-            max_tokens=30000,
-            stream=True,
-            extra_body={"ignore_eos": True},
-        )
-        next(chunks)
-        psutil.Process(server.info()["ranks"][0]["pid"]).kill()
-        with pytest.raises(openai.APIError, match="rank 0 died"):
-            list(chunks)
-        assert server.process.wait(30) == 1
-        assert server.processes() == []
-        assert "outrider: error: rank 0 died" in server.log.read_text()
-
-
 def test_replicas_share_the_load_and_a_stalled_one_is_replaced(tmp_path, target):
     flags = ["--model-path", target, "--dp-size", 2, "--device", "cpu", "--watchdog-timeout", 5]
+    flags += ["--dtype", "float32"]
     with Server(tmp_path, *flags) as server:
         server.wait_until_ready()
         body = {"input_ids": tiny.prompts(*[100] * 6), "sampling_params": GREEDY}
@@ -69,10 +49,9 @@ def test_replicas_share_the_load_and_a_stalled_one_is_replaced(tmp_path, target)
 
         victim, spared = server.info()["ranks"]
         psutil.Process(victim["pid"]).suspend()
-        status, reply = server.call("/generate", body)
-        assert (status, reply["error"]["message"]) == (503, "a replica finished no step for 5 s")
-        assert (server.call("/health")[0], names()) == (200, {spared["replica"]})
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
+        assert (server.call("/health")[0], names()) == (200, {spared["replica"]})
+        assert "outrider_replica_restarts_total 1.0" in server.call("/metrics")[1]
         wait_until(lambda: len(names()) == 2, 120, pause=1)
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
 
@@ -85,17 +64,6 @@ def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
         log = server.log.read_text()
         assert log.endswith(f"outrider: error: {model} lacks the tensor norm.weight\n")
         assert "Traceback" not in log
-
-
-@pytest.mark.slow
-def test_a_dead_router_ends_the_server(tmp_path, target):
-    with Server(tmp_path, "--model-path", target, "--tp", 2, "--device", "cpu") as server:
-        server.wait_until_ready()
-        (router,) = (p for p in server.processes() if "outrider:Router" in " ".join(p.cmdline()))
-        router.kill()
-        assert server.process.wait(30) == 1
-        assert server.processes() == []
-        assert "outrider: error: the router died" in server.log.read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)

@@ -77,7 +77,7 @@ def test_a_head_for_every_family(tmp_path, family):
     """As in GLM-4.5 itself, the heads do not divide the hidden size."""
     sizes = {"hidden_size": 64} if family == "Glm4Moe" else {}
     model, output = tiny.save_target(tmp_path / "model", family, **sizes), tmp_path / "head"
-    assert main(words(model, output, RUN + " --draft-vocab-size 260" )) == 0
+    assert main(words(model, output, RUN + " --draft-vocab-size 260")) == 0
     assert sum(losses(output)[-6:]) < 0.9 * sum(losses(output)[:6])
     plain, drafted = (
         make_engine(model, head).generate(input_ids=tiny.prompts(9, 70), sampling_params=GREEDY)

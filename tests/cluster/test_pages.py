@@ -40,7 +40,9 @@ def test_random_use_against_a_plain_model(seed):
             shared = allocator.match(keys)
             assert [contents[page] for page in shared] == keys[: len(shared)]
             needed, before = len(keys) - len(shared), allocator.num_available
-            if (cost := allocator.cost(shared) + needed) <= before:
+            cost = len(set(shared).difference(*holdings)) + needed
+            assert allocator.has_room(shared, needed) == (cost <= before)
+            if cost <= before:
                 allocator.share(shared)
                 fresh = allocator.allocate(needed)
                 assert allocator.num_available == before - cost

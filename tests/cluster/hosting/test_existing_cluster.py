@@ -65,6 +65,7 @@ def test_the_whole_topology_at_once(nodes, target, head):
     flags += " --enable-dp-attention --dp-size 2 --speculative-draft-placement dedicated"
     flags += f" --speculative-draft-model-path {head} --speculative-num-steps 4"
     flags += " --speculative-eagle-topk 3 --speculative-num-draft-tokens 10"
+    flags += " --speculative-ngram-merge off"
     with nodes[0].serve(*ATTACHED, *flags.split()) as server, nodes[0].entered():
         server.wait_until_ready()
         _, results = server.call("/generate", {"input_ids": prompts, "sampling_params": params})
