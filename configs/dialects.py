@@ -150,7 +150,14 @@ def _head_layers(raw: dict[str, Any], folder: Path, target: ModelConfig) -> Mode
     layer = raw.get("transformer_layer_config") or raw
     is_qwen3 = layer.get("model_type") == "qwen3"
     defaults = {"num_hidden_layers": 1} | ({"head_dim": _QWEN3_HEAD_DIM} if is_qwen3 else {})
-    model = parse_model_config(defaults | layer, "llama", folder)
+    layer = defaults | layer
+    if all(layer.get(name) for name in ("head_dim", "num_attention_heads", "hidden_size")):
+        # transformers wants Llama's heads to divide its width even then, and GLM-4.5's do not.
+        divisible = layer | {"hidden_size": layer["num_attention_heads"]}
+        model = parse_model_config(divisible, "llama", folder)
+        model = replace(model, hidden_size=layer["hidden_size"])
+    else:
+        model = parse_model_config(layer, "llama", folder)
     field = "target_hidden_size" if raw.get("target_hidden_size") else "hidden_size"
     width = raw.get("target_hidden_size") or model.hidden_size
     _check_equal(folder, field, width, target.hidden_size)

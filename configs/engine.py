@@ -112,6 +112,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
             f"--context-length is {context_length}, but the model has {model.max_positions}"
         )
 
+    if settings.enable_deterministic_inference:
+        _check_can_be_deterministic(model, on_gpu)
     draft = find_draft(settings, model, folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas
@@ -160,6 +162,19 @@ def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
     if draft and with_weights:
         draft = draft.localized(settings.download_dir)
     return replace(config, origin=hub.Origin(str(folder)), folder=folder, draft=draft)
+
+
+def _check_can_be_deterministic(model: ModelConfig, on_gpu: bool) -> None:
+    flag = "--enable-deterministic-inference"
+    if model.experts or model.latent:
+        raise ConfigError(
+            f"{flag} is for dense models without latent attention, not {model.family}"
+        )
+    if not on_gpu:
+        raise ConfigError(
+            f"{flag} needs a GPU. On a CPU, --dtype float32 gives the same tokens in any batch, "
+            "though not the same last bits of a logprob"
+        )
 
 
 def _metadata(settings: Settings) -> list[str]:

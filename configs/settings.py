@@ -31,6 +31,7 @@ ALIASES = {
     "expert_parallel_size": "ep_size",
     "dp": "dp_size",
     "data_parallel_size": "dp_size",
+    "mem_fraction": "mem_fraction_static",  # SGLang's own examples shorten it so
     "max_model_len": "context_length",
     "gpu_memory_utilization": "mem_fraction_static",
     "max_num_seqs": "max_running_requests",
@@ -182,6 +183,9 @@ class Settings(ClusterSettings):
     disable_radix_cache: bool = Field(False, description="do not reuse the KV of earlier prefixes")
     disable_cuda_graph: bool = Field(False, description="launch every kernel from Python")
     enable_nan_detection: bool = Field(False, description="fail a request that computes NaN")
+    enable_deterministic_inference: bool = Field(
+        False, description="give a request the same bits in any batch and with any draft"
+    )
 
     speculative_algorithm: str | None = Field(
         None, description="EAGLE, EAGLE3, NEXTN, STANDALONE, NGRAM or NONE; by default the draft's"

@@ -32,6 +32,12 @@ spec:
     rayVersion: "2.61.0" # the image's
     authOptions:
       mode: token
+    # With a Redis of your own, the cluster outlives its head. Its open requests do not.
+    # gcsFaultToleranceOptions:
+    #   redisAddress: redis:6379
+    #   redisPassword:
+    #     valueFrom:
+    #       secretKeyRef: {name: outrider-redis, key: password}
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

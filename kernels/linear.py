@@ -148,12 +148,16 @@ def _tiling(block_tokens: int, num_outputs: int, num_inputs: int, is_gated: bool
     return Tiling(16, 256, 7) if is_few else Tiling(32, 128, 8)
 
 
+def has_own_kernel(x: Tensor) -> bool:
+    is_plain = x.dtype != torch.float32 and x.shape[1] % 16 == 0
+    return len(x) <= _MAX_ROWS and is_plain and has_large_shared_memory(x.device)
+
+
 def _linear_triton(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
 ) -> Tensor:
     num_tokens, num_inputs = x.shape
-    is_plain = bias is None and x.dtype != torch.float32 and num_inputs % 16 == 0
-    if num_tokens > _MAX_ROWS or not is_plain or not has_large_shared_memory(x.device):
+    if bias is not None or not has_own_kernel(x):
         return _linear_torch(x, weight, bias, is_gated)
     num_outputs = len(weight) // 2 if is_gated else len(weight)
     block_tokens = 16 if num_tokens <= 16 else 32 if num_tokens <= 32 else 64

@@ -20,6 +20,7 @@ def _project_torch(
     weight: Matrix,  # [num_outputs, num_inputs]; if gated, the gate's rows and then as many more
     is_gated: bool = False,
     dtype: torch.dtype | None = None,  # of the result, if not x's
+    is_tall: bool = False,  # whether even a few tokens get the tiles of many
 ) -> Tensor:
     out = F.linear(x.float(), dequantize(weight, torch.float32))
     return (silu_mul.twin(out) if is_gated else out).to(dtype or x.dtype)
@@ -57,11 +58,17 @@ def _project_kernel(
 
 
 def _project_triton(
-    x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Matrix,
+    is_gated: bool = False,
+    dtype: torch.dtype | None = None,
+    is_tall: bool = False,
 ) -> Tensor:
     num_tokens, num_outputs = len(x), weight.shape[0] // (1 + is_gated)
     out = x.new_empty(num_tokens, num_outputs, dtype=dtype)
-    if num_tokens <= 64:  # the widest tiles that leave no multiprocessor without one
+    if num_tokens <= 64 and is_tall:
+        block_tokens, block_outputs = 64, 32
+    elif num_tokens <= 64:  # the widest tiles that leave no multiprocessor without one
         block_tokens = max(triton.next_power_of_2(num_tokens), 16)
         widths = (32,) if is_gated else (64, 32)
         block_outputs = next((n for n in widths if num_outputs >= n * _PROGRAMS_TO_FILL_GPU), 16)

@@ -99,5 +99,6 @@ def multiply_tile(
         if IS_GATED:
             ups *= tl.load(scales_ptr + rows + NUM_OUTPUTS)
     if IS_GATED:
-        total = gate(total, ups)
+        # Rounded first, as in `linear` and in transformers.
+        total = gate(total.to(x_ptr.dtype.element_ty), ups.to(x_ptr.dtype.element_ty))
     return total

@@ -87,10 +87,12 @@ def _cache_path(config: EngineConfig) -> Path:
         hardware = torch.cuda.get_device_name()
     else:
         hardware = f"{platform.node()} {torch.get_num_threads()}"
+    settings = config.settings
     draft = config.draft and replace(config.draft, folder=None, origin=None)
-    work = (config.model, draft, config.menu, config.dtype, config.settings.page_size)
+    work = (config.model, draft, config.menu, config.dtype, settings.page_size)
+    kernels = (settings.quantization, settings.enable_deterministic_inference)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)
-    software = (version("outrider"), torch.__version__, config.settings.disable_cuda_graph)
+    software = (version("outrider"), torch.__version__, settings.disable_cuda_graph, kernels)
     key = hashlib.sha256(repr((hardware, work, ranks, software)).encode()).hexdigest()[:24]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "outrider" / f"step-costs-{key}.json"

@@ -1,6 +1,6 @@
 """Process groups, and which slice of a layer each rank owns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ class Group:
     """Ranks that work together. Without a process group it is a single rank."""
 
     process_group: dist.ProcessGroup | None = None
+    adds_in_order: bool = False
 
     @property
     def rank(self) -> int:
@@ -53,9 +54,18 @@ class Group:
         return slice(first + heads.start, first + heads.stop), slice(kv_head, kv_head + 1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self.adds_in_order and self.size > 2:  # two terms have only one sum
+            return self._add_in_order(x)
         if self.size > 1:
             dist.all_reduce(x, group=self.process_group)
         return x
+
+    def _add_in_order(self, x: Tensor) -> Tensor:
+        """By rank. In a ring, the order would depend on where in `x` a value lies."""
+        padded = F.pad(x.flatten(), (0, -x.numel() % self.size))
+        dist.all_to_all_single(terms := torch.empty_like(padded), padded, group=self.process_group)
+        first, *others = terms.chunk(self.size)
+        return self.all_gather(sum(others, first.float()).to(x.dtype))[: x.numel()].view_as(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[rows, ...] -> [size * rows, ...]"""
@@ -93,6 +103,10 @@ class Groups:
     peers: Group = Group()  # the rank in this one's place in each attention group
     features: Group = Group()  # an attention group's leader, and its dedicated draft
     trees: Group = Group()  # that draft's leader, and the attention group
+
+    def adding_in_order(self) -> "Groups":
+        attention, mlp = (replace(own, adds_in_order=True) for own in (self.attention, self.mlp))
+        return replace(self, attention=attention, mlp=mlp)
 
     def inside_attention(self) -> "Groups":
         """For a draft, which never meets another group's requests."""

@@ -14,6 +14,7 @@ from .drafters.nextn import NextN
 from .drafters.ngram import NGram
 from .drafters.standalone import Standalone
 from .group import Groups
+from .invariance import check_invariance
 from .memory import explain_shortage
 from .models.decoder import Decoder
 from .models.layers import Source
@@ -53,7 +54,9 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
         raise ConfigError(
             f"FP8 needs an Ada or Hopper GPU or later: {torch.cuda.get_device_name()}"
         )
-    source = Source(model, weights, groups, config.topology.ep_size)
+    is_invariant = config.settings.enable_deterministic_inference
+    own_groups = groups.adding_in_order() if is_invariant else groups
+    source = Source(model, weights, own_groups, config.topology.ep_size, is_invariant)
     # Opened before the target loads, so that a damaged head is reported at once.
     draft_weights = None
     if has_drafter and draft and draft.config.model:
@@ -61,6 +64,8 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     num_other_bytes = _allocated(weights.device)
     with explain_shortage("the weights", "free it, raise --tp-size, or choose a smaller --dtype"):
         target = Decoder(source, num_positions) if has_target else None
+        if target and is_invariant:
+            check_invariance(target, config.settings.page_size)
         drafter = None
         if has_drafter and draft:
             setup = Setup(

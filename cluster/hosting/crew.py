@@ -114,7 +114,7 @@ class Crew:
         error = _error_of(failed)
         if isinstance(error.cause, OutriderError):
             return error.cause
-        return OutriderError(f"rank {calls.index(failed)} failed:\n{error.traceback_str}")
+        return OutriderError(f"rank {calls.index(failed)} failed:\n{error}")
 
     def _name(self, ranks: list[int]) -> str:
         return ", ".join(f"rank {rank} on {self._addresses[rank]}" for rank in ranks)

@@ -82,7 +82,7 @@ def _why_it_failed() -> str | None:
     """Serve gives a constructor's error only as the text of its traceback."""
     application = serve.status().applications.get(_APP_NAME)
     for deployment in application.deployments.values() if application else ():
-        if deployment.status == "DEPLOY_FAILED":
+        if deployment.status == "DEPLOY_FAILED" or "failed to start" in deployment.message:
             return re.split(r"outrider\.configs\.errors\.\w+: ", deployment.message)[-1].strip()
     return None
 
@@ -92,8 +92,10 @@ async def _supervise(api: Any, config: EngineConfig) -> None:
     signals = record_signals()
     logger.info("%s, KV for %d tokens", _summary(config), num_pages * config.settings.page_size)
     logger.info("Outrider is ready at %s", _url(config))
+    reporter = asyncio.create_task(_report_failed_starts())
     while not signals:
         await asyncio.sleep(0.25)
+    reporter.cancel()
     if signals == [signal.SIGTERM]:
         logger.info("Finishing open requests; a second signal ends them at once")
     deadline = time.monotonic() + DRAIN_SECONDS
@@ -103,6 +105,17 @@ async def _supervise(api: Any, config: EngineConfig) -> None:
         await asyncio.sleep(0.25)
     await _ask(api.fail_open_requests.remote("the server is shutting down"))
     await asyncio.sleep(_FLUSH_SECONDS)
+
+
+async def _report_failed_starts() -> None:
+    """Serve tries to replace a replica for as long as it takes, and in silence."""
+    last = None
+    while True:
+        await asyncio.sleep(_ANSWER_SECONDS)
+        with contextlib.suppress(*_SERVE_ERRORS):
+            if (why := await asyncio.to_thread(_why_it_failed)) and why != last:
+                logger.warning("A replica could not start, and will be tried again: %s", why)
+            last = why
 
 
 async def _ask(call: Any) -> Any:

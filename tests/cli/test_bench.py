@@ -31,6 +31,7 @@ def bench(tmp_path, flags):
 @pytest.fixture
 def flags(target, head):
     small = "--dtype float32 --max-total-tokens 2048 --disable-cuda-graph --max-running-requests 4"
+    small += " --speculative-ngram-merge off"
     return f"--model-path {target} --speculative-draft-model-path {head} {small}"
 
 

@@ -12,7 +12,7 @@ from outrider.cluster import Engine
 from outrider.configs import foreign
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
-from tests import dialects, tiny
+from tests import dialects, nextn, tiny
 
 PAGE = (Path(__file__).parents[2] / "docs" / "switching.md").read_text()
 LINES = re.findall(r"^\| (.+) \| `(--model .+)` \| (\w+) (\(.+\)) \|$", PAGE, re.M)
@@ -38,7 +38,9 @@ def drafts(tmp_path_factory, target, head):
 @pytest.mark.parametrize(
     ("line", "algorithm", "shape"), [r[1:] for r in LINES], ids=[r[0] for r in LINES]
 )
-def test_a_launch_line_runs(target, drafts, tmp_path, caplog, line, algorithm, shape):
+def test_a_launch_line_runs(target, families, drafts, tmp_path, caplog, line, algorithm, shape):
+    if algorithm == "NEXTN":
+        target = nextn.save_with_layer(tmp_path / "model", families["DeepseekV3"])
     torch.save(list(range(200)), tmp_path / "map.pt")
     for name, path in {
         "TARGET": target,
@@ -83,6 +85,7 @@ def test_vllms_names_and_its_key(monkeypatch):
         "max_running_requests": 3,
         "disable_cuda_graph": True,
     }
+    assert parse("--mem-fraction 0.6").mem_fraction_static == 0.6
     assert settings.api_key.get_secret_value() == "hush"
     assert parse("--api-key other").api_key.get_secret_value() == "other"
     assert "hush" not in repr(settings)

@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 from outrider.configs.model import read_model_config
 from outrider.kernels import dispatch, overlap
 from outrider.kernels.paging import PageTable, Segments
+from outrider.kernels.steer import SteeringTable, steer
+from outrider.kernels.tree import Tree
 from outrider.workers.batch import Batch
 from outrider.workers.group import Groups
 from outrider.workers.models.decoder import Decoder
@@ -52,10 +54,10 @@ def record_kernels():
     return compiled
 
 
-def run_steps(config, dtype):
+def run_steps(config, dtype, is_invariant):
     weights = RandomWeights(torch.device("cpu"), dtype)
     weights.device, weights.keeps_fp8 = torch.device("meta"), True
-    model = Decoder(Source(config, weights, Groups()), 4096)
+    model = Decoder(Source(config, weights, Groups(), 1, is_invariant), 4096)
     kv = model.kv_layout.allocate(4096, weights.device)
 
     def blank(*size, dtype=torch.int32):
@@ -66,7 +68,13 @@ def run_steps(config, dtype):
         runs = (blank(num_rows), blank(num_rows + 1), blank(num_rows), width)
         ancestors = blank(count, dtype=torch.int64) if is_tree else None
         batch = Batch.locate(count, Segments(PageTable(blank(65, 256), 16), *runs, ancestors))
-        model(blank(count), batch, kv)
+        hidden, _ = model(blank(count), batch, kv)
+
+    logits, vocab_size = model.head.logits(hidden[:8]), config.vocab_size
+    floats = (blank(65, n, dtype=torch.float32) for n in (vocab_size, 3))
+    table = SteeringTable(blank(65, vocab_size), *floats, blank(65))
+    trees = Tree(blank(65, 8), blank(65, 8), blank(65, 8, dtype=torch.int64))
+    steer(logits, blank(8), blank(1, 4), table, trees, blank(8, -(-vocab_size // 32)), 0, 8)
 
 
 def resources(kernel):
@@ -78,10 +86,12 @@ def resources(kernel):
     return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
-def main(folder, dtype="bfloat16", quantization=None):
-    config = read_model_config(Path(folder)).quantized(quantization)
+def main(folder, dtype="bfloat16", *options):
+    config = read_model_config(Path(folder)).quantized("fp8" if "fp8" in options else None)
     compiled = record_kernels()
-    run_steps(replace(config, windows=config.windows[:2]), getattr(torch, dtype))
+    run_steps(
+        replace(config, windows=config.windows[:2]), getattr(torch, dtype), "invariant" in options
+    )
     for kernel in compiled.values():
         shared, (registers, stack) = kernel.metadata.shared, resources(kernel)
         print(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider.kernels import attention
+from outrider.kernels import attention, invariant_attention
 from outrider.kernels.attention import attend
 from outrider.kernels.paging import locate
 from tests.kernels.harness import assert_twins_agree, random_segments, random_tree
@@ -24,7 +24,7 @@ def draft(page_size):
     return random_segments([60, 130], [4, 4], page_size, ancestors, num_earlier=8)
 
 
-def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None):
+def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None, op=attend):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(segments.starts[-1]), num_heads, head_dim).to(dtype)
     # What was never written, or has left the window, may be anything.
@@ -32,7 +32,7 @@ def check(segments, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None)
     for span in segments.spans:
         first = max(int(span.positions[0]) - window + 1, 0) if window else 0
         kv[:, span.key_slots[first:]] = torch.randn_like(kv[:, span.key_slots[first:]])
-    assert_twins_agree(attend, queries, kv, segments, window, torch.zeros_like(queries), scale)
+    assert_twins_agree(op, queries, kv, segments, window, torch.zeros_like(queries), scale)
     attend.twin(queries, kv, segments, window, out := torch.zeros_like(queries), scale)
     assert out.isfinite().all()
 
@@ -62,6 +62,17 @@ def test_any_page_size_and_head_size(page_size):
 @pytest.mark.parametrize("layout", [prefill, verify])
 def test_sliding_window(layout):
     check(*layout(16), torch.float16, window=20)
+
+
+@pytest.mark.parametrize("num_programs", [0, 1000], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("layout", "window"),
+    [(prefill, None), (verify, None), (widest_tree, None), (prefill, 20), (verify, 20)],
+)
+def test_the_invariant_kernel_is_attention(monkeypatch, num_programs, window, layout):
+    monkeypatch.setattr(invariant_attention, "_PROGRAMS_TO_FILL_GPU", num_programs)
+    op = invariant_attention.attend_invariantly
+    check(*layout(5), torch.float16, heads=(3, 1, 24), window=window, op=op)
 
 
 def test_gemmas_heads_and_scale():

@@ -14,6 +14,8 @@ import pytest
         ("deepseek-v3-5-layers", [], "_attend_latents_kernel"),
         ("qwen3-30b-a3b", [], "_multiply_pairs_kernel"),
         ("llama-3.1-8b", ["bfloat16", "fp8"], "_project_kernel"),
+        ("llama-3.1-8b", ["bfloat16", "invariant"], "_merge_lanes_kernel"),
+        ("Gemma3", ["float16", "fp8", "invariant"], "_attend_in_lanes_kernel"),
         ("DeepseekV2", ["float32"], "_attend_latents_kernel"),
         ("Glm4Moe", ["float32", "fp8"], "_rope_and_store_kernel"),
         ("Gemma3", ["float16"], "_gate_kernel"),

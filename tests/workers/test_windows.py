@@ -27,7 +27,9 @@ def model(request, families, tmp_path_factory):
 def continuation(model, prompt, count):
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     oracle.generation_config.eos_token_id = None
-    tokens = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    tokens = torch.tensor([prompt])
+    mask = torch.ones_like(tokens)  # or it would hide the tokens that it takes for padding
+    tokens = oracle.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False)
     return tokens[0, len(prompt) :].tolist()
 
 
@@ -40,6 +42,17 @@ def test_requests_far_longer_than_the_windowed_pool(model):
         step.window_kv.fill_(torch.nan)
 
     results = engine.generate(input_ids=prompts, sampling_params=GREEDY)
+    assert output_ids(results) == [continuation(model, prompt, 40) for prompt in prompts]
+    assert coordinator.pages().held == coordinator.window_pages().held == 0
+
+
+def test_a_preempted_request_gets_its_window_back(model):
+    flags = TIGHT | {"swa_full_tokens_ratio": 1, "max_total_tokens": 150}
+    engine, prompts = make_engine(model, model, **flags), tiny.prompts(30, 30, 20, 5)
+    results, coordinator = (
+        engine.generate(input_ids=prompts, sampling_params=GREEDY),
+        engine._runtime.coordinator,
+    )
     assert output_ids(results) == [continuation(model, prompt, 40) for prompt in prompts]
     assert coordinator.counts().num_preemptions > 0
     assert coordinator.pages().held == coordinator.window_pages().held == 0

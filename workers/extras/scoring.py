@@ -18,6 +18,7 @@ from ..rows import Rows
 from ..step import Finished
 
 _BLOCK = 128
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Scorer:
 
     @property
     def num_bytes(self) -> int:
-        """At its peak: a block's logits as they come, gathered, in float32, and normalized."""
-        return 4 * _BLOCK * self._head.size * torch.float32.itemsize
+        """At its peak: a block's logits as they come, gathered, in float32, normalized, as keys."""
+        return (4 + 2 * self._head.is_invariant) * _BLOCK * self._head.size * torch.float32.itemsize
 
     def join(self, join: Join) -> None:
         self._scorings.pop(join.row, None)
@@ -100,7 +101,15 @@ class Scorer:
 
     def _rank(self, hidden: Tensor, columns: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
         head = self._head
-        logits = head.group.gather_columns(F.linear(hidden, head.weight), head.size)
-        log_probs = logits.float().log_softmax(1)  # [num_entries, vocab_size]
-        top = log_probs.topk(num_top)
-        return torch.cat([log_probs.gather(1, columns), top.values], dim=1), top.indices
+        logits = head.group.gather_columns(head.logits(hidden), head.size).float()
+        if head.is_invariant:  # torch sums a row in an order that depends on its alignment
+            logits = F.pad(logits, (0, -head.size % _ALIGNMENT), value=-torch.inf)
+        log_probs = logits.log_softmax(1)  # [num_entries, vocab_size]
+        top = _top(log_probs, num_top) if head.is_invariant else log_probs.topk(num_top).indices
+        return log_probs.gather(1, torch.cat([columns, top], dim=1)), top
+
+
+def _top(log_probs: Tensor, count: int) -> Tensor:
+    """With ties to the lower token. In `topk` they depend on `count`, which is the batch's."""
+    keys = log_probs.abs().view(torch.int32).long().bitwise_left_shift_(32)
+    return keys.add_(torch.arange(keys.shape[1], device=keys.device)).topk(count, 1, False).indices

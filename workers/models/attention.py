@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...kernels.attention import attend
+from ...kernels.invariant_attention import attend_invariantly
 from ...kernels.paging import Segments
 from ...kernels.rope import HeadNorms, rope_and_store
 from ..batch import Batch
@@ -44,6 +45,7 @@ class GroupedQueryAttention(Attention):
         config, self.group = source.config, source.groups.attention
         self.head_dim, self.scale = config.head_dim, config.attention_scale
         self.cos_sin, self.window = cos_sin, window
+        self._attend = attend_invariantly if source.is_invariant else attend
         heads, kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
         self.kv_layout = KVLayout(
             1, kv_heads.stop - kv_heads.start, self.head_dim, source.weights.dtype
@@ -69,5 +71,5 @@ class GroupedQueryAttention(Attention):
     def attend(self, queries: Tensor, parts: Sequence[Segments], kv: Tensor) -> Tensor:
         attended = queries.new_empty(queries.shape)
         for segments in parts:
-            attend(queries, kv, segments, self.window, attended, self.scale)
+            self._attend(queries, kv, segments, self.window, attended, self.scale)
         return self.group.all_reduce(self.output(attended.flatten(1)))

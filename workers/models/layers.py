@@ -10,6 +10,7 @@ from torch import Tensor
 from ...configs.model import ModelConfig
 from ...kernels.activation import gelu_mul, silu_mul
 from ...kernels.fp8 import Matrix, join_rows
+from ...kernels.invariant_linear import multiply_invariantly
 from ...kernels.linear import arrange, linear
 from ...kernels.norm import add_rms_norm
 from ...kernels.project import project
@@ -25,6 +26,7 @@ class Source:
     weights: Weights
     groups: Groups
     ep_size: int = 1  # parts that the routed experts are dealt to, among the MLP's ranks
+    is_invariant: bool = False  # a token's bits must not depend on the rest of its batch
 
     def matrix(
         self, layer: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL
@@ -48,15 +50,19 @@ class RMSNorm:
 
 
 class Linear:
-    def __init__(self, weight: Matrix, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Matrix, bias: Tensor | None = None, is_invariant: bool = False
+    ) -> None:
         self.weight, self.bias = arrange(weight) if isinstance(weight, Tensor) else weight, bias
+        self._is_invariant = is_invariant
 
     def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
-        if isinstance(self.weight, Tensor):
+        if isinstance(self.weight, Tensor) and not self._is_invariant:
             return linear(x, self.weight, self.bias, is_gated)
+        multiply = multiply_invariantly if self._is_invariant else project
         if self.bias is None:
-            return project(x, self.weight, is_gated)
-        out = project(x, self.weight).add_(self.bias)
+            return multiply(x, self.weight, is_gated)
+        out = multiply(x, self.weight).add_(self.bias)
         return silu_mul(out) if is_gated else out
 
 
@@ -69,7 +75,11 @@ class ColumnLinear(Linear):
         weights = source.weights
         parts = [source.matrix(name, (size, width), rows) for name, size, rows in outputs]
         biases = [weights.read(f"{n}.bias", (size,), rows) for n, size, rows in outputs if bias]
-        super().__init__(join_rows(parts, weights.dtype), torch.cat(biases) if bias else None)
+        super().__init__(
+            join_rows(parts, weights.dtype),
+            torch.cat(biases) if bias else None,
+            source.is_invariant,
+        )
 
 
 class RowLinear(Linear):
@@ -81,7 +91,8 @@ class RowLinear(Linear):
         hidden_size = source.config.hidden_size
         weight = source.matrix(name, (hidden_size, width), ALL, shard)
         biases = source.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
-        super().__init__(weight, None if group.rank else biases)  # the sum must hold them once
+        # The sum must hold them once.
+        super().__init__(weight, None if group.rank else biases, source.is_invariant)
 
 
 class FeedForward(ABC):

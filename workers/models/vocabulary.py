@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.invariant_linear import multiply_invariantly
 from ...kernels.linear import arrange, linear
 from ...kernels.sample import Best, best_tokens
 from ...kernels.truncate import SamplingTable, find_cutoffs
@@ -16,9 +17,17 @@ from .layers import Source
 class Vocabulary:
     """A vector for each token: an embedding, an output head, or both if they are tied."""
 
-    def __init__(self, weight: Tensor, size: int, group: Group, tokens: Tensor | None) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        size: int,
+        group: Group,
+        tokens: Tensor | None,
+        is_invariant: bool = False,
+    ) -> None:
         """`weight` is this rank's shard. `tokens` gives each entry's id, if not its index."""
         self.weight, self.size, self.group, self.shard = weight, size, group, group.shard(size)
+        self.is_invariant = is_invariant
         if tokens is None and group.size > 1:
             tokens = torch.arange(size, dtype=torch.int32, device=weight.device)
         self._tokens = tokens
@@ -28,9 +37,8 @@ class Vocabulary:
         cls, source: Source, name: str, size: int, tokens: Tensor | None = None
     ) -> "Vocabulary":
         group, shape = source.groups.attention, (size, source.config.hidden_size)
-        return cls(
-            source.weights.read(f"{name}.weight", shape, group.shard(size)), size, group, tokens
-        )
+        weight = source.weights.read(f"{name}.weight", shape, group.shard(size))
+        return cls(weight, size, group, tokens, source.is_invariant)
 
     def subset(self, tokens: Tensor) -> "Vocabulary":
         """A head of these tokens alone, sharded evenly again."""
@@ -47,6 +55,8 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This rank's shard: [num_tokens, hidden_size] -> [num_tokens, shard size]"""
+        if self.is_invariant:
+            return multiply_invariantly(hidden, self.weight)
         return linear(hidden, self._arranged)
 
     def best(

@@ -6,7 +6,7 @@ from tests.engines import make_engine
 from tests.servers import Server
 
 TEMPLATE = (
-    "{% if tools %}<t>{{ tools | map(attribute='function.name') | join(',') }}"
+    "{% if tools and not is_blind %}<t>{{ tools | map(attribute='function.name') | join(',') }}"
     "<tool_call>{% endif %}"
     "{% if probe %}{{ messages.append(0) }}{% endif %}"
     + tiny.CHAT_TEMPLATE

@@ -1,5 +1,6 @@
 """Each request feature through Serve's proxy and the `openai` client, with speculation on."""
 
+import http.client
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -287,3 +288,20 @@ def test_flush_cache_and_the_routes_that_describe(server, thinker):
 def test_what_cannot_be_done_is_named(server, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(server, stream=True, extra_body=fields)
+
+
+def test_tools_that_the_template_would_drop_are_refused(server):
+    with pytest.raises(openai.BadRequestError, match="leaves them out of the prompt"):
+        chat(server, tools=TOOLS, extra_body={"chat_template_kwargs": {"is_blind": True}})
+
+
+def test_a_client_that_does_not_read_holds_nothing_and_loses_nothing(server):
+    body = {"prompt": "Hi", "max_tokens": 600, "ignore_eos": True, "logprobs": 100, "stream": True}
+    before = server.info()["num_output_tokens"]
+    with server.send("/v1/completions", body) as connection:
+        wait_until(lambda: server.info()["num_output_tokens"] == before + 600, 120)
+        assert server.info()["pages"]["held"] == 0
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        chunks = events(response.read().decode())
+    assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 600

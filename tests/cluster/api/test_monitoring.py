@@ -117,3 +117,14 @@ def test_the_log_has_a_status_line_one_notice_and_no_prompt(server):
     log = server.log.read_text()
     assert log.count("Ignoring --attention-backend, --cuda-graph-max-bs") == 1
     assert "private" not in log
+
+
+@pytest.mark.parametrize("logs_requests", [False, True])
+def test_log_lines_have_the_id_and_the_prompt_only_on_request(plain, caplog, logs_requests):
+    completion = plain._runtime.intake.open("a secret", SamplingParams())
+    completion.id = "mine"
+    with caplog.at_level("INFO"):
+        Traffic(logs_requests).on_end(completion, 1.0, "it broke")
+    assert caplog.messages[0] == "Request mine failed: it broke"
+    full = "Request mine: error after 8 + 0 tokens and 1.00 s. Prompt: 'a secret'"
+    assert caplog.messages[1:] == [full] * logs_requests

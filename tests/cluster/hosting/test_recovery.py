@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+import torch
 
 from tests import hosts, tiny
 from tests.servers import Server, wait_until
@@ -24,13 +25,12 @@ KINDS = [
 FLAGS = """--device cpu --dtype float32 --max-total-tokens 8192 --speculative-num-steps 2
 --speculative-eagle-topk 2 --speculative-num-draft-tokens 4 --watchdog-timeout 10"""
 POISON = """
-import os
 from outrider.workers.drafters import Candidates, Drafter
 
 class Poison(Drafter):
     def propose(self, progress, roots, shape, kv):
         if 666 in roots.sampling.seeds[roots.rows]:
-            os._exit(1)
+            raise RuntimeError("bad seed")
         return Candidates.chain(roots.tokens[:, None].expand(-1, shape.depth))
 """
 
@@ -131,11 +131,38 @@ def test_a_request_that_kills_ranks_fails_alone(tmp_path, target, monkeypatch):
     with Server(tmp_path, "--model-path", target, *flags.split()) as server:
         with streams(server.wait_until_ready()) as expected:
             pass
-        with streams(server) as results:
-            with pytest.raises(openai.APIError, match=r"keeps making replicas fail.*rank 0 died"):
-                listen(server, 0, seed=666)
+        verdict = r"keeps making replicas fail.*rank 0 failed"
+        with streams(server) as results, pytest.raises(openai.APIError, match=verdict):
+            listen(server, 0, seed=666)
         assert_same(results, expected)
         assert "outrider_replica_restarts_total 3.0" in server.call("/metrics")[1]
+        assert "RuntimeError: bad seed" in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, target):
+    model = tiny.edited_copy(target, tmp_path / "model")
+    with Server(tmp_path, "--model-path", model, "--device", "cpu") as server:
+        (rank,) = ranks_of(server.wait_until_ready())
+        hidden = (model / "model.safetensors").rename(tmp_path / "hidden")
+        rank.kill()
+        wait_until(lambda: "could not start, and will be tried" in server.log.read_text(), 120)
+        assert "model.safetensors" in server.log.read_text().splitlines()[-1]
+        hidden.rename(model / "model.safetensors")
+        assert listen(server, 0)["num_tokens"] == LENGTH
+
+
+@pytest.mark.gpu
+def test_a_rank_that_is_stuck_in_nccl_is_replaced_too(tmp_path, flags):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with Server(tmp_path, *flags, "--device", "cuda", "--tp", 2) as server:
+        with streams(server.wait_until_ready()) as expected:
+            ranks = ranks_of(server)
+        with streams(server) as results:
+            ranks[1].kill()
+        assert_same(results, expected)
+        assert not {*ranks} & {*server.processes()}
 
 
 @pytest.mark.slow

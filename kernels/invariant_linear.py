@@ -1,0 +1,26 @@
+"""Matrix products whose bits for a row do not depend on the other rows.
+
+cuBLAS splits a row's sum among programs when the rows are few. `linear`'s kernel and `project`
+never do: the matrix units add 16 inputs at a time, from first to last, whatever the tile.
+"""
+
+from torch import Tensor
+
+from .dispatch import Op
+from .fp8 import Matrix
+from .linear import has_own_kernel, linear
+from .project import project
+
+
+def _multiply_triton(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:
+    if isinstance(weight, Tensor) and has_own_kernel(x):
+        return linear.kernel(x, weight, None, is_gated)
+    # Smaller tiles group FP8 weights in other ways.
+    return project.kernel(x, weight, is_gated, None, True)
+
+
+def _multiply_torch(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:
+    return project.twin(x, weight, is_gated)
+
+
+multiply_invariantly = Op(_multiply_triton, _multiply_torch)
