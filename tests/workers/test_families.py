@@ -54,7 +54,9 @@ def test_logits_equal_transformers_however_the_model_is_sharded(families, tmp_pa
     in_blocks = fp8.save_copies(families["DeepseekV3"], tmp_path / "blocks", "deepseek")
     _, by_rows = fp8.save_copies(families["Glm4Moe"], tmp_path / "rows", "per row")
     lite = tiny.save_target(tmp_path / "lite", "DeepseekV2", q_lora_rank=None)
-    cases = [(folder, None, folder) for folder in (*families.values(), lite)]
+    dense = [tiny.save_target(tmp_path / name, name) for name in ("Llama", "Qwen2", "Qwen3")]
+    dense.append(tiny.save_target(tmp_path / "mistral", "Mistral", sliding_window=20))
+    cases = [(folder, None, folder) for folder in (*families.values(), lite, *dense)]
     cases += [(in_blocks[0], None, in_blocks[1]), (families["Glm4Moe"], "fp8", by_rows)]
     cases = [(*case, [reference(same, text).logits[0] for text in TEXTS]) for *case, same in cases]
     torch.multiprocessing.spawn(run_rank, (tmp_path / "rendezvous", cases), nprocs=4)

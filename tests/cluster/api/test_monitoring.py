@@ -10,6 +10,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from outrider.cluster.api.traffic import Traffic
+from outrider.configs.sampling import SamplingParams
 from tests import tiny
 from tests.servers import wait_until
 
