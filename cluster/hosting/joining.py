@@ -96,7 +96,7 @@ def join_head(settings: Settings, num_gpus: int, num_cpus: int) -> None:
             raise token_error(head)
         elif not has_joined:
             raise OutriderError(f"this node's Ray has ended:\n{output.strip()[-2000:]}")
-        # Ray ends a node that was cut off for a minute. The server may be waiting for it.
+        # Ray ends a node that was cut off for long. The server may be waiting for it.
         logger.warning("This node's Ray has ended. It joins again when it can reach node 0")
         while (has_stopped := _has_stopped(head)) is None and not signals:
             time.sleep(1)
