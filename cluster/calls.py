@@ -29,6 +29,8 @@ class Call:
             return value
 
         columns = {name: each(name, value) for name, value in readout.items()}
+        if not _is_one_for_each("sampling_params", params):
+            params = SamplingParams.parse(params)  # once: parsing it again is free
         jobs = [
             (
                 prompt,

@@ -1,5 +1,6 @@
 """Chat messages, from the forms that clients send to the one that templates read."""
 
+import copy
 import json
 from typing import Annotated, Any, Literal
 
@@ -38,7 +39,7 @@ def normalize(messages: Any) -> list[Message]:
     for message in checked:
         if message["role"] == "developer":
             message["role"] = "system"
-        # OpenAI sends a call's arguments as JSON text, and templates expect the object.
+        # OpenAI sends a call's arguments as JSON text, and most templates expect the object.
         try:
             for function in (call["function"] for call in message.get("tool_calls", ())):
                 if isinstance(function["arguments"], str):
@@ -46,3 +47,11 @@ def normalize(messages: Any) -> list[Message]:
         except (KeyError, TypeError, ValueError, RecursionError):
             raise RequestError("tool_calls: each needs a function with JSON arguments") from None
     return checked
+
+
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    """Normalized messages, for a template such as DeepSeek's."""
+    messages = copy.deepcopy(messages)
+    for function in (call["function"] for m in messages for call in m.get("tool_calls", ())):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return messages

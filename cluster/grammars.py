@@ -61,7 +61,8 @@ class Grammars:
         for name in ("ignore_eos", "min_new_tokens"):
             if getattr(params, name):
                 raise RequestError(f"{name} cannot be combined with {what}: it decides the end")
-        if len(json.dumps([sources, rule and rule.schemas])) > MAX_GRAMMAR_CHARACTERS:
+        whole = json.dumps([sources, rule and rule.schemas], ensure_ascii=False)
+        if len(whole) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"{what} is too large: over {MAX_GRAMMAR_CHARACTERS} characters")
         try:
             parts = [_part("body", *source) for source in sources.items()]
@@ -74,6 +75,9 @@ class Grammars:
             raise
         except Exception as error:  # the converter of EBNF raises bare ones
             raise RequestError(f"{what} is not valid: {error}") from None
+        if self._tokenizer.spells_added_token(whole.replace("\\", "")):
+            # Or it would force that token as the text's usual spelling, and then reject it.
+            lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
         grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
         if cause := self._error_in(grammar):
             raise RequestError(f"{what} is not valid or not supported: {cause[:1000]}")

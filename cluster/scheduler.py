@@ -42,6 +42,7 @@ class Counts(NamedTuple):
     num_preemptions: int
     num_output_tokens: int
     num_verify_steps: int  # summed over requests
+    num_verified_tokens: int  # the output of those steps: all but each prompt's first token
 
 
 class Scheduler:
@@ -54,6 +55,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.num_output_tokens = 0
         self.num_verify_steps = 0
+        self.num_verified_tokens = 0
         self._backlog = Backlog(self.allocator, limits.page_size, limits.max_chunk_tokens)
         self.anteroom = Anteroom()
         self._needs = Needs()
@@ -68,7 +70,8 @@ class Scheduler:
         return len(self.running) - self._needs.no_draft
 
     def counts(self) -> Counts:
-        totals = (self.num_preemptions, self.num_output_tokens, self.num_verify_steps)
+        steps = (self.num_verify_steps, self.num_verified_tokens)
+        totals = (self.num_preemptions, self.num_output_tokens, *steps)
         return Counts(len(self.running), self.num_requests - len(self.running), *totals)
 
     def add(self, request: Request) -> None:
@@ -121,6 +124,7 @@ class Scheduler:
                 admission.sequence.num_verify_steps += 1
                 self.num_verify_steps += 1
                 outputs.append(self._commit_run(admission, run))
+                self.num_verified_tokens += len(outputs[-1].tokens)
         for admission, chunk, token in zip(
             flight.chunks, flight.plan.chunks, result.chunk_tokens, strict=True
         ):

@@ -1,15 +1,16 @@
 """The model's tokenizer and chat template."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ..configs.engine import EngineConfig
 from ..configs.errors import ConfigError, RequestError
-from .chat import Message, normalize
+from .chat import Message, normalize, with_arguments_as_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -53,6 +54,9 @@ class Tokenizer:
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
 
+    def spells_added_token(self, text: str) -> bool:
+        return any(token in text for token in self._added)
+
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
     ) -> list[int]:
@@ -89,15 +93,19 @@ class Tokenizer:
         # They share its keywords, and one of those would replace the template.
         if variables and (taken := variables.keys() & inspect.signature(render).parameters.keys()):
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
+        render = partial(
+            render,
+            tools=tools,
+            tokenize=False,
+            add_generation_prompt=opens_answer and not continues_last,
+            continue_final_message=continues_last,
+            **variables or {},
+        )
         try:
-            return render(
-                messages,
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=opens_answer and not continues_last,
-                continue_final_message=continues_last,
-                **variables or {},
-            )
+            try:
+                return render(messages)
+            except TypeError:
+                return render(with_arguments_as_text(messages))
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from None
 
@@ -140,6 +148,9 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each format has errors of its own
+        if trust_remote_code:  # it also runs the model's config class, which may not be there
+            with contextlib.suppress(ConfigError):
+                return _load(folder, False)
         cause = " ".join(str(error).split())
         raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from None
 

@@ -15,6 +15,8 @@ import threading
 import weakref
 from pathlib import Path
 
+from llguidance import LLMatcher
+
 from ..configs.lexicon import compile_grammar, read_lexicon
 
 _SECONDS = 3  # of processor time, so that a busy machine refuses nothing more
@@ -58,12 +60,20 @@ class Trial:
         return process
 
 
+def _step_and_go_back(matcher: LLMatcher) -> LLMatcher:
+    """As the walk of a tree does. Lark's `max_tokens` and `stop` do not allow it."""
+    token = matcher.compute_logit_bias().translate(bytes([0] + [1] * 255)).find(1)
+    if token >= 0 and matcher.consume_token(token):
+        matcher.rollback(1)
+    return matcher
+
+
 def _serve(folder: str, vocab_size: str, *end_tokens: str) -> None:
     lexicon = read_lexicon(Path(folder), int(vocab_size), frozenset(map(int, end_tokens)))
     assert lexicon
     for grammar in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # whose signal ends the process
-        error = compile_grammar(lexicon, grammar).get_error()
+        error = _step_and_go_back(compile_grammar(lexicon, grammar)).get_error()
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(error), flush=True)
 

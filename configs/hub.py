@@ -13,6 +13,7 @@ from .errors import ConfigError
 METADATA_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 # Not `*.safetensors`: some repositories hold a second copy of the weights in another layout.
 WEIGHT_FILES = ["model*.safetensors"]
+NEXTN_EXPORT = "nextn_layer_parameters.safetensors"  # as SGLang's script names it
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ def locate(
 
 def fetch_draft(origin: Origin, download_dir: str | None) -> Path:
     """Many heads are published as pickles. Those are taken only if there is nothing else."""
-    folder = fetch(origin, [*WEIGHT_FILES, "*.json"], download_dir)
-    if any(folder.glob(WEIGHT_FILES[0])):
+    patterns = [*WEIGHT_FILES, NEXTN_EXPORT]
+    folder = fetch(origin, [*patterns, "*.json"], download_dir)
+    if any(any(folder.glob(pattern)) for pattern in patterns):
         return folder
     return fetch(origin, ["pytorch_model*.bin", "*.json"], download_dir)
 

@@ -10,6 +10,9 @@ _BOOKKEEPING = {
     "prompt_cache_key",
     "safety_identifier",
     "include_obfuscation",
+    "prompt_cache_retention",
+    "request_id",
+    "log_metrics",
 }
 # Features that are not served, with the values that leave them off.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -18,6 +21,15 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "spaces_between_special_tokens": (True, False),
     "stream_reasoning": (True,),
+    "priority": (0,),
+    "echo": (False,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "bad_words": ([],),
+    "functions": ([],),
+    "return_hidden_states": (False,),
+    "return_token_ids": (False,),
+    "include_reasoning": (True,),
     "modalities": (["text"],),
 }
 

@@ -1,5 +1,7 @@
 """The vocabulary as llguidance sees it. The API checks a grammar with it, and ranks follow one."""
 
+import contextlib
+import json
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -11,8 +13,13 @@ def read_lexicon(folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> L
         return None
     try:
         text = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(text, n_vocab=vocab_size, eos_token=usable)
-    except (OSError, ValueError):
+        with contextlib.suppress(ValueError):
+            return LLTokenizer(text, n_vocab=vocab_size, eos_token=usable)
+        # Gemma 3's tokenizer has a token for images that its smallest model lacks.
+        fields = json.loads(text)
+        fields["added_tokens"] = [t for t in fields["added_tokens"] if t["id"] < vocab_size]
+        return LLTokenizer(json.dumps(fields), n_vocab=vocab_size, eos_token=usable)
+    except (OSError, ValueError, KeyError):
         return None
 
 

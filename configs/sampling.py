@@ -10,6 +10,7 @@ from .hub import read_json
 from .idle import drop_idle_fields
 
 MAX_STOP_STRINGS = 64
+MAX_STOP_TOKENS = 1024
 MAX_CHOICES = 128
 MAX_LOGPROBS = 128
 
@@ -58,7 +59,7 @@ class SamplingParams(_Params):
     logit_bias: Biases = {}
     sampling_seed: Seed | None = None
     stop: tuple[str, ...] = Field(default=(), max_length=MAX_STOP_STRINGS)
-    stop_token_ids: tuple[int, ...] = ()
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_STOP_TOKENS)
     no_stop_trim: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

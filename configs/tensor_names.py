@@ -6,10 +6,10 @@ import zipfile
 from pathlib import Path
 
 from .errors import ConfigError
-from .hub import read_json
+from .hub import NEXTN_EXPORT, read_json
 
 # An exported prediction layer comes first, since the whole model's index may be copied beside it.
-_SINGLE_FILES = ("nextn_layer_parameters.safetensors", "model.safetensors", "pytorch_model.bin")
+_SINGLE_FILES = (NEXTN_EXPORT, "model.safetensors", "pytorch_model.bin")
 _MAX_HEADER_BYTES = 2**27
 
 

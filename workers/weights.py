@@ -111,15 +111,11 @@ class Checkpoint(Weights):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._folder = folder
-        if not (paths := weight_files(folder)):
-            raise ConfigError(
-                f"{folder} has no model.safetensors and no model.safetensors.index.json"
-            )
         self._tensors = {
             name.removeprefix("model.")
             .removeprefix("language_model.")
             .removeprefix("model."): tensor
-            for path in paths
+            for path in weight_files(folder)
             for name, tensor in _open(path).items()
         }
         self.names = frozenset(self._tensors)

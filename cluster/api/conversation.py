@@ -23,6 +23,10 @@ class Conversation:
 
     def open(self, intake: Intake) -> list[Completion]:
         body, tokenizer, functions = self.body, intake.tokenizer, self._functions()
+        if len(body.messages) > intake.max_length:  # rendering them all would take long
+            raise RequestError(
+                f"the messages are over the maximum context length, {intake.max_length} tokens"
+            )
         prompt = intake.encode(self._render(intake), add_special_tokens=False)
         thinking, params, rule = intake.thinking(prompt), body.sampling_params(), None
         if body.continue_final_message and thinking == "possible":

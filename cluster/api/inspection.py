@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 
 from fastapi import APIRouter, Response
@@ -76,12 +76,12 @@ def inspection_routes(service: Service) -> APIRouter:
     @routes.get("/server_info")
     async def server_info() -> Json:
         replicas = await reports()
-        totals = _totals(replicas)
+        totals, shape = _totals(replicas), replicas[0].status.shape
         return config.effective_settings() | {
             "max_total_tokens": totals["pages"]["total"] * config.settings.page_size,
             "max_request_tokens": service.max_length,
             **totals,
-            "tree_shape": astuple(replicas[0].status.shape),
+            "tree_shape": [shape.depth, shape.topk, shape.size],
             "replicas": [{"name": report.name} | _totals([report]) for report in replicas],
             "ranks": [asdict(rank) | {"replica": r.name} for r in replicas for rank in r.ranks],
         }

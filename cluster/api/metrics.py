@@ -69,14 +69,18 @@ class Metrics(Collector):
 
     def _of_speculation(self) -> Iterator[Metric]:
         each, by = self._each_replica, self._by
-        yield each("step_tokens_total", "Tokens from steps", lambda s: s.counts.num_output_tokens)
+        yield each(
+            "step_tokens_total",
+            "Tokens from decoding steps",
+            lambda s: s.counts.num_verified_tokens,
+        )
         yield each(
             "verify_steps_total", "Decoding steps of requests", lambda s: s.counts.num_verify_steps
         )
         yield each(
             "tokens_per_step",
             "Since the replica started",
-            lambda s: s.counts.num_output_tokens / max(s.counts.num_verify_steps, 1),
+            lambda s: s.counts.num_verified_tokens / max(s.counts.num_verify_steps, 1),
         )
         yield by(
             "depth",

@@ -35,10 +35,11 @@ def describe(before: dict[str, Status], now: dict[str, Status], seconds: float) 
     if sum(s.num_steps for s in now.values()) == sum(s.num_steps for s in earlier):
         return None
     num_tokens = counts.num_output_tokens - sum(s.counts.num_output_tokens for s in earlier)
+    num_accepted = counts.num_verified_tokens - sum(s.counts.num_verified_tokens for s in earlier)
     num_verified = counts.num_verify_steps - sum(s.counts.num_verify_steps for s in earlier)
     shapes = sorted({str(s.shape) if s.shape.depth else "none" for s in now.values()})
     return (
         f"{counts.num_running} running, {counts.num_waiting} waiting, "
-        f"{num_tokens / seconds:,.0f} tokens/s, {num_tokens / max(num_verified, 1):.2f} a step, "
+        f"{num_tokens / seconds:,.0f} tokens/s, {num_accepted / max(num_verified, 1):.2f} a step, "
         f"tree {' '.join(shapes)}, KV {pages.held / pages.total:.0%} held"
     )

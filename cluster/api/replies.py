@@ -1,6 +1,7 @@
 """Answers in OpenAI's form, whole or as chunks. A whole one is made as a single chunk is."""
 
 import codecs
+import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -97,15 +98,16 @@ class TextReply(Reply):
 
     def _content(self, index: int, text: str) -> Json:
         cursor, completion = self._cursors[index], self._completions[index]
-        echoes = self._body.echo and cursor.is_first
-        if echoes:
+        echo = None
+        if self._body.echo and cursor.is_first:
             prompt = self._body.prompt[index // self._body.n]
             if not isinstance(prompt, str):
-                prompt = b"".join(map(completion.token_bytes, prompt)).decode(errors="replace")
-            text = prompt + text
+                data = b"".join(map(completion.tokenizer.token_bytes, prompt))
+                prompt = data.decode(errors="replace")
+            text, echo = prompt + text, prompt
         if not completion.request.scoring:
             return {"text": text}
-        return {"text": text, "logprobs": _text_logprobs(cursor, echoes)}
+        return {"text": text, "logprobs": _text_logprobs(cursor, echo)}
 
 
 class ChatReply(Reply):
@@ -115,6 +117,7 @@ class ChatReply(Reply):
         super().__init__(chat.body, completions, model)
         self._parsers = [chat.parser() for _ in completions]
         self._num_calls = [0] * len(completions)
+        self._last_arguments = [""] * len(completions)
 
     def chunks(self, index: int, text: str) -> Iterator[Json]:
         # OpenAI's client takes the order in which choices first appear for their indices.
@@ -131,7 +134,15 @@ class ChatReply(Reply):
         parser = self._parsers[index]
         message |= self._parse(parser, index, text) if parser else {"content": text}
         content: Json = {"delta" if self._body.stream else "message": message}
-        if self._num_calls[index] and completion.finish_reason == "stop":
+        # A stop string may have cut the last call short.
+        if (
+            completion.finish_reason == "stop"
+            and self._num_calls[index]
+            and (
+                not isinstance(completion.matched_stop, str)
+                or _is_json(self._last_arguments[index])
+            )
+        ):
             content["finish_reason"] = "tool_calls"
         if completion.request.scoring:
             content["logprobs"] = {"content": _chat_logprobs(cursor), "refusal": None}
@@ -146,9 +157,11 @@ class ChatReply(Reply):
                     "function": {"name": piece, "arguments": ""}
                 }
                 self._num_calls[index] += 1
+                self._last_arguments[index] = ""
             elif kind == "arguments":
                 call = calls.setdefault(self._num_calls[index] - 1, {"function": {"arguments": ""}})
                 call["function"]["arguments"] += piece
+                self._last_arguments[index] += piece
             else:
                 texts[kind] += piece
         fields: Json = {"content": texts["content"] or (None if self._num_calls[index] else "")}
@@ -161,6 +174,14 @@ class ChatReply(Reply):
         return fields
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _spell(data: bytes) -> str:
     """Tokens that are parts of characters must stay distinct."""
     try:
@@ -169,12 +190,22 @@ def _spell(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _text_logprobs(cursor: Cursor, with_prompt: bool) -> Json:
-    token_bytes, scored = cursor.completion.tokenizer.token_bytes, cursor.scored(with_prompt)
-    offsets, tops = [], []
-    for token, score in scored:
+def _text_logprobs(cursor: Cursor, echo: str | None) -> Json:
+    completion, scored = cursor.completion, cursor.scored(with_prompt=echo is not None)
+    token_bytes, offsets, tops = completion.tokenizer.token_bytes, [], []
+    for position, (token, score) in enumerate(scored):
         offsets.append(cursor.num_characters)
-        cursor.num_characters += len(cursor.decoder.decode(cursor.completion.token_bytes(token)))
+        data = completion.token_bytes(token)
+        if echo is not None and position < len(completion.request.prompt):
+            data = token_bytes(token)
+            is_special = token in completion.tokenizer.special_ids
+            if (
+                is_special
+                and data.decode(errors="replace")
+                not in echo[offsets[-1] : offsets[-1] + len(data) + 1]
+            ):
+                data = b""  # the tokenizer added it, and the text does not have it
+        cursor.num_characters += len(cursor.decoder.decode(data))
         # As in OpenAI's, the token that is there comes too. Of two spelled alike, the likelier.
         ranked = [*score.top, (token, score.log_prob)] if score else []
         top: dict[str, float] = {}

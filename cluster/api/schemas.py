@@ -159,6 +159,7 @@ class CompletionBody(OpenAIBody):
     max_tokens: TokenCount | None = 16
     logprobs: NumLogprobs | Literal[False] = Field(False, union_mode="smart")
     echo: bool = False
+    add_special_tokens: Literal[True] = True
 
     def readout(self) -> Readout:
         return Readout(
@@ -191,6 +192,7 @@ class ChatBody(OpenAIBody):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    add_special_tokens: Literal[False] = False
 
     def readout(self) -> Readout:
         if self.top_logprobs and not self.logprobs:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .common import attention_biases
+from .common import attention_biases, windows_by_layer_type
 
 
 def llama(config: Any) -> dict[str, Any]:
@@ -10,4 +10,6 @@ def llama(config: Any) -> dict[str, Any]:
 
 
 def mistral(config: Any) -> dict[str, Any]:
+    if getattr(config, "layer_types", None):  # Ministral has some layers without it
+        return {"windows": windows_by_layer_type(config)}
     return {"windows": (config.sliding_window,) * config.num_hidden_layers}

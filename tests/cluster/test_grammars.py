@@ -128,6 +128,7 @@ def chain_of_references(length):
         ({"regex": "a(?=b)"}, "regex"),
         ({"ebnf": "root ::= missing"}, "missing"),
         ({"ebnf": "start: " + "(" * 10**4 + '"a"' + ")" * 10**4}, "ebnf"),
+        ({"ebnf": 'start: a "!"\na[max_tokens=6]: /[ab]+/'}, "max_tokens"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "only one"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a", "min_new_tokens": 2}, "min_new_tokens"),
@@ -143,3 +144,24 @@ def test_a_bad_grammar_is_named(language, params, cause):
 def test_a_bad_tool_is_named(language):
     with pytest.raises(RequestError, match=r"tools .*nothing"):
         language.matcher(CallRule(HERMES, {"f": {"type": "nothing"}}, True, True))
+
+
+@pytest.mark.parametrize(
+    ("params", "text"),
+    [
+        ({"regex": "<think>a</think>"}, "<think>a</think>"),
+        ({"regex": r"a<\|end\|>b"}, "a<|end|>b"),
+        ({"ebnf": 'root ::= "<tool_call>"'}, "<tool_call>"),
+        ({"json_schema": {"const": "<think>"}}, '"<think>"'),
+    ],
+)
+def test_text_that_spells_an_added_token_is_written_out(language, params, text):
+    assert language.babble(language.matcher(**params), random.Random(0)).strip() == text
+
+
+def test_a_tokenizer_with_a_token_that_the_model_lacks(tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    backend = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    backend.add_tokens(["<image>"], special_tokens=True)
+    backend.save_pretrained(tmp_path)
+    assert read_lexicon(tmp_path, 257, frozenset({tiny.EOS})).vocab_size == 257

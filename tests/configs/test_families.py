@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import transformers
 
@@ -69,3 +71,10 @@ def test_deepseek_v3s_config_in_its_older_spelling(pytestconfig):
     assert (model.head_dim, model.rotary_dim, model.max_positions) == (192, 64, 163840)
     assert model.attention_scale == pytest.approx(0.13523, rel=1e-4)
     assert (model.rope["rope_type"], model.fp8.block) == ("yarn", (128, 128))
+
+
+def test_a_mistral_that_names_its_layers_has_windows_in_those_alone(tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    config = {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 9}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"layer_types": kinds}))
+    assert read_model_config(tmp_path).windows == (None, 9)

@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from outrider.configs import hub
 from outrider.configs.errors import ConfigError
@@ -53,3 +54,15 @@ def test_a_folder_without_a_readable_config(tmp_path):
     (tmp_path / "config.json").write_text('{"vocab')
     with pytest.raises(ConfigError, match="cannot read"):
         hub.read_json(tmp_path / "config.json")
+
+
+def test_an_exported_prediction_layer_is_downloaded(tmp_path, monkeypatch):
+    def download(*_, allow_patterns, **__):
+        files = ["config.json", "nextn_layer_parameters.safetensors", "pytorch_model.bin"]
+        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (tmp_path / name).touch()
+        return tmp_path
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    names = {path.name for path in hub.fetch_draft(hub.Origin("org/layer"), None).iterdir()}
+    assert names == {"config.json", "nextn_layer_parameters.safetensors"}

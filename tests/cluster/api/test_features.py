@@ -278,6 +278,10 @@ def test_flush_cache_and_the_routes_that_describe(server, thinker):
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         ({"chat_template_kwargs": {"probe": True}}, "unsafe"),
+        ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
+        ({"add_special_tokens": True}, "add_special_tokens"),
+        ({"priority": 1}, "priority"),
+        ({"messages": HELLO * 10**4}, "messages are over"),
         ({"n": 129}, "n: "),
         ({"stop": list(map(str, range(65)))}, "stop"),
         ({"rid": "a\nb"}, "rid"),
@@ -305,3 +309,22 @@ def test_a_client_that_does_not_read_holds_nothing_and_loses_nothing(server):
         response.begin()
         chunks = events(response.read().decode())
     assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 600
+
+
+def test_an_echo_has_special_tokens_and_stop_tokens_in_their_places(server):
+    fields = {"echo": True, "logprobs": 0, "max_tokens": 0, "extra_body": {"stop_token_ids": [65]}}
+    for prompt in ("<|end|>abc", [tiny.EOS, 64, 65, 66]):
+        choice = complete(server, prompt, **fields).choices[0]
+        assert (choice.text, choice.logprobs.text_offset) == ("<|end|>abc", [0, 7, 8, 9])
+
+
+@pytest.mark.parametrize(("stop", "reason"), [('"b"', "stop"), ("</tool_call>", "tool_calls")])
+def test_a_call_that_a_stop_string_cuts_short_is_not_called_finished(server, stop, reason):
+    fields = {"tools": TOOLS, "tool_choice": "required", "seed": 0, "extra_body": NO_THINKING}
+    assert chat(server, stop=stop, **fields).choices[0].finish_reason == reason
+
+
+def test_other_servers_fields_that_ask_for_nothing(server):
+    idle = {"priority": 0, "echo": False, "length_penalty": 1.0, "bad_words": [], "request_id": "a"}
+    assert chat(server, max_tokens=1, extra_body=idle | {"add_special_tokens": False}).choices
+    assert complete(server, max_tokens=1, extra_body=idle | {"add_special_tokens": True}).choices

@@ -52,7 +52,7 @@ def test_values_follow_known_traffic(server):
         "prompt_tokens_total": 7 * 70,
         "cached_tokens_total": 68,
         "generation_tokens_total": 7 * 30,
-        "step_tokens_total": 7 * 30 + 1,  # with the health check's
+        "step_tokens_total": 7 * 29,
         "verify_steps_total": num_steps,
         "requests_total": 7,
         "time_to_first_token_seconds_count": 7,
