@@ -70,10 +70,10 @@ class Completion:
         self.runs.append((text, len(tokens) - num_before))
         return text
 
-    def abortion(self, failure: str | None = None) -> Output:
+    def ending(self, reason: FinishReason, failure: str | None = None) -> Output:
         """The output that ends it where it is."""
         counts = (self.num_cached_tokens, self.num_verify_steps)
-        return Output(self.request.id, [], "abort", *counts, failure=failure)
+        return Output(self.request.id, [], reason, *counts, failure=failure)
 
     def resumed(self) -> Request:
         """The request that goes on from where it is."""

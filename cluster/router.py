@@ -30,7 +30,7 @@ class Router:
         self._decoder = msgspec.msgpack.Decoder(Request | Abort | Flush | Vitals)
         self._vitals: dict[int, Vitals] = {}
         self._senders: dict[str, bytes] = {}  # which API replica each request came from
-        self._waiting_since: float | None = None  # for the ranks' next result
+        self._waiting_since: float | None = None  # for the ranks' next result, or for this loop
         self.status = self._snapshot()  # replaced whole, so that other threads can read it
 
     @property
@@ -45,10 +45,11 @@ class Router:
         poller.register(self._leaders[0].socket, zmq.POLLIN)
         while True:
             poller.poll()
+            self._waiting_since = self._waiting_since or time.monotonic()
             outputs = []
             if self._leaders[0].poll():  # groups step together, so the others are not far behind
                 outputs = coordinator.commit([leader.recv() for leader in self._leaders])
-                self._waiting_since = None
+                self._waiting_since = time.monotonic()
             by_sender = self._group(outputs)
             self._read_clients()
             # The ranks come first: the clients can wait a moment, and the GPU should not.
@@ -56,8 +57,8 @@ class Router:
                 encoded = [msgspec.msgpack.encode(plan) for plan in plans]
                 for rank, group in zip(self._ranks, self._groups, strict=True):
                     rank.socket.send(encoded[group])
-            if coordinator.in_flight and self._waiting_since is None:
-                self._waiting_since = time.monotonic()
+            if not coordinator.in_flight:
+                self._waiting_since = None
             self.status = self._snapshot()
             for sender, own in by_sender.items():
                 self._clients.send_multipart([sender, msgspec.msgpack.encode(own)])

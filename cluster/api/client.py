@@ -56,7 +56,7 @@ class RouterClient:
         self.fleet = Fleet(ask_replicas, self._deliver, self._on_loss, self._on_change)
         self.refusal: str | None = None  # why no new request is taken
         self.sees_other_models = False  # in a redeploy
-        self._dispatcher = Dispatcher(self.fleet, self._deliver)
+        self._dispatcher = Dispatcher(self.fleet, self._end)
         self._recovery_timeout = recovery_timeout
         self._has_run = False
         self._down_since: float | None = None  # when the last replica went
@@ -85,7 +85,7 @@ class RouterClient:
     def abort(self, public_id: str | None) -> None:
         """Ends the completions with this id, or all. Their clients get what there is."""
         chosen = (sent.completion for sent in self._unfinished.values())
-        self._deliver([c.abortion() for c in chosen if public_id in (None, c.id)], is_ours=True)
+        self._end([c.ending("abort") for c in chosen if public_id in (None, c.id)])
 
     async def stream(
         self, completions: Sequence[Completion], is_counted: bool = True
@@ -116,13 +116,16 @@ class RouterClient:
             for index, completion in enumerate(completions):
                 sent = Sent(completion, index, mailbox, completion.arrived)
                 self._unfinished[completion.request.id] = sent
-                self._dispatcher.add(completion)
+                self._dispatcher.add(completion, mailbox)
             yield mailbox
         finally:
             self._mailboxes.remove(mailbox)
             for completion in completions:
                 if completion.request.id in self._unfinished:
                     self._forget(completion.request.id, abort=True)
+
+    def _end(self, outputs: list[Output]) -> None:
+        self._deliver(outputs, is_ours=True)
 
     def _deliver(self, outputs: list[Output], is_ours: bool = False) -> None:
         now, pause = time.monotonic(), min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)

@@ -23,6 +23,7 @@ _STEPS_TO_CLEAR = 8  # one would not do: the prompt's last chunk gives a token b
 @dataclass(slots=True, eq=False)
 class Ticket:
     completion: Completion
+    sender: object  # the same for all of one HTTP request
     waiting_since: float
     link: Link | None = None
     num_losses: int = 0  # in a row
@@ -40,8 +41,8 @@ class Dispatcher:
         self._court: Link | None = None  # it takes nothing but suspects, for as long as any is left
         self._accused: Ticket | None = None
 
-    def add(self, completion: Completion) -> None:
-        self._tickets[completion.request.id] = ticket = Ticket(completion, time.monotonic())
+    def add(self, completion: Completion, sender: object) -> None:
+        self._tickets[completion.request.id] = ticket = Ticket(completion, sender, time.monotonic())
         self._send(ticket, self._free_links)
 
     def remove(self, request_id: str, abort: bool) -> None:
@@ -54,7 +55,7 @@ class Dispatcher:
             self._accused = None
 
     def waiting_since(self, moment: float) -> list[Completion]:
-        """Those that have had no replica since then, or longer."""
+        """Those that have no replica, and have had no token since then."""
         waiting = (ticket for ticket in self._tickets.values() if not ticket.link)
         return [ticket.completion for ticket in waiting if ticket.waiting_since <= moment]
 
@@ -69,16 +70,21 @@ class Dispatcher:
         lost = [ticket for ticket in self._tickets.values() if ticket.link is link]
         accused = self._accused if link is self._court else None
         for ticket in lost:
+            # Replicas that start and never give it a token do not put its deadline off.
+            if not ticket.num_losses or len(ticket.completion.runs) > ticket.num_runs_at_loss:
+                ticket.waiting_since = time.monotonic()
             ticket.num_losses = 1 if _has_run_clear(ticket) else ticket.num_losses + 1
             ticket.num_runs_at_loss = len(ticket.completion.runs)
-            ticket.link, ticket.waiting_since = None, time.monotonic()
+            ticket.link = None
         if link is self._court:
             self._court = self._accused = None
         if accused and lost == [accused]:
             for ticket in self._tickets.values():
                 ticket.num_losses = min(ticket.num_losses, _LOSSES_OF_A_SUSPECT - 1)
             why = f"this request keeps making replicas fail, and is given up: {reason}"
-            self._on_outputs([accused.completion.abortion(why)])
+            # Its other choices and prompts would likely do the same, at two starts each.
+            guilty = [t for t in self._tickets.values() if t.sender is accused.sender]
+            self._on_outputs([ticket.completion.ending("abort", why) for ticket in guilty])
 
     def dispatch(self) -> None:
         """Sends whatever waits and can go."""
@@ -113,8 +119,7 @@ class Dispatcher:
         if len(request.prompt) + len(completion.tokens) < max_length:
             link.send(replace(request, max_length=min(request.max_length, max_length)))
         else:
-            why = f"the replica that took this request over has room for only {max_length} tokens"
-            asyncio.get_running_loop().call_soon(self._on_outputs, [completion.abortion(why)])
+            asyncio.get_running_loop().call_soon(self._on_outputs, [completion.ending("length")])
 
 
 def _has_run_clear(ticket: Ticket) -> bool:

@@ -65,9 +65,7 @@ class Link:
         while True:
             event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
             if event == zmq.EVENT_DISCONNECTED:
-                self._fleet.lose(
-                    self, "the router died; it may have been killed for lack of memory"
-                )
+                self._fleet.lose(self, "the router died, perhaps for lack of memory, or hangs")
                 return
             self.is_connected = True
             self._fleet.on_change()

@@ -60,7 +60,7 @@ class Placement:
         count, nnodes = self._config.topology.num_nodes, self._config.settings.nnodes
         # A replica's own reservation asks for all its nodes, but none asks for the other replicas'.
         # One that has come and gone is not waited for: this may be the replacement for its ranks.
-        while nnodes > count and sum(self._kind in n["Resources"] for n in ray.nodes()) < nnodes:
+        while nnodes > count and _num_nodes_seen(self._kind) < nnodes:
             if time.monotonic() > self._deadline:
                 raise ConfigError(_describe_need(self._config))
             time.sleep(1)
@@ -135,6 +135,11 @@ def _nodes(config: EngineConfig) -> list[Node]:
         for own in ray.nodes()
         if own["Alive"]
     )
+
+
+def _num_nodes_seen(kind: str) -> int:
+    """A dead node lists no resources."""
+    return sum(kind in node["Resources"] or not node["Alive"] for node in ray.nodes())
 
 
 def _with_devices(config: EngineConfig) -> list[Node]:

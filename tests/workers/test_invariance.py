@@ -57,9 +57,9 @@ def decoder(folder, is_invariant, quantization=None):
 )
 def test_a_text_has_the_same_logits_in_every_way(tmp_path, family, quantization):
     folder = tiny.save_target(tmp_path, family, num_hidden_layers=2, **_two_layers(family))
-    ways = list(compute_in_every_way(decoder(folder, True, quantization), 5, crowd=3))
+    ways = list(compute_in_every_way(decoder(folder, True, quantization), 5, 126, crowd=3))
     assert [way for way, logits, expected in ways if not logits.equal(expected)] == []
-    assert len(ways) == 6
+    assert len(ways) == 8
     assert all(logits.std() > 0.1 for _, logits, _ in ways)
 
 
@@ -71,7 +71,7 @@ def _two_layers(family):
 def test_the_check_at_start_up_notices_the_usual_kernels(tmp_path):
     model = decoder(tiny.save_target(tmp_path, num_hidden_layers=2), False)
     with pytest.raises(ConfigError, match="gives other bits than a whole prompt"):
-        check_invariance(model, 16, crowd=3)
+        check_invariance(model, 16, 126, crowd=3)
 
 
 @pytest.mark.usefixtures("_kernels")

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -27,19 +28,21 @@ class Replica:
 
 
 class World:
-    def __init__(self, num_replicas, num_requests, length=60):
+    def __init__(self, num_replicas, num_requests, length=60, sender=None):
         self.open_links = [Replica(100) for _ in range(num_replicas)]
         self.dispatcher, self.num_losses, self.completions = Dispatcher(self, self.deliver), 0, {}
         for name in map(str, range(num_requests)):
             request = Request(name, [0], Sampling(0), length)
             self.completions[name] = Completion(request, SamplingParams(), TOKENIZER)
-            self.dispatcher.add(self.completions[name])
+            self.dispatcher.add(self.completions[name], sender or name)
 
     def choose(self, _, links):
         return min(links, key=lambda link: link.load)
 
     def deliver(self, outputs):
         for output in outputs:
+            if self.completions[output.id].finish_reason:
+                continue
             self.completions[output.id].extend(output)
             if output.finish_reason:
                 self.dispatcher.remove(output.id, abort=False)
@@ -91,8 +94,33 @@ def test_a_long_request_outlives_any_number_of_failures_that_are_not_its_own():
     assert world.completions["0"].tokens == list(range(1, 100))
 
 
-@pytest.mark.parametrize(("room", "ending"), [(30, "length"), (11, "abort")])
-def test_a_replacement_with_a_smaller_pool(room, ending):
+def test_one_verdict_ends_all_of_a_requests_choices():
+    world = World(1, 16, sender="one request")
+    for _ in range(3):
+        world.lose(world.open_links[0])
+        world.replace()
+    assert {completion.finish_reason for completion in world.completions.values()} == {"abort"}
+
+
+def test_only_a_token_puts_the_deadline_off():
+    world = World(1, 1)
+    world.lose(world.open_links[0])
+    moment = time.monotonic()
+    world.replace()
+    world.lose(world.open_links[0])
+    assert len(world.dispatcher.waiting_since(moment)) == 1
+
+    world = World(1, 1)
+    world.lose(world.open_links[0])
+    moment = time.monotonic()
+    world.replace()
+    world.step(world.open_links[0])
+    world.lose(world.open_links[0])
+    assert world.dispatcher.waiting_since(moment) == []
+
+
+@pytest.mark.parametrize("room", [30, 11])
+def test_a_replacement_with_a_smaller_pool(room):
     async def run():
         world = World(1, 1)
         for _ in range(10):
@@ -105,4 +133,4 @@ def test_a_replacement_with_a_smaller_pool(room, ending):
         return world.completions["0"]
 
     completion = asyncio.run(run())
-    assert (completion.tokens, completion.finish_reason) == (list(range(1, room)), ending)
+    assert (completion.tokens, completion.finish_reason) == (list(range(1, room)), "length")

@@ -179,7 +179,7 @@ def test_a_dedicated_draft_is_replaced(tmp_path, flags, unbroken):
 @contextlib.contextmanager
 def nodes_serving(tmp_path_factory, count, *flags):
     """Every host but the first is --node-rank 1. Ray gives a node up after 10 s, and not 60."""
-    line = [*flags, "--nnodes", 2, "--tp", 2, "--dist-init-addr", "10.77.0.1:5000"]
+    line = ["--nnodes", 2, "--tp", 2, "--dist-init-addr", "10.77.0.1:5000", *flags]
     with hosts.network(tmp_path_factory, count) as nodes, contextlib.ExitStack() as stack:
         for node in nodes:
             node.environment |= {
@@ -210,6 +210,17 @@ def test_a_spare_takes_the_place_of_a_node_that_is_cut_off(tmp_path_factory, fla
         assert_same(results, unbroken)
         assert num_losses(server) == 1
         assert places() == {nodes[0].address, nodes[3 - lost].address}
+
+
+@pytest.mark.slow
+def test_a_replica_does_not_wait_for_a_dead_node_that_it_does_not_need(tmp_path_factory, flags):
+    with nodes_serving(tmp_path_factory, 2, *flags, "--tp", 1, "--dp", 2) as (nodes, server):
+        expected = listen(server, 0)
+        set_link(nodes, 1, "down")
+        wait_until(lambda: "has been marked dead" in server.log.read_text(), 120)
+        (rank,) = nodes[0].processes("RankActor")
+        rank.kill()
+        assert listen(server, 0) == expected
 
 
 @pytest.mark.slow
