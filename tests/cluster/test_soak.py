@@ -49,6 +49,7 @@ def visit(server, number):
 @pytest.mark.slow
 def test_nothing_fails_or_leaks(tmp_path, target, head):
     flags = ["--model-path", target, "--speculative-draft-model-path", head, "--page-size", 4]
+    flags += ["--speculative-num-steps", 2, "--speculative-num-draft-tokens", 4]
     with Server(tmp_path, *flags, "--max-total-tokens", 700) as server:
         server.wait_until_ready()
         outcomes, memory = Counter(), []
