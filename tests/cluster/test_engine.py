@@ -150,9 +150,9 @@ def test_start_up_says_what_would_fit(target):
 
 
 def test_samples_follow_the_exact_distribution(tmp_path):
-    target = tiny.save_target(tmp_path, tokenizer=False, vocab_size=6)
+    target = tiny.save_target(tmp_path, tokenizer=False, vocab_size=16)
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    outcomes = list(itertools.product(range(6), repeat=3))
+    outcomes = list(itertools.product(range(16), repeat=3))
     with torch.no_grad():
         scores = (
             model(torch.tensor([[1, 2, *o] for o in outcomes])).logits[:, 1:4].flatten(0, 1) / 4
