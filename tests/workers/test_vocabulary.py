@@ -18,7 +18,7 @@ def run_rank(rank, target, folder):
     group, sizes, gather = Group(dist.group.WORLD), [], Group.all_gather
     Group.all_gather = lambda self, x: sizes.append(x.numel()) or gather(self, x)
     weights = Checkpoint(target, torch.device("cpu"), torch.float32)
-    head = Vocabulary(
+    head = Vocabulary.read(
         Source(read_model_config(target), weights, Groups(attention=group)), "lm_head", 260
     )
     torch.manual_seed(0)
