@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-import torch
 
-from tests import hosts, tiny
+from tests import hosts, loopback, tiny
 from tests.servers import Server, wait_until
 
 LENGTH = 300
@@ -153,17 +152,22 @@ def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, t
         assert listen(server, 0)["num_tokens"] == LENGTH
 
 
-@pytest.mark.gpu
-def test_a_rank_that_is_stuck_in_nccl_is_replaced_too(tmp_path, flags):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    with Server(tmp_path, *flags, "--device", "cuda", "--tp", 2) as server:
-        with streams(server.wait_until_ready()) as expected:
-            ranks = ranks_of(server)
-        with streams(server) as results:
-            ranks[1].kill()
-        assert_same(results, expected)
-        assert not {*ranks} & {*server.processes()}
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
+)
+def test_a_rank_that_is_stuck_in_a_collective_is_replaced_too(tmp_path, monkeypatch, flags, device):
+    with loopback.cluster(tmp_path, monkeypatch, 2, num_gpus=int(device == "cuda")) as address:
+        layout = ["--ray-address", address, "--nnodes", 2, "--tp", 2, "--device", device]
+        with Server(tmp_path, *flags, *layout, "--max-running-requests", 16) as server:
+            with streams(server.wait_until_ready()) as expected:
+                ranks = ranks_of(server)
+            with streams(server) as results:
+                ranks[1].kill()
+            assert_same(results, expected)
+            assert num_losses(server)  # the nodes share a log folder, so each forwards every line
+            assert "outrider_replica_restarts_total 1.0" in server.call("/metrics")[1]
+            wait_until(lambda: not any(rank.is_running() for rank in ranks), 30)
 
 
 @pytest.mark.slow
