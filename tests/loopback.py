@@ -13,7 +13,7 @@ import tempfile
 import psutil
 
 from outrider.cluster.hosting.environment import for_own_node
-from outrider.cluster.hosting.processes import OBJECT_STORE_BYTES
+from outrider.cluster.hosting.processes import OBJECT_STORE_BYTES, kill
 from tests.servers import free_port, wait_until
 
 _ADDRESS = "127.0.0.2"  # with several nodes, Ray would swap 127.0.0.1 for an outside address
@@ -56,8 +56,6 @@ def _node(folder, number, *flags):
         wait_until(has_started, 120)
         yield
     finally:
-        family = [root, *root.children(recursive=True)] if node.poll() is None else []
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        if node.poll() is None:
+            kill([root, *root.children(recursive=True)])
         node.wait()

@@ -13,6 +13,8 @@ import urllib.request
 import openai
 import psutil
 
+from outrider.cluster.hosting.processes import kill
+
 COMMAND = [sys.executable, "-m", "outrider.cli"]
 
 
@@ -83,9 +85,7 @@ class Server(Endpoint):
         return self
 
     def __exit__(self, *_):
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill(self.processes())
         self.process.wait()
 
     def wait_until_ready(self):
