@@ -18,9 +18,11 @@ from torch import Tensor
 from .activation import silu_mul
 from .dispatch import Op
 from .fp8 import Matrix, dequantize
+from .matvec import Chosen, matvec
 from .overlap import await_inputs, hand_over, let_next_start, overlapped
 from .route import Routes
-from .tiles import multiply_tile, tile_arguments
+from .terms import Operand, operand_for
+from .tiles import Tiling, multiply_tile, tile_arguments
 
 _BLOCK = 512
 
@@ -80,7 +82,6 @@ def _list_pairs_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _multiply_pairs_kernel(
-    x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -89,6 +90,8 @@ def _multiply_pairs_kernel(
     NUM_OUTPUTS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     NUM_INPUTS: tl.constexpr,
@@ -97,6 +100,7 @@ def _multiply_pairs_kernel(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    SCALE_STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -112,13 +116,14 @@ def _multiply_pairs_kernel(
 
     tile -= tl.sum(tl.where(is_earlier, num_tiles, 0))
     places, count = tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), tl.load(counts_ptr + expert)
-    pairs = tl.load(lists_ptr + expert * num_tokens + tl.minimum(places, count - 1)).to(tl.int64)
+    pairs = tl.load(lists_ptr + expert * num_tokens + places, places < count, 0).to(tl.int64)
     outputs = output_tile * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     first_row = expert.to(tl.int64) * (2 * NUM_OUTPUTS if IS_GATED else NUM_OUTPUTS)
     out = multiply_tile(
-        x_ptr, pairs // PAIRS_A_ROW,
+        x_ptr, x_scales_ptr, tl.where(places < count, pairs // PAIRS_A_ROW, -1),
         weight_ptr, scales_ptr, first_row + tl.minimum(outputs, NUM_OUTPUTS - 1),
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, BLOCK_INPUTS,
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, BLOCK_INPUTS, SCALE_STAGES,
+        out_ptr.dtype.element_ty,
     )  # fmt: skip
     inside = (places < count)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
     tl.store(out_ptr + pairs[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
@@ -155,6 +160,13 @@ def _sum_pairs_kernel(
     tl.store(out_ptr + token * WIDTH + columns, total, inside)
 
 
+def _tiling(x: Operand, num_tokens: int) -> Tiling:
+    """Two at most, which the smallest and the largest step at start-up compile."""
+    if x.scales is not None:
+        return Tiling(64, 128, 128, 4, 4)
+    return Tiling(16, 64, 256, 4, 4) if num_tokens <= 256 else Tiling(64, 128, 128, 3, 8)
+
+
 def _multiply_pairs(
     x: Tensor,  # a row for each token if gated, and otherwise for each pair
     weight: Matrix,
@@ -166,16 +178,14 @@ def _multiply_pairs(
     """[num_tokens * top_k, num_outputs]"""
     num_experts, num_tokens = lists.shape
     num_pairs, num_outputs = num_tokens * top_k, weight.shape[0] // num_experts // (1 + is_gated)
-    # Two tilings only: the smallest and the largest step, which start-up runs, compile them all.
-    block_tokens, block_outputs = 16, 32 if is_gated else 64
-    if num_tokens > 256:
-        block_tokens, block_outputs = 64, 128
+    operand = operand_for(x, weight)
+    arguments = tile_arguments(operand, weight, is_gated, _tiling(operand, num_tokens))
+    block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
     # Each expert in use may leave one tile partly empty.
     max_tiles = min(num_experts + num_pairs // block_tokens, num_pairs)
     max_tiles = min(max_tiles, num_experts * triton.cdiv(num_tokens, block_tokens))
     out = x.new_empty(num_pairs, num_outputs)
     _multiply_pairs_kernel[(max_tiles * triton.cdiv(num_outputs, block_outputs),)](
-        x,
         out,
         lists,
         counts,
@@ -184,15 +194,19 @@ def _multiply_pairs(
         num_outputs,
         num_experts,
         triton.next_power_of_2(num_experts),
-        **tile_arguments(weight, x.dtype, is_gated, block_tokens, block_outputs),
+        **arguments,
         **overlapped(x),
     )
     return out
 
 
-def _run_experts_triton(x: Tensor, routes: Routes, experts: Experts, base: Tensor | None) -> Tensor:
-    (num_tokens, hidden_size), top_k = x.shape, routes.experts.shape[1]
-    num_experts = experts.down.shape[0] // hidden_size
+def _outputs_of_pairs(x: Tensor, routes: Routes, experts: Experts, num_experts: int) -> Tensor:
+    """[num_tokens * top_k, hidden_size]"""
+    num_tokens, top_k = routes.experts.shape
+    if num_tokens == 1:  # no expert has two pairs, so there is nothing to list
+        chosen = Chosen(routes.experts[0], range(experts.first, experts.first + num_experts))
+        inner = matvec(x, experts.gate_up, True, chosen=chosen)
+        return matvec(inner, experts.down, chosen=chosen)
     # A token's experts differ, so no list is longer than this.
     lists = routes.experts.new_empty(num_experts, num_tokens)
     counts = routes.experts.new_empty(num_experts)
@@ -200,7 +214,13 @@ def _run_experts_triton(x: Tensor, routes: Routes, experts: Experts, base: Tenso
         routes.experts, lists, counts, num_tokens, experts.first, top_k, _BLOCK, **overlapped(x)
     )
     inner = _multiply_pairs(x, experts.gate_up, True, lists, counts, top_k)
-    outputs = _multiply_pairs(inner, experts.down, False, lists, counts, top_k)
+    return _multiply_pairs(inner, experts.down, False, lists, counts, top_k)
+
+
+def _run_experts_triton(x: Tensor, routes: Routes, experts: Experts, base: Tensor | None) -> Tensor:
+    (num_tokens, hidden_size), top_k = x.shape, routes.experts.shape[1]
+    num_experts = experts.down.shape[0] // hidden_size
+    outputs = _outputs_of_pairs(x, routes, experts, num_experts)
     out = torch.empty_like(x)
     _sum_pairs_kernel[(num_tokens, triton.cdiv(hidden_size, _BLOCK))](
         outputs,

@@ -58,6 +58,13 @@ class Fp8Matrix:
 Matrix = Tensor | Fp8Matrix
 
 
+def parts_of(matrix: Matrix) -> tuple[Tensor, Tensor | None, int | None]:
+    """Its values, scales and block, for a kernel."""
+    if isinstance(matrix, Tensor):
+        return matrix, None, None
+    return matrix.values, matrix.scales, matrix.block
+
+
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from .dispatch import Op
 from .fp8 import Matrix
-from .linear import has_own_kernel, linear
-from .project import project
+from .linear import has_own_kernel, multiply_few_rows
+from .project import project, project_in_tiles
 
 
 def _multiply_triton(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:
     if isinstance(weight, Tensor) and has_own_kernel(x):
-        return linear.kernel(x, weight, None, is_gated)
-    # Smaller tiles group FP8 weights in other ways.
-    return project.kernel(x, weight, is_gated, None, True)
+        return multiply_few_rows(x, weight, is_gated)
+    return project_in_tiles(x, weight, is_gated)
 
 
 def _multiply_torch(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .activation import gate, silu_mul
 from .dispatch import Op, has_large_shared_memory
+from .matvec import matvec
 from .overlap import await_inputs, let_next_start, overlapped
 
 _MAX_ROWS = 64
@@ -153,12 +154,8 @@ def has_own_kernel(x: Tensor) -> bool:
     return len(x) <= _MAX_ROWS and is_plain and has_large_shared_memory(x.device)
 
 
-def _linear_triton(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
-) -> Tensor:
+def multiply_few_rows(x: Tensor, weight: Tensor, is_gated: bool) -> Tensor:
     num_tokens, num_inputs = x.shape
-    if bias is not None or not has_own_kernel(x):
-        return _linear_torch(x, weight, bias, is_gated)
     num_outputs = len(weight) // 2 if is_gated else len(weight)
     block_tokens = 16 if num_tokens <= 16 else 32 if num_tokens <= 32 else 64
     tiling = _tiling(block_tokens, num_outputs, num_inputs, is_gated)
@@ -180,6 +177,14 @@ def _linear_triton(
         **overlapped(x),
     )
     return out
+
+
+def _linear_triton(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
+) -> Tensor:
+    if bias is not None or not has_own_kernel(x):
+        return _linear_torch(x, weight, bias, is_gated)
+    return (matvec if len(x) == 1 else multiply_few_rows)(x, weight, is_gated)
 
 
 linear = Op(_linear_triton, _linear_torch)

@@ -1,52 +1,55 @@
-"""One tile of a product with weights that may be FP8: the inner loop of `project` and `experts`.
+"""One tile of a product with weights that may be FP8: the inner loop of `project` and `experts`."""
 
-FP8 values are widened in registers, so memory delivers one byte a weight and activations keep all
-their bits.
-"""
+from typing import Any, NamedTuple
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
 from .activation import gate
-from .fp8 import Fp8Matrix, Matrix
+from .dispatch import has_large_shared_memory
+from .fp8 import Matrix, parts_of
+from .terms import Operand, add_terms
 
-_SHARED_BYTES = 96 * 1024  # every GPU since Ampere has it, and an H100 fits two such programs
+
+class Tiling(NamedTuple):
+    rows: int  # of x, where a token in two terms has two
+    width: int  # rows of the weights, where a gated output has two
+    row_bytes: int
+    max_stages: int
+    num_warps: int
 
 
-def tile_arguments(
-    weight: Matrix, dtype: torch.dtype, is_gated: bool, block_tokens: int, block_outputs: int
-) -> dict[str, Any]:
+def tile_arguments(x: Operand, weight: Matrix, is_gated: bool, tiling: Tiling) -> dict[str, Any]:
     """What a kernel hands on to `multiply_tile`, and its launch options."""
-    values, scales, block = (
-        (weight.values, weight.scales, weight.block)
-        if isinstance(weight, Fp8Matrix)
-        else (weight, None, None)
-    )
-    # With few tokens the loads are all the cost, and long runs of each row serve them best.
-    block_inputs = 256 // values.itemsize if block_tokens <= 32 else 128 // dtype.itemsize
-    block_inputs = min(block_inputs, block or block_inputs, 512 // dtype.itemsize)
-    column_bytes = (1 + is_gated) * block_outputs * values.itemsize + block_tokens * dtype.itemsize
+    values, scales, block = parts_of(weight)
+    block_outputs = max(tiling.width // (1 + is_gated), 16)
+    block_inputs = min(tiling.row_bytes // x.values.itemsize, block or tiling.row_bytes)
+    column_bytes = (1 + is_gated) * block_outputs * values.itemsize
+    stage_bytes = block_inputs * (column_bytes + tiling.rows * x.values.itemsize)
+    shared_bytes = (216 if has_large_shared_memory(values.device) else 96) * 1024
+    num_stages = min(tiling.max_stages, shared_bytes // stage_bytes)
     return {
+        "x_ptr": x.values,
+        "x_scales_ptr": x.scales,
         "weight_ptr": values,
         "scales_ptr": scales,
         "NUM_INPUTS": values.shape[-1],
         "SCALE_BLOCK": block,
         "IS_GATED": is_gated,
-        "BLOCK_TOKENS": block_tokens,
+        "BLOCK_TOKENS": tiling.rows if x.scales is None else tiling.rows // 2,
         "BLOCK_OUTPUTS": block_outputs,
         "BLOCK_INPUTS": block_inputs,
-        "num_stages": min(max(_SHARED_BYTES // (column_bytes * block_inputs), 2), 6),
-        "num_warps": 8 if block_outputs > 64 else min(block_outputs // 8, 4),
+        # Blocks' scales join the pipeline only where a thread has few of them to copy.
+        "SCALE_STAGES": num_stages if block and tiling.width <= 64 else None,
+        "num_stages": num_stages,
+        "num_warps": tiling.num_warps,
     }
 
 
 @triton.jit
 def _add_products(
-    total: tl.tensor,  # [tokens, outputs]
-    x: tl.tensor,  # [tokens, inputs]
+    total: tl.tensor,  # [rows of x, outputs]
+    x: tl.tensor,  # [rows of x, inputs]
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rows: tl.tensor,  # [1, outputs]
@@ -57,20 +60,23 @@ def _add_products(
     inputs = tl.arange(0, x.shape[1])[:, None]
     pointers = weight_ptr + rows * NUM_INPUTS + inputs + start
     weights = tl.load(pointers, inputs < NUM_INPUTS - start, other=0.0).to(x.dtype)
-    if SCALE_BLOCK is None:
-        total = tl.dot(x, weights, total, input_precision="ieee")
-    else:
+    if SCALE_BLOCK is not None:
         scales = tl.load(
             scales_ptr + rows * tl.cdiv(NUM_INPUTS, SCALE_BLOCK) + start // SCALE_BLOCK
         )
         total += tl.dot(x, weights, input_precision="ieee") * scales
+    elif x.dtype == tl.float8e4nv:
+        total += tl.dot(x, weights)  # Hopper's own sum of FP8 products keeps only 14 bits
+    else:
+        total = tl.dot(x, weights, total, input_precision="ieee")
     return total
 
 
 @triton.jit
 def multiply_tile(
     x_ptr: tl.tensor,
-    tokens: tl.tensor,  # [tokens] int64: rows of x, all of which exist
+    x_scales_ptr: tl.tensor,
+    tokens: tl.tensor,  # [tokens] int64, and negative where there is none
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     outputs: tl.tensor,  # [outputs] int64: rows of the weights, all of which exist
@@ -79,14 +85,17 @@ def multiply_tile(
     SCALE_BLOCK: tl.constexpr,
     IS_GATED: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    SCALE_STAGES: tl.constexpr,
+    DTYPE: tl.constexpr,  # that the gate is applied in
 ) -> tl.tensor:
-    """[tokens, outputs]. The warps share out the outputs, so no weight is widened twice."""
+    """[tokens, outputs]"""
+    x_rows = tokens if x_scales_ptr is None else tl.interleave(2 * tokens, 2 * tokens + 1)
     rows, inputs = outputs[None, :], tl.arange(0, BLOCK_INPUTS)[None, :]
-    x_ptrs = x_ptr + tokens[:, None] * NUM_INPUTS + inputs
-    total = tl.zeros([tokens.shape[0], outputs.shape[0]], tl.float32)
+    x_ptrs = x_ptr + x_rows[:, None] * NUM_INPUTS + inputs
+    total = tl.zeros([x_rows.shape[0], outputs.shape[0]], tl.float32)
     ups = total
-    for start in range(0, NUM_INPUTS, BLOCK_INPUTS):
-        x = tl.load(x_ptrs + start, inputs < NUM_INPUTS - start, other=0.0)
+    for start in tl.range(0, NUM_INPUTS, BLOCK_INPUTS, num_stages=SCALE_STAGES):
+        x = tl.load(x_ptrs + start, (x_rows >= 0)[:, None] & (inputs < NUM_INPUTS - start), 0.0)
         total = _add_products(
             total, x, weight_ptr, scales_ptr, rows, start, NUM_INPUTS, SCALE_BLOCK
         )
@@ -94,11 +103,14 @@ def multiply_tile(
             ups = _add_products(
                 ups, x, weight_ptr, scales_ptr, rows + NUM_OUTPUTS, start, NUM_INPUTS, SCALE_BLOCK
             )
+    if x_scales_ptr is not None:
+        x_scales = tl.load(x_scales_ptr + tokens, tokens >= 0, 0.0)
+        total, ups = add_terms(total, x_scales), add_terms(ups, x_scales)
     if scales_ptr is not None and SCALE_BLOCK is None:
         total *= tl.load(scales_ptr + rows)
         if IS_GATED:
             ups *= tl.load(scales_ptr + rows + NUM_OUTPUTS)
     if IS_GATED:
         # Rounded first, as in `linear` and in transformers.
-        total = gate(total.to(x_ptr.dtype.element_ty), ups.to(x_ptr.dtype.element_ty))
+        total = gate(total.to(DTYPE), ups.to(DTYPE))
     return total

@@ -64,8 +64,11 @@ def test_every_token_takes_the_same_experts(num_tokens):
 def test_a_rank_holds_some_of_the_experts():
     check(20, torch.float16, range(2, 5), has_base=True)
     check(2, torch.float16, range(2, 5), routes=torch.tensor([[0, 5], [1, 0]]))
+    check(1, torch.float16, range(2, 5), routes=torch.tensor([[5, 3]]))
+    check(1, torch.float16, range(2, 5), routes=torch.tensor([[4, 1]]))
 
 
+@pytest.mark.parametrize("num_tokens", [1, 20])
 @pytest.mark.parametrize("block", [None, 32])
-def test_fp8_experts(dtype, block):
-    check(20, dtype, store=lambda matrix: Fp8Matrix.round(matrix, block))
+def test_fp8_experts(dtype, block, num_tokens):
+    check(num_tokens, dtype, store=lambda matrix: Fp8Matrix.round(matrix, block))

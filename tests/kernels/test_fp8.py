@@ -3,7 +3,7 @@ import torch
 
 from outrider.kernels.fp8 import E4M3, Fp8Matrix, dequantize, join_rows
 from outrider.kernels.project import project
-from tests.kernels.harness import assert_twins_agree
+from tests.kernels.harness import DEVICE, assert_twins_agree, copy_to
 
 
 def uneven(num_outputs, num_inputs):
@@ -44,13 +44,32 @@ def test_project(dtype, num_tokens, block, is_gated):
     assert_twins_agree(project, torch.randn(num_tokens, 300).to(dtype), weight, is_gated)
 
 
-def test_every_fp8_value_is_widened_exactly(dtype):
+def test_blocks_too_short_for_an_fp8_product(dtype):
+    assert_twins_agree(project, torch.randn(3, 80).to(dtype), Fp8Matrix.round(uneven(20, 80), 16))
+
+
+@pytest.mark.parametrize("block", [None, 128])
+def test_one_token_with_rows_of_several_tiles(dtype, block):
+    weight = Fp8Matrix.round(uneven(6, 9000), block)
+    assert_twins_agree(project, torch.randn(1, 9000).to(dtype), weight, True)
+
+
+def test_two_terms_keep_eight_bits_beside_an_outlier():
+    x = torch.randn(3, 64).bfloat16().half()
+    x[0], x[1], x[2, 5] = 0, x[1].abs().add(1).bfloat16().half() / 512, 1024
+    x[2, x[2].abs() < 0.25] = 0.25
+    ones = Fp8Matrix(torch.eye(64).to(E4M3), torch.ones(64, 1), None)
+    assert project.kernel(*copy_to((x, ones), DEVICE)).cpu().equal(x)
+
+
+def test_every_fp8_value_is_read_exactly(dtype):
     codes = torch.arange(256, dtype=torch.uint8)
     values = codes.masked_fill(codes % 128 == 127, 0).view(E4M3).view(16, 16)  # but for NaN
     weight = Fp8Matrix(values, torch.full((16, 1), 2.0**9), None)
     assert_twins_agree(project, torch.eye(16).to(dtype), weight, False, torch.float32)
 
 
-def test_a_float32_result_is_never_rounded(dtype):
-    x, weight = torch.randn(3, 300).to(dtype), uneven(20, 300).to(dtype)
+@pytest.mark.parametrize("num_tokens", [1, 3])
+def test_a_float32_result_is_never_rounded(dtype, num_tokens):
+    x, weight = torch.randn(num_tokens, 300).to(dtype), uneven(20, 300).to(dtype)
     assert assert_twins_agree(project, x, weight, False, torch.float32).dtype == torch.float32

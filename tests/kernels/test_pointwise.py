@@ -56,10 +56,10 @@ def test_arranged_weights_give_the_same_product(num_tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [3, 20, 64])
+@pytest.mark.parametrize("num_tokens", [1, 3, 20, 64])
 @pytest.mark.parametrize("num_inputs", [576, 2048])
 def test_linear_with_many_outputs(num_tokens, num_inputs):
-    x, weight = torch.randn(num_tokens, num_inputs), torch.randn(5000, num_inputs)
+    x, weight = torch.randn(num_tokens, num_inputs), torch.randn(9000, num_inputs)
     assert_twins_agree(linear, x.bfloat16(), (weight / num_inputs**0.5).bfloat16())
 
 
