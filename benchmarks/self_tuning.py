@@ -1,6 +1,6 @@
 """Self-tuning beside each fixed shape, plain decoding and a useless draft, on the default model.
 
-On a GPU, from the repository root: python benchmarks/self_tuning.py PROMPTS.jsonl
+On a GPU, from the repository root: python benchmarks/self_tuning.py mt.jsonl
 """
 
 import shutil
@@ -61,7 +61,9 @@ def main(path: Path) -> None:
             runtime.reset()
             if shape:
                 runtime.coordinator.tuner = Tuner(Menu({shape: streams}), [])
-            timings = answer(runtime, workload(prompts, streams), streams, SETTINGS)
+            # With several streams, few prompts would make the last answer's length count too much.
+            work = workload(prompts, streams) if streams > 1 else prompts[::4]
+            timings = answer(runtime, work, streams, SETTINGS)
             speeds[name].append(summarize(name, streams, timings)["tokens/s"])
             rows[name][str(streams)] = statistics.median(speeds[name])
     print(table(list(rows.values())))

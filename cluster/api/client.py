@@ -12,14 +12,10 @@ from ..reports import Report
 from ..requests import Output
 from .dispatch import Dispatcher
 from .fleet import Fleet, Link, UnavailableError
+from .pacing import Pacer
 from .traffic import Traffic
 
 logger = logging.getLogger(__name__)
-
-# Serve's proxy passes on a few thousand chunks a second, and opens requests in what time is left.
-# Streams share this many; when steps are quicker, a chunk carries the text of several.
-_CHUNKS_PER_SECOND = 1500
-_MAX_PAUSE = 0.1
 
 
 class Mailbox:
@@ -58,6 +54,7 @@ class RouterClient:
         self.sees_other_models = False  # in a redeploy
         self._dispatcher = Dispatcher(self.fleet, self._end)
         self._recovery_timeout = recovery_timeout
+        self._pacer = Pacer()
         self._has_run = False
         self._down_since: float | None = None  # when the last replica went
         self._unfinished: dict[str, Sent] = {}
@@ -112,6 +109,7 @@ class RouterClient:
         self.check_accepting()
         mailbox = Mailbox(traffic)
         self._mailboxes.add(mailbox)
+        self._pacer.on_open(time.monotonic())
         try:
             for index, completion in enumerate(completions):
                 sent = Sent(completion, index, mailbox, completion.arrived)
@@ -128,7 +126,8 @@ class RouterClient:
         self._deliver(outputs, is_ours=True)
 
     def _deliver(self, outputs: list[Output], is_ours: bool = False) -> None:
-        now, pause = time.monotonic(), min(len(self._mailboxes) / _CHUNKS_PER_SECOND, _MAX_PAUSE)
+        now = time.monotonic()
+        pause = self._pacer.pause(len(self._mailboxes), now)
         for output in outputs:
             if (sent := self._unfinished.get(output.id)) is None:
                 continue
