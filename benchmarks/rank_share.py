@@ -59,7 +59,8 @@ def measure(tp_size: int, shape: TreeShape) -> list[dict[str, Any]]:
         max_total_tokens=40_000,
         num_steps=64,
     )
-    config, group = resolve(settings.for_engine(), Hardware(tp_size, False)), Alone(None, tp_size)
+    config = resolve(settings.for_engine(), Hardware(tp_size, False))
+    group = Alone(num_ranks=tp_size)
     rank = OwnRank(config, Groups(attention=group, mlp=group))
     runtime, rows = Runtime(config, rank), []
     for batch in BATCHES:
