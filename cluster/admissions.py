@@ -50,12 +50,12 @@ class Sequence:
                 break
         if not finish_reason and len(self.tokens) == request.max_length:
             finish_reason = "length"
-        tokens, scores = self.tokens[start:], tuple[Score, ...]()
+        tokens, num_cached = self.tokens[start:], self.num_cached_tokens or 0
+        output = Output(request.id, tokens, finish_reason, num_cached, self.num_verify_steps)
         if self.scores:
-            num_dropped = len(run) - len(tokens)
-            scores, self.scores = tuple(self.scores[: len(self.scores) - num_dropped]), []
-        counts = (self.num_cached_tokens or 0, self.num_verify_steps)
-        return Output(request.id, tokens, finish_reason, *counts, scores)
+            num_kept = len(self.scores) - (len(run) - len(tokens))
+            output, self.scores = replace(output, scores=tuple(self.scores[:num_kept])), []
+        return output
 
     def fail(self, reason: str) -> Output:
         counts = (self.num_cached_tokens or 0, self.num_verify_steps)
@@ -85,9 +85,11 @@ class Admission:
         return self.length_bound >= self.prefill_end
 
     @property
-    def is_sure_to_finish(self) -> bool:
-        sequence = self.sequence
-        return len(sequence.tokens) + self.num_runs_in_flight >= sequence.request.max_length
+    def needs_a_step(self) -> bool:
+        """It is decoding, and the runs in flight are not sure to finish it."""
+        least_length = len(self.sequence.tokens) + self.num_runs_in_flight
+        is_short = least_length < self.sequence.request.max_length
+        return is_short and self.length_bound >= self.prefill_end
 
 
 @dataclass(slots=True)

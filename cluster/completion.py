@@ -29,7 +29,9 @@ class Completion:
         self.arrived = time.monotonic()
         self.tokens: list[int] = []
         self.scores: list[Score] = []  # by position, from `request.scoring.start` on
-        self.runs: list[tuple[str, int]] = []  # each step's text, and its count of tokens
+        # By step. Not as pairs, which the garbage collector would have to visit.
+        self.run_texts: list[str] = []
+        self.run_lengths: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.matched_stop: int | str | None = None
         self.failure: str | None = None
@@ -45,13 +47,14 @@ class Completion:
 
     @property
     def text(self) -> str:
-        return "".join(text for text, _ in self.runs)
+        return "".join(self.run_texts)
 
     def extend(self, output: Output) -> str:
         """Returns the new text. A stop string finishes it here; the caller then aborts it."""
         self.num_cached_tokens = output.num_cached_tokens
         self.num_verify_steps = output.num_verify_steps
-        self.scores += output.scores
+        if output.scores:
+            self.scores += output.scores
         text, stream, tokens, num_before = "", self._stream, self.tokens, len(self.tokens)
         # One token at a time, so that what follows a stop string in a run is not counted.
         for token in output.tokens:
@@ -67,7 +70,8 @@ class Completion:
         elif output.finish_reason:
             self.finish_reason, self.failure = output.finish_reason, output.failure
             self.matched_stop = tokens[-1] if output.finish_reason == "stop" else None
-        self.runs.append((text, len(tokens) - num_before))
+        self.run_texts.append(text)
+        self.run_lengths.append(len(tokens) - num_before)
         return text
 
     def ending(self, reason: FinishReason, failure: str | None = None) -> Output:

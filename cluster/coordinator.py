@@ -61,12 +61,14 @@ class Coordinator:
 
     def schedule(self) -> list[StepPlan]:
         """The next step, or nothing if there is no work or enough is in flight."""
-        if len(self.in_flight) >= MAX_IN_FLIGHT or not any(s.num_requests for s in self.schedulers):
+        if len(self.in_flight) >= MAX_IN_FLIGHT:
             return []
-        if not any(s.running or s.waiting for s in self.schedulers):  # there is no stream to stall
+        num_rows = max(len(s.running) for s in self.schedulers)
+        if not (num_rows or any(s.waiting for s in self.schedulers)):  # there is no stream to stall
+            if not any(s.num_requests for s in self.schedulers):
+                return []
             for scheduler in self.schedulers:
                 scheduler.waiting |= scheduler.anteroom.release(scheduler.anteroom.sequences)
-        num_rows = max(len(s.running) for s in self.schedulers)
         if num_rows and not any(s.num_speculating for s in self.schedulers):
             shape = self.tuner.choose_none()
         else:
@@ -95,10 +97,13 @@ class Coordinator:
         return outputs
 
     def _learn_from(self, flights: Sequence[Flight], results: Sequence[StepResult]) -> None:
-        shape, runs = flights[0].plan.shape, list[list[int]]()
+        shape = flights[0].plan.shape
+        runs: list[list[int]] = []
         for flight, result in zip(flights, results, strict=True):
-            blind = flight.blind if shape.depth else ()
-            runs += (run for index, run in enumerate(result.runs) if index not in blind)
+            if shape.depth and flight.blind:
+                runs += (run for index, run in enumerate(result.runs) if index not in flight.blind)
+            else:
+                runs += result.runs
         replayed = any(flight.plan.replays for flight in flights)
         if self.tuner.observe(shape, len(runs), sum(map(len, runs)), replayed):
             self.num_trees_by_depth[shape.max_run - 1] += len(runs)

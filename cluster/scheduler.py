@@ -114,13 +114,14 @@ class Scheduler:
 
     def commit(self, flight: Flight, result: StepResult) -> list[Output]:
         assert result.step == flight.plan.step
-        shape, outputs = flight.plan.shape, []
-        self.waiting |= self.anteroom.release(result.compiled)
+        max_run, outputs = flight.plan.shape.max_run, []
+        if result.compiled:
+            self.waiting |= self.anteroom.release(result.compiled)
         if result.failures or result.scores:
             outputs = self._commit_extras(flight, result)
         for admission, run in zip(flight.trees, result.runs, strict=True):
             if not admission.has_ended:
-                admission.length_bound -= shape.max_run - len(run)
+                admission.length_bound -= max_run - len(run)
                 admission.sequence.num_verify_steps += 1
                 self.num_verify_steps += 1
                 outputs.append(self._commit_run(admission, run))
@@ -154,13 +155,15 @@ class Scheduler:
     def _plan_trees(self, flight: Flight) -> bool:
         """False if it ran out of pages."""
         reach, max_run = flight.plan.shape.reach, flight.plan.shape.max_run
-        ready = [a for a in self.running.values() if a.is_decoding and not a.is_sure_to_finish]
+        ready = [admission for admission in self.running.values() if admission.needs_a_step]
         if self.limits.takes_turns and flight.plan.shape.depth:
             ready = _next_half(ready, flight.plan.step)
         for admission in ready:
             if admission.has_ended:
                 continue
-            if not self._reserve(admission, admission.length_bound + reach, flight.plan):
+            num_entries = admission.length_bound + reach
+            needs_pages = self.windows or num_entries > len(admission.pages) * self.limits.page_size
+            if needs_pages and not self._reserve(admission, num_entries, flight.plan):
                 return False
             admission.length_bound += max_run
             admission.num_runs_in_flight += 1
@@ -172,8 +175,6 @@ class Scheduler:
     def _reserve(self, admission: Admission, num_entries: int, plan: StepPlan) -> bool:
         """Preempts the youngest until the pages are there. False if that took `admission` too."""
         num_missing = self.limits.pages_for(num_entries) - len(admission.pages)
-        if num_missing <= 0 and not self.windows:
-            return True
         while num_missing > self.allocator.num_available or (
             self.windows and self.windows.is_short(admission, num_entries)
         ):
@@ -284,8 +285,9 @@ class Scheduler:
 
     def _settle(self, admission: Admission, num_entries: int) -> None:
         """These entries are final: whole pages are offered to the cache, and the window moves."""
-        num_full, sequence = num_entries // self.limits.page_size, admission.sequence
-        if self.limits.reuse_prefixes and num_full > admission.num_published:
+        num_full = num_entries // self.limits.page_size
+        if num_full > admission.num_published and self.limits.reuse_prefixes:
+            sequence = admission.sequence
             extend_keys(sequence.page_keys, sequence.tokens, self.limits.page_size)
             for index in range(admission.num_published, num_full):
                 stale_from, end = admission.stale_from, (index + 1) * self.limits.page_size

@@ -9,15 +9,18 @@ class TextStream:
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
         self._stops, self._keeps_stop = stops, keeps_stop
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""
         self._held = ""
         self.matched_stop: str | None = None
 
     def feed(self, piece: bytes, *, is_last: bool = False, may_stop: bool = True) -> str:
         """The text that `piece` releases. After a stop string there is no more."""
-        text = self._held + self._decoder.decode(piece, final=is_last)
+        piece = self._unfinished + piece
+        text, num_used = codecs.utf_8_decode(piece, "replace", is_last)
+        self._unfinished = piece[num_used:]
         if not self._stops:
             return text
+        text = self._held + text
         found = [(text.find(stop), stop) for stop in self._stops if stop in text]
         if found and may_stop:
             end, self.matched_stop = min(found)

@@ -75,7 +75,8 @@ class Reply:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": completion.finish_reason}
         choice |= self._content(index, text)
         if self._body.return_runs:
-            runs, cursor.num_runs = completion.runs[cursor.num_runs :], len(completion.runs)
+            start, cursor.num_runs = cursor.num_runs, len(completion.run_lengths)
+            runs = zip(completion.run_texts[start:], completion.run_lengths[start:], strict=True)
             choice |= {"runs": [{"text": text, "tokens": count} for text, count in runs]}
         cursor.is_first = False
         return choice
@@ -149,7 +150,8 @@ class ChatReply(Reply):
         return content
 
     def _parse(self, parser: MessageParser, index: int, text: str) -> Json:
-        texts, calls = {"reasoning": "", "content": ""}, dict[int, Json]()
+        texts = {"reasoning": "", "content": ""}
+        calls: dict[int, Json] = {}
         for kind, piece in parser.feed(text, bool(self._completions[index].finish_reason)):
             if kind == "call":
                 about = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}

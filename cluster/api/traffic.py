@@ -41,9 +41,9 @@ class Traffic:
 
     def on_run(self, completion: Completion, seconds: float) -> None:
         """`seconds` have passed since its last run, or its arrival."""
-        _, num_tokens = completion.runs[-1]
+        num_tokens = completion.run_lengths[-1]
         self.num_output_tokens += num_tokens
-        if len(completion.runs) > 1:
+        if len(completion.run_lengths) > 1:
             if num_tokens:
                 self.between_tokens.add(seconds, num_tokens)
         elif completion.finish_reason != "abort":
