@@ -17,7 +17,9 @@ def test_each_imports_and_names_its_own_command(path, monkeypatch):
     assert f"python benchmarks/{path.name}" in runpy.run_path(str(path))["__doc__"]
 
 
-def test_a_lone_rank_holds_its_share_and_counts_the_collectives(target, head, tmp_path, monkeypatch):
+def test_a_lone_rank_holds_its_share_and_counts_the_collectives(
+    target, head, tmp_path, monkeypatch
+):
     (tmp_path / "shape").symlink_to(target)
     (tmp_path / "shape-eagle3").symlink_to(head)
     measure = runpy.run_path(str(FOLDER / "rank_share.py"))["measure"]
