@@ -53,6 +53,8 @@ def warm_up_sizes(
 ) -> list[StepSize]:
     """Steps that fit no graph have kernels of their own, which must not compile while serving."""
     sizes = [StepSize(shape, 0, max_rows, max_rows, 1) for shape in menu.max_rows]
+    # A lone prompt gives the output head one row, which has a kernel of its own.
+    sizes.append(StepSize(menu.largest, 0, 1, 8, 8))
     for count, length in product({2, min(17, max_rows), max_rows}, (1, 8, 128, 1024)):
         if length <= max_chunk_tokens:
             num_tokens = max(min(count * length, max_chunk_tokens), count)

@@ -6,7 +6,8 @@ import pytest
 import torch
 import triton
 
-from outrider.configs.shape import TreeShape
+from outrider.configs.shape import Menu, TreeShape
+from outrider.workers.graphs import warm_up_sizes
 from outrider.workers.inputs import StepInputs
 from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan, StepSize
 from tests import tiny
@@ -124,8 +125,10 @@ def test_padding_changes_no_result(target, head):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ["EAGLE3", "STANDALONE"])
-def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "shape"), [("EAGLE3", (3, 1, 4)), ("EAGLE3", None), ("STANDALONE", None)]
+)
+def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm, shape):
     # Sizes that no other test has compiled for.
     target = tiny.save_target(
         tmp_path, head_dim=128, hidden_size=96, num_attention_heads=8, max_position_embeddings=4096
@@ -135,7 +138,7 @@ def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm):
         head = tiny.save_target(tmp_path / "small", head_dim=64, num_attention_heads=4)
     sizes = {"max_running_requests": 48, "max_total_tokens": 50_000, "chunked_prefill_size": 2048}
     sizes["speculative_ngram_merge"] = "on"
-    engine, compiled = make_engine(target, head, None, dtype="bfloat16", page_size=8, **sizes), []
+    engine, compiled = make_engine(target, head, shape, dtype="bfloat16", page_size=8, **sizes), []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"])
     )
@@ -149,3 +152,8 @@ def test_no_kernel_compiles_once_it_is_ready(tmp_path, monkeypatch, algorithm):
     for count in (1, 5, 48):
         engine.generate(["a"] * count, extras, return_logprob=True, top_logprobs_num=5)
     assert compiled == []
+
+
+def test_start_up_has_a_step_for_a_lone_prompt_even_if_the_shape_is_fixed():
+    sizes = warm_up_sizes(Menu({TreeShape(3, 1, 4): 8}), 8, 2048, is_sharded=False)
+    assert (0, 1) in {(size.num_trees, size.num_chunks) for size in sizes}
