@@ -161,7 +161,7 @@ def _sum_pairs_kernel(
 
 
 def _tiling(x: Operand, num_tokens: int) -> Tiling:
-    """Two at most, which the smallest and the largest step at start-up compile."""
+    """Two at most, so that the steps at start-up compile them all."""
     if x.scales is not None:
         return Tiling(64, 128, 128, 4, 4)
     return Tiling(16, 64, 256, 4, 4) if num_tokens <= 256 else Tiling(64, 128, 128, 3, 8)

@@ -1,7 +1,7 @@
 """Matrix products whose bits for a row do not depend on the other rows.
 
-cuBLAS splits a row's sum among programs when the rows are few. `linear`'s kernel and `project`
-never do: the matrix units add 16 inputs at a time, from first to last, whatever the tile.
+cuBLAS splits a row's sum among programs when the rows are few, and `matvec` among threads. The two
+kernels here never do: they add a fixed count of inputs at a time, first to last, whatever the tile.
 """
 
 from torch import Tensor

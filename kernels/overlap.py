@@ -1,7 +1,8 @@
 """Programmatic dependent launch: from Hopper on, a kernel starts before the last one has ended.
 
 A decoding step is hundreds of kernels of a few microseconds each, so the gaps between them count.
-A kernel that is launched this way must call `await_inputs` before it touches anything but weights.
+A kernel that is launched this way must call `await_inputs` before it touches anything but weights,
+or what the last kernel had itself awaited before it called `let_next_start`.
 """
 
 from functools import cache

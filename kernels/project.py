@@ -65,7 +65,7 @@ def _tiling(x: Operand, weight: Matrix) -> Tiling:
     # Rounded to a few classes, which the graphs at start-up all compile.
     num_rows = min(max(triton.next_power_of_2(len(x.values)), 16), 1024)
     has_blocks = parts_of(weight)[2] is not None
-    if x.scales is not None:
+    if x.scales is not None:  # the same bits in any batch need the same `row_bytes` in all
         rows = 64 if num_rows <= 64 or has_blocks else 128
         widths, row_bytes = [64, 32] if num_rows <= 64 else [128, 64, 32], 256
     elif num_rows <= 64:

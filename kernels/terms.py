@@ -27,7 +27,7 @@ class Operand(NamedTuple):
 def _to_e4m3(x: tl.tensor) -> tl.tensor:
     """Rounds first, since Triton's interpreter loses a carry into the exponent."""
     rounded = (x.to(tl.int32, bitcast=True) + (1 << 19)) >> 20 << 20
-    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x).to(tl.float8e4nv)
+    return rounded.to(tl.float32, bitcast=True).to(tl.float8e4nv)
 
 
 @triton.jit
@@ -42,7 +42,8 @@ def _split_kernel(
     hand_over(OVERLAP)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    exponent = tl.maximum(tl.max(tl.abs(x)), 1e-30).to(tl.int32, bitcast=True) & 0x7F800000
+    # A NaN has the largest exponent, so its token gets an infinite scale, and NaN for a result.
+    exponent = tl.maximum(tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000), 16 << 23)
     scale = exponent.to(tl.float32, bitcast=True) / 128
     x *= 1 / scale
     high = _to_e4m3(x)

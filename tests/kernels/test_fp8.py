@@ -62,6 +62,14 @@ def test_two_terms_keep_eight_bits_beside_an_outlier():
     assert project.kernel(*copy_to((x, ones), DEVICE)).cpu().equal(x)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_activation_that_is_not_finite_spoils_its_own_token_alone(bad):
+    x, weight = torch.randn(3, 64).half(), Fp8Matrix.round(uneven(20, 64))
+    x[1, 7] = bad
+    assert project.kernel(*copy_to((x, weight), DEVICE)).isfinite().sum(1).tolist() == [20, 0, 20]
+
+
 def test_every_fp8_value_is_read_exactly(dtype):
     codes = torch.arange(256, dtype=torch.uint8)
     values = codes.masked_fill(codes % 128 == 127, 0).view(E4M3).view(16, 16)  # but for NaN
