@@ -86,10 +86,8 @@ class Admission:
 
     @property
     def needs_a_step(self) -> bool:
-        """It is decoding, and the runs in flight are not sure to finish it."""
         least_length = len(self.sequence.tokens) + self.num_runs_in_flight
-        is_short = least_length < self.sequence.request.max_length
-        return is_short and self.length_bound >= self.prefill_end
+        return self.is_decoding and least_length < self.sequence.request.max_length
 
 
 @dataclass(slots=True)

@@ -49,6 +49,10 @@ class Completion:
     def text(self) -> str:
         return "".join(self.run_texts)
 
+    @property
+    def num_runs(self) -> int:
+        return len(self.run_lengths)
+
     def extend(self, output: Output) -> str:
         """Returns the new text. A stop string finishes it here; the caller then aborts it."""
         self.num_cached_tokens = output.num_cached_tokens

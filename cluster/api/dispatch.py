@@ -71,13 +71,10 @@ class Dispatcher:
         accused = self._accused if link is self._court else None
         for ticket in lost:
             # Replicas that start and never give it a token do not put its deadline off.
-            if (
-                not ticket.num_losses
-                or len(ticket.completion.run_lengths) > ticket.num_runs_at_loss
-            ):
+            if not ticket.num_losses or ticket.completion.num_runs > ticket.num_runs_at_loss:
                 ticket.waiting_since = time.monotonic()
             ticket.num_losses = 1 if _has_run_clear(ticket) else ticket.num_losses + 1
-            ticket.num_runs_at_loss = len(ticket.completion.run_lengths)
+            ticket.num_runs_at_loss = ticket.completion.num_runs
             ticket.link = None
         if link is self._court:
             self._court = self._accused = None
@@ -126,4 +123,4 @@ class Dispatcher:
 
 
 def _has_run_clear(ticket: Ticket) -> bool:
-    return len(ticket.completion.run_lengths) >= ticket.num_runs_at_loss + _STEPS_TO_CLEAR
+    return ticket.completion.num_runs >= ticket.num_runs_at_loss + _STEPS_TO_CLEAR

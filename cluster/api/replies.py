@@ -75,7 +75,7 @@ class Reply:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": completion.finish_reason}
         choice |= self._content(index, text)
         if self._body.return_runs:
-            start, cursor.num_runs = cursor.num_runs, len(completion.run_lengths)
+            start, cursor.num_runs = cursor.num_runs, completion.num_runs
             runs = zip(completion.run_texts[start:], completion.run_lengths[start:], strict=True)
             choice |= {"runs": [{"text": text, "tokens": count} for text, count in runs]}
         cursor.is_first = False

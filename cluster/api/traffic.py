@@ -43,7 +43,7 @@ class Traffic:
         """`seconds` have passed since its last run, or its arrival."""
         num_tokens = completion.run_lengths[-1]
         self.num_output_tokens += num_tokens
-        if len(completion.run_lengths) > 1:
+        if completion.num_runs > 1:
             if num_tokens:
                 self.between_tokens.add(seconds, num_tokens)
         elif completion.finish_reason != "abort":
