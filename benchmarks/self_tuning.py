@@ -26,7 +26,8 @@ from outrider.configs.shape import Menu
 from outrider.workers.loading import detect_hardware
 
 SETTINGS = BenchSettings(disable_radix_cache=True, max_total_tokens=120_000)
-REPEATS = {1: 1, 8: 3, 64: 3, 256: 3}  # by streams; the runs with many are short
+STREAMS = (1, 8, 64, 256)
+REPEATS = 3
 
 
 def start(**flags: str) -> Runtime:
@@ -52,10 +53,10 @@ def main(path: Path) -> None:
     } | {str(shape): (tuned, shape) for shape in list(tuned.config.menu.max_rows)[2:]}
     prompts = [encode(tuned.intake.tokenizer, prompt) for prompt in read_prompts(path)]
 
-    rows = {name: {"streams": name} | dict.fromkeys(map(str, REPEATS)) for name in cases}
-    for streams, repeats in REPEATS.items():
+    rows = {name: {"streams": name} | dict.fromkeys(map(str, STREAMS)) for name in cases}
+    for streams in STREAMS:
         speeds = defaultdict(list)
-        for name, (runtime, shape) in list(cases.items()) * repeats:
+        for name, (runtime, shape) in list(cases.items()) * REPEATS:
             if shape and runtime.config.menu.max_rows[shape] < streams:
                 continue
             runtime.reset()

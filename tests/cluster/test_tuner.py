@@ -77,6 +77,14 @@ def test_it_backs_off_and_comes_back():
         assert (tuner.shape.depth > 0) == speculates
 
 
+@pytest.mark.parametrize(("num_rows", "num_steps"), [(1, 35), (8, 10), (64, 3)])
+def test_a_useless_draft_is_dropped_soon_after_the_start(num_rows, num_steps):
+    tuner = Tuner(MENU, COSTS)
+    assert tuner.choose(num_rows).depth
+    speed(tuner, num_rows, 0.0, num_steps)
+    assert tuner.choose(num_rows) == LONE_ROOT
+
+
 def test_step_costs_are_measured_once(target, head, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     timed = []
