@@ -15,6 +15,7 @@ from .fp8 import E4M3, Fp8Matrix, Matrix
 from .overlap import hand_over, overlapped
 
 _MIN_BLOCK = 32  # the shortest FP8 product that the matrix units take
+_SMALLEST_NORMAL = tl.constexpr(2.0**-6)  # of e4m3
 _LOW_GAIN = tl.constexpr(16.0)  # the low term is stored that much larger, to stay in e4m3's range
 
 
@@ -24,10 +25,16 @@ class Operand(NamedTuple):
 
 
 @triton.jit
-def _to_e4m3(x: tl.tensor) -> tl.tensor:
-    """Rounds first, since Triton's interpreter loses a carry into the exponent."""
-    rounded = (x.to(tl.int32, bitcast=True) + (1 << 19)) >> 20 << 20
-    return rounded.to(tl.float32, bitcast=True).to(tl.float8e4nv)
+def _exponent_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True) & 0x7F800000
+
+
+@triton.jit
+def _round_as_e4m3(x: tl.tensor) -> tl.tensor:
+    """Stays in float32: ptxas 12.8 can read the wrong register to widen what it just narrowed."""
+    power = tl.maximum(_exponent_bits(x).to(tl.float32, bitcast=True), _SMALLEST_NORMAL)
+    shifter = power * (3 << 19)  # so large that a sum with it keeps only four bits of x
+    return (x + shifter) - shifter
 
 
 @triton.jit
@@ -43,13 +50,14 @@ def _split_kernel(
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
     # A NaN has the largest exponent, so its token gets an infinite scale, and NaN for a result.
-    exponent = tl.maximum(tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000), 16 << 23)
+    exponent = tl.maximum(tl.max(_exponent_bits(x)), 16 << 23)
     scale = exponent.to(tl.float32, bitcast=True) / 128
     x *= 1 / scale
-    high = _to_e4m3(x)
-    low = _to_e4m3((x - high.to(tl.float32)) * _LOW_GAIN)
-    tl.store(terms_ptr + 2 * token * WIDTH + columns, high, columns < WIDTH)
-    tl.store(terms_ptr + (2 * token + 1) * WIDTH + columns, low, columns < WIDTH)
+    high = _round_as_e4m3(x)
+    low = _round_as_e4m3((x - high) * _LOW_GAIN)
+    pointers = terms_ptr + 2 * token * WIDTH + columns
+    tl.store(pointers, high.to(tl.float8e4nv), columns < WIDTH)
+    tl.store(pointers + WIDTH, low.to(tl.float8e4nv), columns < WIDTH)
     tl.store(scales_ptr + token, scale)
 
 

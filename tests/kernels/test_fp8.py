@@ -3,6 +3,7 @@ import torch
 
 from outrider.kernels.fp8 import E4M3, Fp8Matrix, dequantize, join_rows
 from outrider.kernels.project import project
+from outrider.kernels.terms import operand_for
 from tests.kernels.harness import DEVICE, assert_twins_agree, copy_to
 
 
@@ -60,6 +61,15 @@ def test_two_terms_keep_eight_bits_beside_an_outlier():
     x[2, x[2].abs() < 0.25] = 0.25
     ones = Fp8Matrix(torch.eye(64).to(E4M3), torch.ones(64, 1), None)
     assert project.kernel(*copy_to((x, ones), DEVICE)).cpu().equal(x)
+
+
+@pytest.mark.parametrize("width", [40, 300, 576, 2048, 4096, 7168, 14336])
+def test_two_terms_add_up_at_every_width(width):
+    """Each width is compiled apart, and the compiler has got some of them wrong."""
+    x, weight = torch.randn(3, width).bfloat16().half(), Fp8Matrix.round(uneven(1, width))
+    terms, scales = copy_to(operand_for(*copy_to((x, weight), DEVICE)), "cpu")
+    high, low = terms.float().view(3, 2, width).unbind(1)
+    torch.testing.assert_close(high + low / 16, x / scales[:, None], rtol=0, atol=2**-14)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
