@@ -40,7 +40,8 @@ class Coordinator:
     ) -> "Coordinator":
         limits = Limits.of(config, capacity)
         schedulers = [Scheduler(limits) for _ in range(config.topology.num_groups)]
-        tuner = Tuner(config.menu, costs, num_turns=1 + limits.takes_turns)
+        only_copies = bool(config.draft and config.draft.algorithm == "NGRAM")
+        tuner = Tuner(config.menu, costs, 1 + limits.takes_turns, only_copies)
         return cls(schedulers, tuner, AcceptanceWatch(config))
 
     @property

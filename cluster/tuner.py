@@ -17,6 +17,7 @@ from ..workers.messages import StepCost
 _HIT_RATES = np.linspace(0, 1, 51)
 _FIRST_HIT_RATE = 0.6
 _FIRST_TREES = 2  # what that guess counts for, so that a useless draft is soon dropped
+_FIRST_TREES_IF_COPYING = 16  # a text repeats nothing at first
 _MEMORY_TREES = 50  # the hit rate averages over about so many trees,
 _MEMORY_STEPS = 8  # and over no fewer steps
 _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
@@ -44,7 +45,9 @@ def expected_run(shape: TreeShape, hit_rate: float) -> float:
 
 
 class Tuner:
-    def __init__(self, menu: Menu, costs: Sequence[StepCost], num_turns: int = 1) -> None:
+    def __init__(
+        self, menu: Menu, costs: Sequence[StepCost], num_turns: int = 1, only_copies: bool = False
+    ) -> None:
         """`num_turns` is the steps that it takes for every row to be verified once."""
         self._menu = menu
         self._shapes = shapes = list(menu.max_rows)
@@ -57,7 +60,7 @@ class Tuner:
         self._seconds = {s: _cost_by_rows(costs, s, menu.max_rows[s]) for s in shapes}
         self._drafting_shapes = deque([LONE_ROOT] * num_turns, num_turns)  # of the next one's trees
         self._probe_steps = _PROBE_STEPS + num_turns
-        self._num_trees_seen = _FIRST_TREES
+        self._num_trees_seen = _FIRST_TREES_IF_COPYING if only_copies else _FIRST_TREES
         self._savings = 0.0  # seconds that the next probe may cost
         self._patience = 1
         self._num_probes_left = 0
@@ -108,9 +111,9 @@ class Tuner:
         return was_drafted_whole
 
     def _update_hit_rate(self, shape: TreeShape, num_trees: int, num_tokens: int) -> None:
-        memory = max(_MEMORY_TREES, _MEMORY_STEPS * num_trees)
-        self._num_trees_seen = min(self._num_trees_seen + num_trees, memory)
-        weight = num_trees / self._num_trees_seen
+        self._num_trees_seen += num_trees
+        lasting = min(num_trees / _MEMORY_TREES, 1 / _MEMORY_STEPS)
+        weight = max(lasting, num_trees / self._num_trees_seen)
         weight = max(weight, _PROBE_WEIGHT) if self._num_probes_left else weight
         # Averaged as run lengths: their mean is what counts, and the model is not linear.
         runs = self._runs[shape]

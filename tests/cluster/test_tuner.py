@@ -85,6 +85,22 @@ def test_a_useless_draft_is_dropped_soon_after_the_start(num_rows, num_steps):
     assert tuner.choose(num_rows) == LONE_ROOT
 
 
+@pytest.mark.parametrize("only_copies", [False, True])
+def test_a_draft_that_copies_is_given_time_for_the_text_to_repeat(only_copies):
+    steep = [StepCost(c.shape, c.num_rows, 1 + 0.15 * c.shape.size) for c in COSTS]
+    tuner = Tuner(MENU, steep, only_copies=only_copies)
+    speed(tuner, 1, 0.0, 30)
+    assert (tuner.choose(1).depth > 0) == only_copies
+
+
+def test_one_bad_step_of_a_burst_counts_for_little():
+    tuner = Tuner(MENU, COSTS)
+    speed(tuner, 1, 0.7)
+    before = tuner.hit_rate
+    tuner.observe(tuner.shape, 64, 64)
+    assert before - 0.1 < tuner.hit_rate < before
+
+
 def test_step_costs_are_measured_once(target, head, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     timed = []
