@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from outrider.cluster.bench.local import answer, encode
+from outrider.cluster.bench.local import answer, encode_all
 from outrider.cluster.bench.prompts import read_prompts
 from outrider.cluster.bench.report import table
 from outrider.cluster.bench.timing import summarize, workload
@@ -51,7 +51,7 @@ def main(path: Path) -> None:
         "no speculation": (start(speculative_algorithm="NONE"), None),
         "self-tuning, useless draft": (start_with_useless_draft(), None),
     } | {str(shape): (tuned, shape) for shape in list(tuned.config.menu.max_rows)[2:]}
-    prompts = [encode(tuned.intake.tokenizer, prompt) for prompt in read_prompts(path)]
+    prompts = encode_all(tuned.intake, read_prompts(path))
 
     rows = {name: {"streams": name} | dict.fromkeys(map(str, STREAMS)) for name in cases}
     for streams in STREAMS:

@@ -62,6 +62,8 @@ def _check(settings: BenchSettings) -> None:
         raise ConfigError(
             f"--output must be a .json file in a folder that can be written: {output}"
         )
+    if settings.prompts and output.resolve() == Path(settings.prompts).resolve():
+        raise ConfigError(f"--output would overwrite the prompts in {output}")
 
 
 def _start(settings: BenchSettings) -> tuple[str, Iterator[Row]]:

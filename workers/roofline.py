@@ -5,10 +5,12 @@ import time
 import psutil
 import torch
 
+from ..configs import hub
 from ..configs.dialects import Eagle3Config
 from ..configs.engine import EngineConfig
 from ..configs.model import ModelConfig
 from ..configs.shape import TreeShape
+from .drafters.heads import read_token_map
 
 
 def read_bandwidth(device: str) -> float:
@@ -37,15 +39,19 @@ def step_bytes(
     itemsize = getattr(torch, config.dtype).itemsize
     experts_used = experts_used or expected_experts(model, num_rows * shape.size)
     on_gpu = config.device == "cuda"
-    count = _model_bytes(model, itemsize, on_gpu, experts_used, num_rows * length)
-    draft = config.draft.config if config.draft and shape.depth else None
-    if draft and (own := draft.model):
+    count = _model_bytes(model, itemsize, on_gpu, experts_used, num_rows, length)
+    if (draft := config.draft) and (own := draft.config.model) and shape.depth:
         width, used = own.hidden_size, expected_experts(own, num_rows * shape.topk)
-        level = _model_bytes(own, itemsize, on_gpu, used, num_rows * length)
-        if isinstance(draft, Eagle3Config):  # its first layer reads twice the width
+        level = _model_bytes(own, itemsize, on_gpu, used, num_rows, length)
+        num_guessed = own.vocab_size
+        if isinstance(draft.config, Eagle3Config):  # its first layer reads twice the width
             level += (own.num_heads + 2 * own.num_kv_heads) * own.head_dim * width * itemsize
-            level -= (own.vocab_size - draft.draft_vocab_size) * width * itemsize
-        count += shape.depth * level + len(draft.taps) * model.hidden_size * width * itemsize
+            num_guessed = draft.config.draft_vocab_size
+        elif draft.token_map:
+            path = hub.fetch_file(draft.token_map, config.settings.download_dir)
+            num_guessed = len(read_token_map(str(path), own.vocab_size))
+        level -= (own.vocab_size - num_guessed) * width * itemsize
+        count += shape.depth * level + len(draft.config.taps) * model.hidden_size * width * itemsize
     return int(count)
 
 
@@ -57,12 +63,18 @@ def expected_experts(model: ModelConfig, num_tokens: int) -> float:
 
 
 def _model_bytes(
-    model: ModelConfig, itemsize: int, keeps_fp8: bool, experts_used: float, num_entries: int
+    model: ModelConfig,
+    itemsize: int,
+    keeps_fp8: bool,
+    experts_used: float,
+    num_rows: int,
+    length: int,
 ) -> float:
     """With the head. Norms, biases and scales are too small to count."""
     width, (attention, entry) = model.hidden_size, _attention_elements(model)
     linear = float(model.num_layers * attention)
-    other = model.vocab_size * width + model.num_layers * entry * num_entries
+    num_entries = num_rows * sum(min(length, window or length) for window in model.windows)
+    other = model.vocab_size * width + entry * num_entries
     for layer in range(model.num_layers):
         if model.experts and model.has_experts(layer):
             linear += 3 * width * (experts_used * model.experts.width + model.experts.shared_width)

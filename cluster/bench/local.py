@@ -8,11 +8,12 @@ from tqdm import tqdm
 
 from ...configs.bench import BenchSettings
 from ...configs.engine import EngineConfig
+from ...configs.errors import ConfigError, RequestError
 from ...configs.sampling import SamplingParams
 from ...workers.roofline import memory_in_use
 from ..heap import frozen_heap
+from ..intake import Intake
 from ..runtime import Runtime
-from ..tokenizer import Tokenizer
 from .prompts import Prompt
 from .timing import Row, Timing, summarize, workload
 
@@ -21,20 +22,28 @@ def bench_locally(
     config: EngineConfig, prompts: Sequence[Prompt], settings: BenchSettings
 ) -> Iterator[Row]:
     runtime = Runtime(config)
-    encoded = [encode(runtime.intake.tokenizer, prompt) for prompt in prompts]
+    encoded = encode_all(runtime.intake, prompts)
     answer(runtime, encoded[:1], 1, settings)  # warms up
     for concurrency in settings.concurrency:
         runtime.reset()  # so that no run finds an earlier one's prefixes
         timings = answer(runtime, workload(encoded, concurrency), concurrency, settings)
         counts = runtime.coordinator.counts()
-        tokens_a_step = counts.num_output_tokens / max(counts.num_verify_steps, 1)
+        num_steps = counts.num_verify_steps
+        tokens_a_step = counts.num_output_tokens / num_steps if num_steps else None
         yield summarize("Outrider", concurrency, timings, tokens_a_step, memory_in_use(config))
     if settings.with_transformers:
         yield summarize("transformers", 1, _answer_with_transformers(config, encoded, settings))
 
 
-def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+def encode_all(intake: Intake, prompts: Sequence[Prompt]) -> list[list[int]]:
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            plain = prompt if isinstance(prompt, str) else intake.tokenizer.encode_chat(prompt)
+            encoded.append(intake.encode(plain))
+        except RequestError as error:
+            raise ConfigError(f"prompt {number} of --prompts: {error}") from None
+    return encoded
 
 
 @frozen_heap()  # as in the server

@@ -4,8 +4,8 @@ import codecs
 import json
 from pathlib import Path
 
-from ...configs.errors import ConfigError
-from ..chat import Message
+from ...configs.errors import ConfigError, RequestError
+from ..chat import Message, normalize
 
 Prompt = str | list[Message]
 
@@ -23,8 +23,8 @@ def read_prompts(path: Path) -> list[Prompt]:
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
             if line.strip():
-                prompts.append(_parse(line))
-        except ValueError as error:
+                prompts.append(_checked(_parse(line)))
+        except (ValueError, RecursionError, RequestError) as error:
             raise ConfigError(f"{path}, line {number}: {error}") from None
     if not prompts:
         raise ConfigError(f"{path} holds no prompt")
@@ -35,14 +35,18 @@ def _parse(line: str) -> Prompt:
     match json.loads(line):
         case {"turns": [str(first), *_]}:
             return [{"role": "user", "content": first}]
-        case {"messages": [*messages, {"role": "assistant"}]} if _are_messages(messages):
+        case {"messages": [*messages, {"role": "assistant"}]}:
             return messages  # the file's own answer is the one to be generated
-        case {"messages": [*messages]} if _are_messages(messages):
+        case {"messages": [*messages]}:
             return messages
         case {"prompt": str(prompt)} if prompt:
             return prompt
     raise ValueError("expected an object with `turns`, `messages` or `prompt`")
 
 
-def _are_messages(messages: list[object]) -> bool:
-    return bool(messages) and all(isinstance(m, dict) and "role" in m for m in messages)
+def _checked(prompt: Prompt) -> Prompt:
+    """For what needs no model to be found wrong. It is sent as the file has it."""
+    if not isinstance(prompt, str):
+        normalize(prompt)
+    json.dumps(prompt, ensure_ascii=False).encode()  # fails at a lone surrogate
+    return prompt

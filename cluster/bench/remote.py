@@ -81,11 +81,9 @@ def _record(chunk: dict[str, Any], timing: Timing) -> None:
     if "error" in chunk:
         raise openai.OpenAIError(chunk["error"])
     for choice in chunk.get("choices") or ():
-        if (
-            choice.get("text")
-            or choice.get("delta", {}).get("content")
-            or choice.get("finish_reason")
-        ):
+        # Reasoning and tool calls are tokens too, whatever a server names their fields.
+        said = [value for name, value in (choice.get("delta") or {}).items() if name != "role"]
+        if any(said) or choice.get("text") or choice.get("finish_reason"):
             timing.mark()
     if usage := chunk.get("usage"):
         timing.num_tokens = usage["completion_tokens"]

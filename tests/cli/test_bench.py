@@ -3,15 +3,19 @@
 import json
 
 import pytest
+import torch
 
 from outrider.cli.main import main
 from outrider.cluster.bench.prompts import read_prompts
+from outrider.cluster.bench.remote import _record
 from outrider.cluster.bench.timing import Timing, summarize
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
 from outrider.configs.shape import LONE_ROOT, TreeShape
 from outrider.workers.roofline import step_bytes
+from tests import tiny
+from tests.dialects import DIALECTS
 from tests.engines import GREEDY, make_engine, tokens_a_step
 
 ASK = {"role": "user", "content": "Hi\u2028"}
@@ -45,6 +49,37 @@ def test_prompt_files(tmp_path, encoding):
         read_prompts(tmp_path / "p")
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"messages": [{"role": "robot", "content": "Hi"}]}', "role"),
+        ('{"messages": [{"role": "user", "content": 5}]}', "content"),
+        ('{"messages": [{"role": "assistant", "content": "Hi"}]}', "messages"),
+        (r'{"prompt": "\ud800"}', "surrogate"),
+        ("[" * 100_000, "recursion"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_prompt_is_named_by_its_line(tmp_path, line, cause):
+    (tmp_path / "p").write_text(f'{{"prompt": "Once"}}\n\n{line}')
+    with pytest.raises(ConfigError, match=f"line 3: .*{cause}"):
+        read_prompts(tmp_path / "p")
+
+
+@pytest.mark.parametrize(
+    ("delta", "counts"),
+    [
+        ({"role": "assistant", "content": ""}, False),
+        ({"content": "a"}, True),
+        ({"content": None, "reasoning_content": "a"}, True),
+        ({"tool_calls": [{"index": 0}]}, True),
+    ],
+)
+def test_any_output_is_the_first_token(delta, counts):
+    _record({"choices": [{"delta": delta}]}, timing := Timing())
+    assert (timing.first is not None) == counts
+
+
 def test_summary():
     row = summarize("a", 2, [Timing(1, 2, 3, 11), Timing(1, 4, 5, 1), Timing(2, 2.5, 6, 8)])
     assert (row["tokens/s"], row["first token, ms"], row["between tokens, ms"]) == (4, 1000, 300)
@@ -58,6 +93,28 @@ def test_the_bytes_of_an_8b_step(pytestconfig):
     assert step_bytes(config, LONE_ROOT, 2, 3) - step_bytes(config, LONE_ROOT, 0, 0) == 6 * 2**17
     deep, shallow = (step_bytes(config, TreeShape(depth, 1, 9), 0, 0) for depth in (2, 1))
     assert deep - shallow == pytest.approx(0.75e9, rel=1e-2)
+
+
+def test_the_floor_leaves_out_what_a_token_map_does(target, tmp_path):
+    torch.save(list(range(16)), tmp_path / "map.pt")
+    head = str(DIALECTS["eagle"].save(tmp_path))
+    whole, mapped = (
+        resolve(
+            Settings(model_path=str(target), speculative_draft_model_path=head, **flags),
+            Hardware(0, False),
+        )
+        for flags in ({}, {"speculative_token_map": f"{tmp_path}/map.pt"})
+    )
+    shape, model = TreeShape(3, 1, 4), whole.model
+    saved = step_bytes(whole, shape, 1, 9) - step_bytes(mapped, shape, 1, 9)
+    assert saved == 3 * (model.vocab_size - 16) * model.hidden_size * 4
+
+
+def test_the_floor_stops_growing_at_a_window(tmp_path):
+    model = tiny.save_target(tmp_path, "Mistral", sliding_window=32)
+    config = resolve(Settings(model_path=str(model)), Hardware(0, False))
+    short, full, long = (step_bytes(config, LONE_ROOT, 2, length) for length in (31, 32, 99))
+    assert short < full == long
 
 
 def test_steps(tmp_path, flags):
@@ -84,6 +141,16 @@ def test_prompts(tmp_path, flags, target, head):
     assert [row["tokens a step"] for row in rows[:2]] == pytest.approx([expected] * 2)
 
 
+def test_answers_of_one_token_and_a_prompt_that_is_too_long(capsys, tmp_path, target):
+    (prompts := tmp_path / "p").write_text('{"prompt": "Once"}')
+    flags = f"--model-path {target} --context-length 64 --max-total-tokens 256 --prompts {prompts}"
+    flags += " --concurrency 1 --max-new-tokens 1 --disable-cuda-graph"
+    assert bench(tmp_path, flags)[0]["tokens a step"] is None
+    prompts.write_text('{"prompt": "Once"}\n' + json.dumps({"prompt": "Twice " * 64}))
+    assert main(f"bench {flags} --output {tmp_path}/out.json".split()) == 1
+    assert "prompt 2 of --prompts: " in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -94,6 +161,7 @@ def test_prompts(tmp_path, flags, target, head):
         ("--shapes 5,4", "neither plain nor a shape"),
         ("--concurrency 1,0", "--concurrency"),
         ("--output /no/such/folder.json", "--output must be"),
+        ("--prompts p.json --output ./p.json", "would overwrite the prompts"),
     ],
 )
 def test_flags_that_do_not_go_together(capsys, words, cause):

@@ -44,11 +44,11 @@ def cut_down(head: Vocabulary, setup: Setup) -> Vocabulary:
     """To the tokens of the token map, if there is one, and to those that the target has."""
     limit = min(head.size, setup.vocab_size)
     if setup.draft.token_map:
-        return head.subset(_read_token_map(setup.draft.token_map, limit).to(setup.device))
+        return head.subset(read_token_map(setup.draft.token_map, limit).to(setup.device))
     return head if head.size == limit else head.subset(torch.arange(limit, device=setup.device))
 
 
-def _read_token_map(path: str, vocab_size: int) -> Tensor:
+def read_token_map(path: str, vocab_size: int) -> Tensor:
     """FR-Spec's list of frequent tokens. Repeats are dropped, since siblings must differ."""
     try:
         tokens = torch.as_tensor(torch.load(path, map_location="cpu", weights_only=True))
