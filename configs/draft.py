@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,8 @@ def _warn_of_another_target(folder: Path, settings: Settings, target_folder: Pat
 
 
 def _plugin_taps(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
+    if not isinstance(plugin.taps, Sequence):
+        raise ConfigError(f"{plugin.__name__}.taps must be a tuple, as in (FINAL_HIDDEN,)")
     taps = tuple(plugin.taps)
     if not all(FINAL_HIDDEN <= tap <= target.num_layers for tap in taps):
         raise ConfigError(

@@ -88,7 +88,9 @@ def _cache_path(config: EngineConfig) -> Path:
     else:
         hardware = f"{platform.node()} {torch.get_num_threads()}"
     settings = config.settings
-    draft = config.draft and replace(config.draft, folder=None, origin=None)
+    draft = config.draft
+    if draft and not draft.plugin:  # only its folder tells how large a plugin's model is
+        draft = replace(draft, folder=None, origin=None)
     work = (config.model, draft, config.menu, config.dtype, settings.page_size)
     kernels = (settings.quantization, settings.enable_deterministic_inference)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)

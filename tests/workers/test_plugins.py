@@ -13,6 +13,7 @@ from outrider.configs import algorithms
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
+from outrider.workers.costs import _cache_path
 from outrider.workers.drafters import (
     FINAL_HIDDEN,
     Candidates,
@@ -99,6 +100,19 @@ def test_a_plugin_gets_its_folder_and_its_taps(stuttering, tmp_path):
     )
     assert output_ids(results) == output_ids(plain)
     assert tokens_a_step(results) == 2
+
+
+def test_taps_must_be_a_tuple(target):
+    register_speculative_algorithm("bare", type("Bare", (Guesser,), {"taps": FINAL_HIDDEN}))
+    with pytest.raises(ConfigError, match=r"Bare\.taps must be a tuple"):
+        make_engine(target, speculative_algorithm="bare")
+
+
+def test_each_checkpoint_of_a_plugin_has_its_own_step_costs(target, head):
+    register_speculative_algorithm("guess", Guesser)
+    flags = {"model_path": str(target), "speculative_algorithm": "guess"}
+    settings = [Settings(**flags, speculative_draft_model_path=str(f)) for f in (target, head)]
+    assert len({_cache_path(resolve(each, Hardware(0, False))) for each in settings}) == 2
 
 
 def test_names(target):
