@@ -72,9 +72,14 @@ class TrainingSettings(ClusterSettings):
 
     @property
     def max_corpus_tokens(self) -> float:
-        """Of answers: enough that the token budget makes the usual number of passes."""
-        if self.data or not self.train_tokens:
+        """Of answers: enough that the token budget makes the usual number of passes.
+
+        With --data it makes one, so that as many of the user's prompts count as can.
+        """
+        if not self.train_tokens:
             return math.inf
+        if self.data:
+            return self.train_tokens
         return self.train_tokens / (self.epochs or _USUAL_EPOCHS)
 
     def tokens_to_study(self, corpus_tokens: int) -> float:

@@ -14,6 +14,7 @@ from ...workers.training.data import Conversation
 from ..chat import Message
 from ..requests import Request
 from ..tokenizer import Tokenizer
+from .corpus import Tally
 from .phrases import LEADS, OPENERS, TASKS
 
 _MAX_QUESTION_TOKENS = 160
@@ -61,9 +62,12 @@ class Model:
         is_bare = not self.tokenizer.has_chat_template
         return self.tokenizer.encode(text, add_special_tokens=is_bare) if text else []
 
+    def can_answer(self, prompt: list[int]) -> bool:
+        return 0 < len(prompt) < self.max_length - 1
+
     def answer(self, prompts: Iterable[list[int]], rng: random.Random) -> list[Conversation]:
         """Those that leave room for an answer."""
-        usable = [prompt for prompt in prompts if 0 < len(prompt) < self.max_length - 1]
+        usable = [prompt for prompt in prompts if self.can_answer(prompt)]
         answers = self.continuations(usable, _ANSWER_TEMPERATURES, self.max_answer_tokens, rng)
         return [Conversation(p + a, len(p)) for p, a in zip(usable, answers, strict=True)]
 
@@ -83,17 +87,29 @@ def render_record(tokenizer: Tokenizer, messages: list[Message]) -> tuple[str, s
 
 
 def from_records(
-    model: Model, records: Iterable[list[Message]]
-) -> tuple[list[Conversation], list[str]]:
-    """Those that have an answer, and the prompts of the rest. The labels are the model's anyway."""
-    answered, prompts = [], []
+    model: Model, records: Iterable[list[Message]], num_prompts: int
+) -> tuple[list[Conversation], list[list[int]], Tally]:
+    """Those that have an answer, and the prompts to answer. The labels are the model's anyway.
+
+    Reading stops at `num_prompts` of the latter. If that is 0, it skips them all instead.
+    """
+    answered, prompts, tally = [], [], Tally()
     for messages in records:
+        tally.num_asked += 1
         prompt, whole = render_record(model.tokenizer, messages)
-        if whole is None:
-            prompts.append(prompt)
-        elif start := model.encode(prompt):
-            answered.append(Conversation(model.encode(whole)[: model.max_length], len(start)))
-    return answered, prompts
+        if not prompt:
+            tally.num_empty += 1
+        elif whole is not None:
+            if start := model.encode(prompt):
+                answered.append(Conversation(model.encode(whole)[: model.max_length], len(start)))
+        elif not num_prompts:
+            tally.num_skipped += 1
+        elif model.can_answer(start := model.encode(prompt)):
+            prompts.append(start)
+            tally.num_written += 1
+            if tally.num_written == num_prompts:
+                break
+    return answered, prompts, tally
 
 
 class Author:

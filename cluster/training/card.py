@@ -79,7 +79,7 @@ def _command(settings: TrainingSettings, config: EngineConfig, corpus: Corpus) -
         "output": "THIS_FOLDER",
         "data": settings.data and os.path.basename(settings.data),
         "revision": None if _is_folder(settings.model_path) else settings.revision,
-        "num_conversations": count and corpus.num_asked,
+        "num_conversations": count and corpus.tally.num_asked,
         "draft_vocab_size": size and head_config(config.model, size).draft_vocab_size,
     }
     if "max_length" in flags:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from ...configs.errors import ConfigError
 from ...workers.training.data import Conversation, group_by_length
 from .files import read_checkpoint, write_whole
 
@@ -17,37 +19,64 @@ _MAX_HELD_OUT = 256
 _WINDOW = 4096  # conversations that are sorted into batches together
 
 
+@dataclass
+class Tally:
+    """What became of the conversations that were asked for, or of the records that were read."""
+
+    num_asked: int = 0  # with those that turned out to be of no use
+    num_written: int = 0  # of those, the ones that took the model's time
+    num_skipped: int = 0  # prompts that a budget left unanswered
+    num_empty: int = 0  # records in which the user says nothing
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
 class Corpus:
     """A file for each round of writing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, min_shards: int = 0) -> None:
+        """There may be more than `min_shards`, since a kill can come before one is recorded."""
         self._folder = folder
         self._tokens: list[Any] = []
         self._index = np.zeros((0, 4), np.int64)  # shard, start, length, prompt length
-        self.num_asked = 0  # with those that turned out to be of no use
-        self.num_skipped = 0  # of those, prompts that there was no time to answer
-        while (path := self._next_path).exists():
+        self._skipping: list[Path] = []  # the first shard that skipped a prompt, and all later
+        self.tally = Tally()
+        for _ in range(max(min_shards, len(list(folder.glob("corpus-?????.safetensors"))))):
+            if not (path := self._next_path).exists():
+                raise ConfigError(
+                    f"{folder} is damaged ({path.name} is missing): restore that file, "
+                    "or delete the folder to start again"
+                )
             self._open(path)
 
     def __len__(self) -> int:
         return len(self._index)
 
     @property
+    def num_shards(self) -> int:
+        return len(self._tokens)
+
+    @property
     def num_answer_tokens(self) -> int:
         return int((self._index[:, 2] - self._index[:, 3]).sum())
 
-    def add(
-        self, conversations: Sequence[Conversation], num_asked: int, num_skipped: int = 0
-    ) -> None:
+    def add(self, conversations: Sequence[Conversation], tally: Tally) -> None:
         kept = [c for c in conversations if c.answer_length > 1]  # the first token is never drafted
         lengths = [(len(c.tokens), c.prompt_length) for c in kept]
         tensors = {
             "tokens": np.array([token for c in kept for token in c.tokens], np.int32),
             "lengths": np.array(lengths, np.int32).reshape(-1, 2),
         }
-        counts = {"num_asked": str(num_asked), "num_skipped": str(num_skipped)}
+        counts = {name: str(number) for name, number in asdict(tally).items()}
         write_whole(self._next_path, save(tensors, counts))
         self._open(self._next_path)
+
+    def rewound(self) -> "Corpus":
+        """As it was before a prompt was skipped. What goes was only read, so it is cheap."""
+        for path in reversed(self._skipping):  # so that a kill leaves no gap
+            path.unlink()
+        return Corpus(self._folder)
 
     def held_out(self) -> list[Conversation]:
         return self._read(np.flatnonzero(self._is_held_out))
@@ -98,15 +127,18 @@ class Corpus:
 
     @property
     def _next_path(self) -> Path:
-        return self._folder / f"corpus-{len(self._tokens):05}.safetensors"
+        return self._folder / f"corpus-{self.num_shards:05}.safetensors"
 
     def _open(self, path: Path) -> None:
         with read_checkpoint(path):
             file = safe_open(path, framework="numpy")
             lengths, prompt_lengths = file.get_tensor("lengths").astype(np.int64).T
-            self.num_asked += int(file.metadata()["num_asked"])
-            self.num_skipped += int(file.metadata().get("num_skipped", 0))
-        shards, starts = np.full_like(lengths, len(self._tokens)), lengths.cumsum() - lengths
+            counts = {name: int(number) for name, number in file.metadata().items()}
+            counts.setdefault("num_written", counts["num_asked"])  # older shards lack it
+            self.tally += Tally(**counts)
+        if self.tally.num_skipped:
+            self._skipping.append(path)
+        shards, starts = np.full_like(lengths, self.num_shards), lengths.cumsum() - lengths
         rows = np.stack([shards, starts, lengths, prompt_lengths], axis=1)
         self._index = np.concatenate([self._index, rows])
         self._tokens.append(file.get_slice("tokens"))

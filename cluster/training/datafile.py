@@ -70,6 +70,7 @@ def _values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             raise _BadLine(number, "it is not UTF-8")
         if "\0" in text:
             raise _BadLine(number, "it holds a zero byte: save the file as UTF-8")
+        text = text.lstrip("\ufeff")  # files that were joined keep their byte-order marks
         try:
             if text.strip():
                 yield number, json.loads(text) if is_json else text.strip()
@@ -125,6 +126,8 @@ def _messages(value: Any) -> list[Message]:
             prompt and answer
         ):
             return normalize(_turns("user", prompt) + _turns("assistant", answer))
+        case {"prompt": list(messages)} if messages:
+            return normalize(messages)
         case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt:
             return [{"role": "user", "content": prompt}]
     raise ValueError("expected `messages`, `conversations`, a `prompt`, or a string")

@@ -22,6 +22,7 @@ _LOG, _LOG_START = "training.jsonl", b'{"step": 1, "tokens": '
 class RunProgress:
     seconds: float = 0.0  # over all starts, up to the last save
     writing_seconds: float = 0.0  # of those, with the model up and the corpus growing
+    num_shards: int = 0  # of the corpus, which must all be there on resume
     training_began: float | None = None  # at so many seconds; None while the corpus grows
     step: int = 0
     num_tokens: int = 0  # of answers, studied
@@ -101,7 +102,10 @@ class RunFolder:
             raise ConfigError(f"{self.checkpoint} has format {version}, from a newer Outrider")
         with read_checkpoint(self._run_file):
             progress = RunProgress(**run)
-        if progress.training_began is None and len(Corpus(self.checkpoint)) < 2:
+        is_writing = progress.training_began is None
+        # An older checkpoint records no count, but it cannot have trained on nothing.
+        corpus = Corpus(self.checkpoint, progress.num_shards or (0 if is_writing else 1))
+        if is_writing and len(corpus) < 2:
             # It failed before it had anything to lose, perhaps because of these very settings.
             for path in (*self.checkpoint.glob("corpus-*.safetensors"), self._run_file):
                 path.unlink()

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from ...configs.engine import EngineConfig
+from ...configs.errors import OutriderError
 from ...configs.training import TrainingSettings
 from ...workers.group import Groups
 from ...workers.training.data import Conversation
@@ -36,8 +37,14 @@ class TrainingRank:
         self._writer: OwnRank | None = None
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> list[Result]:
-        """As a team of one."""
-        return [method(self, *arguments)]
+        """As a team of one. A Ray actor's calls come through here too."""
+        try:
+            return [method(self, *arguments)]
+        except torch.AcceleratorError as error:
+            cause = str(error).partition("\n")[0]  # the rest is advice on debugging kernels
+            raise OutriderError(
+                f"the GPU failed ({cause}): the same command resumes from the last checkpoint"
+            ) from None
 
     def max_length(self) -> int:
         return self._open_writer().capacity.max_length

@@ -76,12 +76,17 @@ class Run:
         size = head_config(target, settings.draft_vocab_size).draft_vocab_size
         vocabulary = corpus.common_tokens(target.vocab_size, size)
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
+        team.call(TrainingRank.begin, settings, vocabulary, sample, folder.state())
+        # Before the corpus is closed, so that a larger budget also goes on with the writing.
+        if settings.minutes and not progress.step and folder.seconds >= 60 * settings.minutes:
+            raise ConfigError(
+                f"--minutes {settings.minutes:g} was spent before the first step: raise --minutes "
+                f"and run again. The conversations so far are kept in {folder.checkpoint}"
+            )
+        progress.num_shards = corpus.num_shards
         if progress.training_began is None:
             progress.training_began = folder.seconds
             folder.save()
-        team.call(TrainingRank.begin, settings, vocabulary, sample, folder.state())
-        if settings.minutes and not progress.step and folder.seconds >= 60 * settings.minutes:
-            logger.warning("--minutes was spent before the first step: the head will be of no use")
         score = Course(team, settings, corpus, folder).run()
 
         card = model_card(settings, self.config, corpus, folder, score)

@@ -15,7 +15,7 @@ from ...configs.training import TrainingSettings
 from ..requests import Request
 from ..tokenizer import Tokenizer
 from .authors import Author, Model, from_records, render_record
-from .corpus import Corpus
+from .corpus import Corpus, Tally
 from .datafile import read_records
 from .folder import RunFolder
 from .rank import Team, TrainingRank
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Rounds start small and double, so that a short budget is not overrun by the first.
 _ROUND_SIZES = {"cuda": (512, 16_384), "cpu": (8, 256)}
-_READING_ROUND = 4096  # of records, once nothing more is written
+_READING_ROUND = 4096  # records in a round, besides those that the model answers
 _SHARE_OF_TIME = 0.3
 
 
@@ -58,6 +58,7 @@ def write_corpus(
     corpus = Corpus(folder.checkpoint)
     if folder.progress.training_began is not None:
         return corpus
+    corpus = corpus.rewound()  # the budget may have been raised
     folder.save()
     model = Model(
         partial(_generate, team),
@@ -69,45 +70,59 @@ def write_corpus(
     )
     author, (smallest, largest) = Author(model), _ROUND_SIZES[config.device]
     total, pace = min(num_records, settings.max_conversations), 0.0  # seconds for one
-    records = None
+    records, num_asked = None, corpus.tally.num_asked
     if settings.data:
-        unread = islice(read_records(Path(settings.data)), corpus.num_asked, int(total))
+        unread = islice(read_records(Path(settings.data)), num_asked, int(total))
         records = (record.messages for record in unread)
-    with tqdm(desc="Writing", total=total, initial=corpus.num_asked, unit="conversation") as bar:
-        while corpus.num_asked < total and corpus.num_answer_tokens < settings.max_corpus_tokens:
-            size = int(min(max(corpus.num_asked, smallest), largest, total - corpus.num_asked))
+    with tqdm(desc="Writing", total=total, initial=num_asked, unit="conversation") as bar:
+        while (num_asked := corpus.tally.num_asked) < total and not _is_full(corpus, settings):
+            size = int(min(max(corpus.tally.num_written, smallest), largest, total - num_asked))
             if settings.minutes and len(corpus) > 1:
                 spare = _spare_seconds(settings.minutes, folder)
                 if spare <= pace * smallest:
                     break
                 size = min(size, int(spare / pace)) if pace else min(size, smallest)
-            start, rng = folder.seconds, random.Random(f"{settings.seed} {corpus.num_asked}")
+            rng = random.Random(f"{settings.seed} {num_asked}")
             if records:
-                answered, prompts = from_records(model, islice(records, size))
-                corpus.add(answered + model.answer(map(model.encode, prompts), rng), size)
+                ahead = islice(records, size + _READING_ROUND)
+                answered, prompts, tally = from_records(model, ahead, size)
+                if not tally.num_asked:
+                    raise ConfigError(f"{settings.data} got shorter while it was read")
+                start = folder.seconds
+                corpus.add(answered + model.answer(prompts, rng), tally)
             else:
-                corpus.add(author.write(size, rng), size)
+                start, tally = folder.seconds, Tally(num_asked=size, num_written=size)
+                corpus.add(author.write(size, rng), tally)
             seconds = folder.seconds - start
-            pace = seconds / size
+            if tally.num_written >= smallest:  # fewer leave the device idle, and seem slow
+                pace = seconds / tally.num_written
             folder.progress.writing_seconds += seconds
+            folder.progress.num_shards = corpus.num_shards
             folder.save()
-            bar.update(size)
-            if math.isinf(total) and len(corpus) < 2 and corpus.num_asked >= largest:
+            bar.update(tally.num_asked)
+            if math.isinf(total) and len(corpus) < 2 and corpus.tally.num_asked >= largest:
                 break
-        # A record that has its answer needs no time of the model's.
+        is_full = _is_full(corpus, settings)
+        # A record that has its answer needs no time of the model's. These shards are not recorded
+        # yet, since a resumed run rewinds them.
         while records and (rest := list(islice(records, _READING_ROUND))):
-            answered, prompts = from_records(model, rest)
-            corpus.add(answered, len(rest), num_skipped=len(prompts))
+            answered, _, tally = from_records(model, rest, num_prompts=0)
+            corpus.add(answered, tally)
             folder.save()
-            bar.update(len(rest))
+            bar.update(tally.num_asked)
 
+    if records:
+        _warn_of_unused_records(corpus, is_full)
     if len(corpus) < 2:
         raise OutriderError(
             "fewer than two conversations have an answer of two or more tokens within --max-length"
         )
-    if records:
-        _warn_of_unused_records(corpus)
     return corpus
+
+
+def _is_full(corpus: Corpus, settings: TrainingSettings) -> bool:
+    """A lone conversation is never enough, since it is held out."""
+    return len(corpus) > 1 and corpus.num_answer_tokens >= settings.max_corpus_tokens
 
 
 def _spare_seconds(minutes: float, folder: RunFolder) -> float:
@@ -116,16 +131,23 @@ def _spare_seconds(minutes: float, folder: RunFolder) -> float:
     return _SHARE_OF_TIME * (60 * minutes - (folder.seconds - spent)) - spent
 
 
-def _warn_of_unused_records(corpus: Corpus) -> None:
-    if corpus.num_skipped:
+def _warn_of_unused_records(corpus: Corpus, was_full: bool) -> None:
+    tally = corpus.tally
+    if tally.num_skipped:
         logger.warning(
-            "Used %d of %d records: --minutes left no time to answer %d prompts",
+            "Used %d of %d records: %s to answer %d prompts",
             len(corpus),
-            corpus.num_asked,
-            corpus.num_skipped,
+            tally.num_asked,
+            "--train-tokens left no need" if was_full else "--minutes left no time",
+            tally.num_skipped,
         )
-    if num_lost := corpus.num_asked - corpus.num_skipped - len(corpus):
-        logger.warning("Left out %d records that have no answer within --max-length", num_lost)
+    if tally.num_empty:
+        logger.warning("Left out %d records that are empty or have no user turn", tally.num_empty)
+    if num_lost := tally.num_asked - tally.num_skipped - tally.num_empty - len(corpus):
+        logger.warning(
+            "Left out %d records that have no answer of two or more tokens within --max-length",
+            num_lost,
+        )
 
 
 def _generate(team: Team, requests: list[Request]) -> list[list[int]]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import signal
@@ -12,6 +13,7 @@ import yaml
 from safetensors.torch import load_file
 
 from outrider.cli.main import main
+from outrider.cluster.training.corpus import Corpus
 from outrider.cluster.training.folder import RunFolder
 from outrider.cluster.training.rank import TrainingRank
 from outrider.workers.training.trainer import Trainer
@@ -21,6 +23,7 @@ from tests.engines import GREEDY, make_engine, output_ids, tokens_a_step
 SMALL = "--device cpu --dtype float32 --max-answer-tokens 24 --max-length 128 --batch-tokens 256"
 RUN = f"{SMALL} --num-conversations 48 --epochs 6 --learning-rate 0.006 --save-every 0"
 BRIEF = f"{SMALL} --num-conversations 8 --epochs 2 --save-every 0"
+ANSWERED = {"prompt": "Hi", "completion": "Hello"}
 
 
 def words(target, output, flags):
@@ -49,6 +52,20 @@ def unbroken(target, tmp_path_factory):
     output = tmp_path_factory.mktemp("unbroken")
     assert main(words(target, output, RUN)) == 0
     return output
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """The number of prompts in each call of the model. On the run's clock each takes a second."""
+    sizes, ticks, generate = [], itertools.count(), TrainingRank.generate
+
+    def count(rank, requests):
+        sizes.append(len(requests))
+        return generate(rank, requests)
+
+    monkeypatch.setattr(TrainingRank, "generate", count)
+    monkeypatch.setattr(RunFolder, "seconds", property(lambda _: sum(sizes) + next(ticks) * 1e-6))
+    return sizes
 
 
 def test_the_head_learns_serves_and_is_never_overwritten(target, unbroken, capsys):
@@ -112,13 +129,26 @@ def test_a_killed_run_resumes_with_an_unbroken_ones_loss(target, unbroken, tmp_p
     assert losses(tmp_path) == pytest.approx(losses(unbroken), rel=1e-4)
 
 
-def test_budgets(target, tmp_path):
+def test_a_budget_of_tokens(target, tmp_path):
     assert main(words(target, tmp_path / "a", f"{SMALL} --train-tokens 2000")) == 0
     before_last, last = (record["tokens"] for record in log_of(tmp_path / "a")[-2:])
     assert before_last < 2000 <= last
-    # Spent before the first step, which is then the only one.
-    assert main(words(target, tmp_path / "b", f"{SMALL} --minutes 0.0001")) == 0
-    assert len(log_of(tmp_path / "b")) == 1
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_minutes_spent_before_the_first_step_can_be_raised(
+    target, tmp_path, rounds, capsys, has_data
+):
+    output, flags = tmp_path / "head", f"{SMALL} --num-conversations 20 --epochs 1"
+    if has_data:
+        flags += " " + data_flag(tmp_path, ["Why?"] * 15 + [ANSWERED] * 5)
+    assert main(words(target, output, f"{flags} --minutes 0.1")) == 1
+    assert "before the first step: raise --minutes and run again" in capsys.readouterr().err
+    assert [path.name for path in output.iterdir()] == ["checkpoint"]
+
+    assert main(words(target, output, f"{flags} --minutes 100")) == 0
+    assert "--num-conversations 20" in (output / "README.md").read_text()  # all were asked for
+    assert not has_data or rounds == [8, 7]
 
 
 @pytest.mark.parametrize("missing", [["chat_template.jinja"], ["*token*", "chat*"]], ids=str)
@@ -139,12 +169,32 @@ def test_given_answers_are_kept_and_the_rest_are_written(target, tmp_path, caplo
     assert "Left out 1 records" in caplog.text
 
 
-def test_a_spent_budget_leaves_out_only_prompts_and_says_so(target, tmp_path, caplog):
-    data = data_flag(tmp_path, ["Why?"] * 20 + [{"prompt": "Hi", "completion": "Hello"}] * 5)
-    assert main(words(target, tmp_path / "head", f"{SMALL} {data} --minutes 0.0001")) == 0
-    assert "Used 13 of 25 records: --minutes left no time to answer 12" in caplog.text
+def test_records_with_no_user_turn_are_not_blamed_on_their_length(target, tmp_path, caplog):
+    odd = [{"messages": []}, {"messages": [{"role": "assistant", "content": "Hello"}]}]
+    data = data_flag(tmp_path, [*odd, ANSWERED, ANSWERED])
+    assert main(words(target, tmp_path / "head", f"{BRIEF} {data}")) == 0
+    assert "Left out 2 records that are empty or have no user turn" in caplog.text
+    assert "--max-length" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--minutes 0.5", "left no time"), ("--train-tokens 100", "left no need")]
+)
+def test_a_spent_budget_leaves_out_only_prompts_and_says_so(
+    target, tmp_path, rounds, caplog, flag, cause
+):
+    data = data_flag(tmp_path, ["Why?"] * 20 + [ANSWERED] * 5)
+    assert main(words(target, tmp_path / "head", f"{SMALL} {data} {flag} --epochs 1")) == 0
+    assert rounds == [8]
+    assert f"Used 13 of 25 records: {flag.split()[0]} {cause} to answer 12" in caplog.text
     assert "Left out" not in caplog.text
-    assert "spent before the first step" in caplog.text
+
+
+@pytest.mark.parametrize("free", [ANSWERED, "too long " * 20], ids=["answered", "too long"])
+def test_only_prompts_that_are_answered_set_the_pace(target, tmp_path, rounds, free):
+    data = data_flag(tmp_path, [free] * 64 + ["Why?"] * 64)
+    assert main(words(target, tmp_path / "head", f"{SMALL} {data} --minutes 1.5 --epochs 1")) == 0
+    assert rounds == [8, 8, 10]  # just under 30% of 90 seconds
 
 
 def test_the_time_for_writing_starts_once_the_model_is_up(target, tmp_path, monkeypatch, caplog):
@@ -200,6 +250,42 @@ def test_the_remedies_for_too_little_memory_work_on_resume(target, tmp_path, mon
     assert len(load_file(tmp_path / "model.safetensors")["d2t"]) == 20
 
 
+def test_a_gpu_fault_is_named_and_the_run_resumes(target, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: unspecified launch failure\nFor debugging, ...")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_step", fail)
+        assert main(words(target, tmp_path, BRIEF)) == 1
+    assert capsys.readouterr().err.endswith(
+        "(CUDA error: unspecified launch failure): "
+        "the same command resumes from the last checkpoint\n"
+    )
+    assert main(words(target, tmp_path, BRIEF)) == 0
+
+
+def test_a_shard_may_be_unrecorded_but_not_missing(target, tmp_path, monkeypatch, capsys):
+    command, add = words(target, tmp_path, f"{BRIEF} --num-conversations 16"), Corpus.add
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def add_and_stop(*arguments):
+        add(*arguments)
+        stop()
+
+    for owner, name, broken in ((Corpus, "add", add_and_stop), (Trainer, "_step", stop)):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, broken)
+            assert main(command) == 130
+    last = tmp_path / "checkpoint/corpus-00001.safetensors"
+    aside = last.rename(tmp_path / "aside")
+    assert main(command) == 1
+    assert f"damaged ({last.name} is missing)" in capsys.readouterr().err
+    aside.rename(last)
+    assert main(command) == 0
+
+
 @pytest.mark.parametrize("rate", [100, 1e6, 1e38])
 def test_a_diverged_state_is_not_saved(target, tmp_path, capsys, rate):
     assert main(words(target, tmp_path, f"{BRIEF} --learning-rate {rate}")) == 1
@@ -238,6 +324,15 @@ def test_a_stored_checkpoint_resumes(stored):
     assert tensors["lm_head.weight"].equal(state["lm_head.weight"].bfloat16())
     tokens = [0, 18, 25, 26, 31, 53, 58, 83, 95, 134, 139, 156, 177, 236, 238, 257]
     assert tensors["t2d"].nonzero().flatten().tolist() == tokens
+
+
+@pytest.mark.parametrize("lost", ["corpus-00000.*", "corpus-*"])
+def test_a_stored_checkpoint_without_its_first_shard_is_refused(stored, capsys, lost):
+    output, command = stored
+    for path in (output / "checkpoint").glob(lost):
+        path.unlink()
+    assert main(command) == 1
+    assert "damaged (corpus-00000.safetensors is missing)" in capsys.readouterr().err
 
 
 def test_after_a_step_the_batch_may_change_and_the_vocabulary_may_not(stored, capsys):

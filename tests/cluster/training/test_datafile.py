@@ -59,6 +59,16 @@ def test_a_completion_is_the_answer(tmp_path, record):
     assert read(tmp_path, json.dumps(record).encode()) == [(1, CHAT)]
 
 
+def test_a_prompt_may_be_a_list_of_messages(tmp_path):
+    assert read(tmp_path, json.dumps({"prompt": ASKED}).encode()) == [(1, ASKED)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line", [json.dumps({"messages": ASKED}), ASKED[0]["content"]])
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, line, encoding):
+    assert read(tmp_path, f"{line}\n".encode(encoding) * 2) == [(1, ASKED), (2, ASKED)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
