@@ -33,10 +33,17 @@ def arrange(weight: Tensor) -> Tensor:
 
     A CPU's BLAS rearranges the weights in every product of several rows, which doubles its time.
     """
-    is_worth_it = weight.dtype == torch.float32 and weight.numel() >= _MIN_ARRANGED
-    if weight.is_cpu and is_worth_it and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return weight
+    if not (weight.is_cpu and weight.numel() >= _MIN_ARRANGED and _fits_onednn(weight.dtype)):
+        return weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+
+
+def _fits_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float32
 
 
 def _linear_torch(

@@ -50,9 +50,17 @@ def test_linear(dtype, num_tokens, is_gated, num_outputs, num_inputs):
 
 
 @pytest.mark.parametrize("num_tokens", [0, 1, 20])
-def test_arranged_weights_give_the_same_product(num_tokens):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_arranged_weights_give_the_same_product(num_tokens, dtype):
     x, weight, bias = torch.randn(num_tokens, 300), torch.randn(500, 300) / 17, torch.randn(500)
-    torch.testing.assert_close(linear(x, arrange(weight), bias), x @ weight.T + bias)
+    x, weight, bias = (tensor.to(dtype) for tensor in (x, weight, bias))
+    expected = (x.float() @ weight.float().T + bias.float()).to(dtype)
+    torch.testing.assert_close(linear(x, arrange(weight), bias), expected)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bfloat16 instructions")
+def test_a_cpu_that_serves_in_bfloat16_arranges_its_weights():
+    assert arrange(torch.randn(500, 300).bfloat16()).is_mkldnn
 
 
 @pytest.mark.gpu
