@@ -12,6 +12,7 @@ from .drafters.eagle import Eagle
 from .drafters.eagle3 import Eagle3
 from .drafters.nextn import NextN
 from .drafters.ngram import NGram
+from .drafters.plugin import Plugin
 from .drafters.standalone import Standalone
 from .group import Groups
 from .invariance import check_invariance
@@ -66,7 +67,7 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
         target = Decoder(source, num_positions) if has_target else None
         if target and is_invariant:
             check_invariance(target, config.settings.page_size)
-        drafter = None
+        drafter: Drafter | None = None
         if has_drafter and draft:
             setup = Setup(
                 draft,
@@ -79,7 +80,10 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
                 num_positions,
                 draft_weights,
             )
-            drafter = (draft.plugin or _DRAFTERS[draft.algorithm])(setup)
+            if draft.plugin:
+                drafter = Plugin(draft.plugin(setup))
+            else:
+                drafter = _DRAFTERS[draft.algorithm](setup)
     # Measured where it can be: plugins, token maps and widened FP8 make tensors of their own.
     read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
     measured = _allocated(weights.device) - num_other_bytes

@@ -13,6 +13,8 @@ from outrider.configs import algorithms
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
+from outrider.kernels.tree import select
+from outrider.workers import drafting
 from outrider.workers.costs import _cache_path
 from outrider.workers.drafters import (
     FINAL_HIDDEN,
@@ -100,6 +102,48 @@ def test_a_plugin_gets_its_folder_and_its_taps(stuttering, tmp_path):
     )
     assert output_ids(results) == output_ids(plain)
     assert tokens_a_step(results) == 2
+
+
+class Repeater(Drafter):
+    def propose(self, progress, roots, shape, kv):
+        return self.change(Candidates.chain(roots.tokens[:, None].expand(-1, 3)))
+
+
+def repeater(target, change):
+    drafter = type("Mine", (Repeater,), {"change": staticmethod(change)})
+    register_speculative_algorithm("mine", drafter)
+    return make_engine(target, speculative_algorithm="mine")
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda _: None, "NoneType, not Candidates"),
+        (lambda c: c._replace(parents=[-1, 0, 1]), "parents as list, not as a tensor"),
+        (lambda c: c._replace(tokens=c.tokens.long()), "tokens in torch.int64, not torch.int32"),
+        (lambda c: c._replace(scores=c.scores.to("meta")), "scores on meta"),
+        (lambda c: c._replace(tokens=c.tokens[0]), "tokens of shape [3]"),
+        (lambda c: Candidates(*(x.repeat(2, 1) for x in c)), "tokens of shape"),
+        (lambda c: Candidates(*(x[:, :0] for x in c)), "tokens of shape"),
+        (lambda c: c._replace(scores=c.scores[:, :2]), "2 scores for 3 tokens"),
+    ],
+)
+def test_a_malformed_proposal_is_named(target, change, fault):
+    with pytest.raises(ConfigError, match=re.escape(f"Mine.propose returned {fault}")):
+        repeater(target, change).generate("ha", GREEDY)
+
+
+def test_a_proposal_may_be_a_view(stuttering, monkeypatch):
+    def as_view(chain):
+        return chain._replace(tokens=chain.tokens[:, :1].expand(-1, 3))
+
+    def as_a_gpu_reads(roots, candidates, size):
+        assert all(column.is_contiguous() for column in candidates)
+        return select(roots, candidates, size)
+
+    monkeypatch.setattr(drafting, "select", as_a_gpu_reads)
+    engine = repeater(stuttering, as_view)
+    assert tokens_a_step(engine.generate(["ha", "ho"], GREEDY)) == 4
 
 
 def test_taps_must_be_a_tuple(target):
