@@ -1,5 +1,6 @@
 """From an engine's config to models on a device."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from .models.layers import Source
 from .models.vocabulary import Vocabularies
 from .weights import Checkpoint, RandomWeights, Weights
 
-_DRAFTERS = {
+_DRAFTERS: dict[str, Callable[[Setup], Drafter]] = {
     "EAGLE": Eagle,
     "EAGLE3": Eagle3,
     "NEXTN": NextN,
