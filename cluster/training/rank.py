@@ -1,6 +1,7 @@
 """One rank of a training run. It first writes conversations, and then studies them."""
 
 import gc
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -21,6 +22,9 @@ from ..runtime import OwnRank
 
 Result = TypeVar("Result")
 
+# Triton and cuBLAS raise a plain RuntimeError. Later lines are advice on debugging kernels.
+_GPU_FAULT = re.compile(r"(CUDA error|Triton Error \[CUDA\]): .*")
+
 
 class Team(Protocol):
     """All the ranks. Each runs a method of `TrainingRank`, and the results come back by rank."""
@@ -40,10 +44,11 @@ class TrainingRank:
         """As a team of one. A Ray actor's calls come through here too."""
         try:
             return [method(self, *arguments)]
-        except torch.AcceleratorError as error:
-            cause = str(error).partition("\n")[0]  # the rest is advice on debugging kernels
+        except RuntimeError as error:
+            if not (cause := _GPU_FAULT.search(str(error))):
+                raise
             raise OutriderError(
-                f"the GPU failed ({cause}): the same command resumes from the last checkpoint"
+                f"the GPU failed ({cause[0]}): the same command resumes from the last checkpoint"
             ) from None
 
     def max_length(self) -> int:

@@ -6,16 +6,20 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from outrider.cli.main import main
 from outrider.cluster.training.corpus import Corpus
 from outrider.cluster.training.folder import RunFolder
 from outrider.cluster.training.rank import TrainingRank
+from outrider.workers.training.head import TrainableHead
+from outrider.workers.training.teacher import Teacher
 from outrider.workers.training.trainer import Trainer
 from tests import tiny
 from tests.engines import GREEDY, make_engine, output_ids, tokens_a_step
@@ -250,18 +254,45 @@ def test_the_remedies_for_too_little_memory_work_on_resume(target, tmp_path, mon
     assert len(load_file(tmp_path / "model.safetensors")["d2t"]) == 20
 
 
-def test_a_gpu_fault_is_named_and_the_run_resumes(target, tmp_path, monkeypatch, capsys):
-    def fail(*_):
-        raise torch.AcceleratorError("CUDA error: unspecified launch failure\nFor debugging, ...")
-
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        (torch.AcceleratorError, "CUDA error: unspecified launch failure"),
+        (RuntimeError, "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"),
+        (RuntimeError, "Triton Error [CUDA]: unspecified launch failure"),
+    ],
+)
+def test_a_gpu_fault_is_named_and_the_run_resumes(
+    target, tmp_path, monkeypatch, capsys, kind, cause
+):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", fail)
+        patch.setattr(Trainer, "_step", Mock(side_effect=kind(f"{cause}\nFor debugging, ...")))
         assert main(words(target, tmp_path, BRIEF)) == 1
     assert capsys.readouterr().err.endswith(
-        "(CUDA error: unspecified launch failure): "
-        "the same command resumes from the last checkpoint\n"
+        f"({cause}): the same command resumes from the last checkpoint\n"
     )
     assert main(words(target, tmp_path, BRIEF)) == 0
+
+
+def test_another_error_is_not_blamed_on_the_gpu(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_step", Mock(side_effect=RuntimeError("shapes differ")))
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        main(words(target, tmp_path, BRIEF))
+
+
+def test_no_features_outlive_their_step(target, tmp_path, monkeypatch):
+    features, num_alive, teach = [], [], Teacher.__call__
+
+    def watch(teacher, shares):
+        num_alive.append(sum(not storage.expired() for storage in features))
+        lesson = teach(teacher, shares)
+        features.append(StorageWeakRef(lesson.features.untyped_storage()))
+        return lesson
+
+    monkeypatch.setattr(Teacher, "__call__", watch)
+    assert main(words(target, tmp_path, f"{BRIEF} --epochs 8 --save-every 60")) == 0
+    assert len(num_alive) > 8
+    assert max(num_alive) <= 1  # while held-out lessons are scored in a loop
 
 
 def test_a_shard_may_be_unrecorded_but_not_missing(target, tmp_path, monkeypatch, capsys):
@@ -333,6 +364,21 @@ def test_a_stored_checkpoint_without_its_first_shard_is_refused(stored, capsys, 
         path.unlink()
     assert main(command) == 1
     assert "damaged (corpus-00000.safetensors is missing)" in capsys.readouterr().err
+
+
+def test_a_stored_state_of_other_shapes_is_refused(stored, capsys):
+    output, command = stored
+    tensors = load_file(path := output / "checkpoint" / "state-3.safetensors")
+    save_file(tensors | {"norm.weight": torch.ones(3)}, path)
+    assert main(command) == 1
+    assert "norm.weight does not fit this model" in capsys.readouterr().err
+
+
+def test_a_gpu_fault_while_restoring_is_not_blamed_on_the_checkpoint(stored, monkeypatch, capsys):
+    fault = RuntimeError("While copying fc.weight: CUDA error: unspecified launch failure")
+    monkeypatch.setattr(TrainableHead, "load_state_dict", Mock(side_effect=fault))
+    assert main(stored[1]) == 1
+    assert "the GPU failed (CUDA error: unspecified" in capsys.readouterr().err
 
 
 def test_after_a_step_the_batch_may_change_and_the_vocabulary_may_not(stored, capsys):

@@ -5,13 +5,14 @@ same steps.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ...configs.engine import EngineConfig
 from ...configs.errors import ConfigError
@@ -98,27 +99,32 @@ class Trainer:
         return save({name: tensor.cpu() for name, tensor in tensors.items()})
 
     def restore(self, state: bytes) -> None:
+        # Checked on the host, so that a fault of the device is never blamed on the file.
         try:
             tensors = load(state)
-            self._head.load_state_dict({n: x for n, x in tensors.items() if ":" not in n})
-        except (SafetensorError, RuntimeError) as error:
-            cause = " ".join(str(error).split())[:200]
-            raise ConfigError(
-                f"the checkpoint's state is damaged, or not this model's: {cause}"
-            ) from None
-        for optimizer in self._optimizers:
-            for name, parameter in self._head.named_parameters():
-                if any(parameter is own for own in optimizer.param_groups[0]["params"]):
-                    optimizer.state[parameter] = {
-                        key.partition(":")[2]: x.to(parameter.device, copy=True)
-                        for key, x in tensors.items()
-                        if key.startswith(f"{name}:")
-                    }
+        except SafetensorError as error:
+            raise ConfigError(f"the checkpoint's state is damaged: {error}") from None
+        weights = {name: x for name, x in tensors.items() if ":" not in name}
+        if misfits := _shapes(weights) ^ _shapes(self._head.state_dict()):
+            raise ConfigError(f"the checkpoint's {min(misfits)[0]} does not fit this model")
+        self._head.load_state_dict(weights)
+        with explain_shortage("the optimizers", "free it, or raise --tp-size"):
+            for optimizer in self._optimizers:
+                self._restore_moments(optimizer, tensors)
 
     def export(self) -> dict[str, bytes]:
         if self._world.rank > 0:
             return {}
         return head_files(self._config, self._head, self._vocabulary.cpu())
+
+    def _restore_moments(self, optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._head.named_parameters():
+            if any(parameter is own for own in optimizer.param_groups[0]["params"]):
+                optimizer.state[parameter] = {
+                    key.partition(":")[2]: x.to(parameter.device, copy=True)
+                    for key, x in tensors.items()
+                    if key.startswith(f"{name}:")
+                }
 
     def _step(self, batch: Sequence[Conversation], learning_rate: float) -> Tensor:
         loss = self._gradients.new_zeros(())
@@ -143,3 +149,7 @@ class Trainer:
             return list(
                 self._head(lesson.features, lesson.embeddings, lesson.text, NUM_DRAFT_STEPS)
             )
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(name, tensor.shape) for name, tensor in tensors.items()}
