@@ -46,6 +46,12 @@ def _fits_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def _pad_rows(x: Tensor) -> Tensor:
+    """To one of eight counts in each doubling: oneDNN keeps over 1 MiB of code for every shape."""
+    num_extra = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
+    return F.pad(x, (0, 0, 0, num_extra)) if num_extra else x
+
+
 def _linear_torch(
     x: Tensor,  # [num_tokens, num_inputs]
     weight: Tensor,  # [num_outputs, num_inputs]; if gated, the gate's rows and then as many more
@@ -53,7 +59,8 @@ def _linear_torch(
     is_gated: bool = False,
 ) -> Tensor:
     if weight.is_mkldnn:
-        out = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        out = torch.ops.mkldnn._linear_pointwise(_pad_rows(x), weight, bias, "none", [], "")
+        out = out[: len(x)]
     else:
         out = F.linear(x, weight, bias)
     return silu_mul(out) if is_gated else out
