@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _TYPICAL_LENGTH = 256
 _NUM_PASSES = 2
+_MAX_EXCESS = 2  # of a step's time over that of one with more work, before it counts as disturbed
 _CPU_ROWS = (1, 2, 4, 16)  # a CPU's steps are slow to measure, and their cost is near linear
 
 
@@ -49,11 +50,26 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
     passes = [[_time_step(worker, *point, halves) for point in points] for _ in range(_NUM_PASSES)]
     best = map(min, zip(*passes, strict=True))
     costs = [StepCost(s, n, seconds) for (s, n), seconds in zip(points, best, strict=True)]
+    costs = [_undisturbed(cost, costs) for cost in costs]
     if world.rank == 0:
         with contextlib.suppress(OSError):  # without a cache, the next start measures again
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(msgspec.json.encode(costs))
     return costs
+
+
+def _undisturbed(cost: StepCost, costs: list[StepCost]) -> StepCost:
+    """On a busy machine both passes may be slow, and the cache would keep that for good."""
+    bound = min(
+        other.seconds
+        for other in costs
+        if other.num_rows >= cost.num_rows
+        and other.shape.size >= cost.shape.size
+        and other.shape.depth >= cost.shape.depth
+    )
+    return (
+        cost if cost.seconds <= _MAX_EXCESS * bound else StepCost(cost.shape, cost.num_rows, bound)
+    )
 
 
 @torch.inference_mode()

@@ -116,3 +116,18 @@ def test_step_costs_are_measured_once(target, head, tmp_path, monkeypatch):
     (cache,) = tmp_path.glob("outrider/*")
     cache.write_text("[[")
     assert num_measured() == first
+
+
+def test_a_disturbed_step_cost_is_not_believed(target, head, tmp_path, monkeypatch):
+    def seconds(shape, num_rows):
+        return num_rows * (1 + shape.size / 8)
+
+    def time_step(worker, shape, num_rows, halves):
+        return 99 if (shape, num_rows) == (LONE_ROOT, 1) else seconds(shape, num_rows)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(costs, "_time_step", time_step)
+    engine = make_engine(target, head, shape=None, disable_cuda_graph=True)
+    disturbed, *others = engine._runtime.ranks.costs
+    assert disturbed == StepCost(LONE_ROOT, 1, min(cost.seconds for cost in others))
+    assert all(cost.seconds == seconds(cost.shape, cost.num_rows) for cost in others)
