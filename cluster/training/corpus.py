@@ -1,6 +1,7 @@
 """The conversations of a run, as tokens on the disk. Memory holds only their lengths."""
 
 import random
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass
 from itertools import count
@@ -11,11 +12,11 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from ...configs.errors import ConfigError
 from ...workers.training.data import Conversation, group_by_length
-from .files import read_checkpoint, write_whole
+from .files import damaged, read_checkpoint, verify, write_whole
 
 _MAX_HELD_OUT = 256
+_BLOCK = 2**16  # tokens that are read at once for the checksum
 _WINDOW = 4096  # conversations that are sorted into batches together
 
 
@@ -44,10 +45,7 @@ class Corpus:
         self.tally = Tally()
         for _ in range(max(min_shards, len(list(folder.glob("corpus-?????.safetensors"))))):
             if not (path := self._next_path).exists():
-                raise ConfigError(
-                    f"{folder} is damaged ({path.name} is missing): restore that file, "
-                    "or delete the folder to start again"
-                )
+                raise damaged(folder, f"{path.name} is missing")
             self._open(path)
 
     def __len__(self) -> int:
@@ -68,8 +66,8 @@ class Corpus:
             "tokens": np.array([token for c in kept for token in c.tokens], np.int32),
             "lengths": np.array(lengths, np.int32).reshape(-1, 2),
         }
-        counts = {name: str(number) for name, number in asdict(tally).items()}
-        write_whole(self._next_path, save(tensors, counts))
+        numbers = asdict(tally) | {"checksum": _checksum(tensors["lengths"], tensors["tokens"])}
+        write_whole(self._next_path, save(tensors, {key: str(n) for key, n in numbers.items()}))
         self._open(self._next_path)
 
     def rewound(self) -> "Corpus":
@@ -132,8 +130,10 @@ class Corpus:
     def _open(self, path: Path) -> None:
         with read_checkpoint(path):
             file = safe_open(path, framework="numpy")
-            lengths, prompt_lengths = file.get_tensor("lengths").astype(np.int64).T
+            pairs, tokens = file.get_tensor("lengths"), file.get_slice("tokens")
             counts = {name: int(number) for name, number in file.metadata().items()}
+            verify(_checksum(pairs, tokens), counts.pop("checksum", None))
+            lengths, prompt_lengths = pairs.astype(np.int64).T
             counts.setdefault("num_written", counts["num_asked"])  # older shards lack it
             self.tally += Tally(**counts)
         if self.tally.num_skipped:
@@ -141,4 +141,12 @@ class Corpus:
         shards, starts = np.full_like(lengths, self.num_shards), lengths.cumsum() - lengths
         rows = np.stack([shards, starts, lengths, prompt_lengths], axis=1)
         self._index = np.concatenate([self._index, rows])
-        self._tokens.append(file.get_slice("tokens"))
+        self._tokens.append(tokens)
+
+
+def _checksum(lengths: np.ndarray, tokens: Any) -> int:
+    """`tokens` is an array, or a slice of a file."""
+    checksum, num_tokens = zlib.crc32(lengths.tobytes()), int(lengths[:, 0].sum())
+    for start in range(0, num_tokens, _BLOCK):
+        checksum = zlib.crc32(tokens[start : min(start + _BLOCK, num_tokens)], checksum)
+    return checksum

@@ -119,16 +119,18 @@ def _array_items(file: TextIO) -> Iterator[tuple[int, Any]]:
 
 def _messages(value: Any) -> list[Message]:
     match value:
+        # Public dumps hold empty records, which teach nothing and do no harm.
         case {"messages": messages} | {"conversations": messages} if isinstance(messages, list):
-            # Public dumps hold empty conversations, which teach nothing and do no harm.
             return normalize([_from_sharegpt(m) for m in messages]) if messages else []
         case {"prompt": prompt, "completion": answer} | {"prompt": prompt, "response": answer} if (
             prompt and answer
         ):
             return normalize(_turns("user", prompt) + _turns("assistant", answer))
-        case {"prompt": list(messages)} if messages:
+        case "" | {"prompt": "" | []} | {"turns": [] | ["", *_]}:
+            return []
+        case {"prompt": list(messages)}:
             return normalize(messages)
-        case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt:
+        case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]}:
             return [{"role": "user", "content": prompt}]
     raise ValueError("expected `messages`, `conversations`, a `prompt`, or a string")
 

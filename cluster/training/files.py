@@ -22,6 +22,10 @@ def write_whole(path: Path, content: bytes) -> None:
         raise OutriderError(f"cannot write {path}: {error.strerror}") from None
 
 
+def damaged(folder: Path, cause: str) -> ConfigError:
+    return ConfigError(f"{folder} is damaged ({cause}): restore it, or delete it to start again")
+
+
 @contextmanager
 def read_checkpoint(path: Path) -> Iterator[None]:
     try:
@@ -30,3 +34,9 @@ def read_checkpoint(path: Path) -> Iterator[None]:
         raise ConfigError(
             f"{path} is damaged ({error}): restore it, or delete {path.parent} to start again"
         ) from None
+
+
+def verify(checksum: int, recorded: int | None) -> None:
+    """Inside `read_checkpoint`. An older checkpoint records none."""
+    if recorded not in (checksum, None):
+        raise ValueError("its checksum differs")

@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 import time
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ...configs.errors import ConfigError
 from .corpus import Corpus
-from .files import read_checkpoint, write_whole
+from .files import damaged, read_checkpoint, verify, write_whole
 
 FORMAT_VERSION = 1
 _RESULTS = ("config.json", "model.safetensors", "README.md")
@@ -27,6 +28,7 @@ class RunProgress:
     step: int = 0
     num_tokens: int = 0  # of answers, studied
     log_bytes: int = 0
+    state_checksum: int | None = None
 
 
 class RunFolder:
@@ -57,17 +59,20 @@ class RunFolder:
         if self.progress.step == 0:
             return None
         with read_checkpoint(self._state_path):
-            return self._state_path.read_bytes()
+            state = self._state_path.read_bytes()
+            verify(zlib.crc32(state), self.progress.state_checksum)
+        return state
 
     def save(self, state: bytes | None = None, records: tuple[dict[str, Any], ...] = ()) -> None:
         """run.json goes last, and names the state that counts."""
         self.checkpoint.mkdir(exist_ok=True)
         if state:
             write_whole(self._state_path, state)
+            self.progress.state_checksum = zlib.crc32(state)
             with (self.path / _LOG).open("ab") as log:
-                log.truncate(self.progress.log_bytes)
+                kept = log.truncate(min(self.progress.log_bytes, log.tell()))  # it may be gone
                 lines = "".join(json.dumps(record) + "\n" for record in records).encode()
-                self.progress.log_bytes += log.write(lines)
+                self.progress.log_bytes = kept + log.write(lines)
         self.progress.seconds = self.seconds
         run = {"format": FORMAT_VERSION, "settings": self._identity, **asdict(self.progress)}
         write_whole(self._run_file, json.dumps(run, indent=2).encode())
@@ -91,6 +96,8 @@ class RunFolder:
         for name in _RESULTS if _is_log(self.path / _LOG) else (*_RESULTS, _LOG):
             if (self.path / name).exists():
                 raise ConfigError(f"--output {self.path} already holds a {name}: choose another")
+        if any(self.checkpoint.glob("corpus-?????.safetensors")):
+            raise damaged(self.checkpoint, "run.json is missing")
         if any(self.checkpoint.glob("[!.]*")) or self.checkpoint.is_file():
             raise ConfigError(f"{self.checkpoint} is not from train-draft: choose another --output")
 
@@ -105,6 +112,8 @@ class RunFolder:
         is_writing = progress.training_began is None
         # An older checkpoint records no count, but it cannot have trained on nothing.
         corpus = Corpus(self.checkpoint, progress.num_shards or (0 if is_writing else 1))
+        if not is_writing and 0 < progress.num_shards < corpus.num_shards:
+            raise damaged(self.checkpoint, f"it had only {progress.num_shards} corpus files")
         if is_writing and len(corpus) < 2:
             # It failed before it had anything to lose, perhaps because of these very settings.
             for path in (*self.checkpoint.glob("corpus-*.safetensors"), self._run_file):

@@ -57,6 +57,7 @@ class Run:
     def __init__(self, settings: TrainingSettings, config: EngineConfig, folder: RunFolder) -> None:
         """Checks all that can be checked without the ranks."""
         self._settings, self._folder = settings, folder
+        self._check_time_is_left(folder.progress.seconds)
         self.config = _for_writing(config, settings)
         self._tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
         self._num_records: float = math.inf
@@ -78,11 +79,7 @@ class Run:
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
         team.call(TrainingRank.begin, settings, vocabulary, sample, folder.state())
         # Before the corpus is closed, so that a larger budget also goes on with the writing.
-        if settings.minutes and not progress.step and folder.seconds >= 60 * settings.minutes:
-            raise ConfigError(
-                f"--minutes {settings.minutes:g} was spent before the first step: raise --minutes "
-                f"and run again. The conversations so far are kept in {folder.checkpoint}"
-            )
+        self._check_time_is_left(folder.seconds)
         progress.num_shards = corpus.num_shards
         if progress.training_began is None:
             progress.training_began = folder.seconds
@@ -92,6 +89,15 @@ class Run:
         card = model_card(settings, self.config, corpus, folder, score)
         folder.finish(team.call(TrainingRank.export)[0] | {"README.md": card.encode()})
         logger.info("Wrote %s. Held out: %s", folder.path, score)
+
+    def _check_time_is_left(self, seconds: float) -> None:
+        minutes, folder = self._settings.minutes, self._folder
+        if minutes and not folder.progress.step and seconds >= 60 * minutes:
+            raise ConfigError(
+                f"--minutes is {minutes:g}, and {seconds / 60:.2f} were spent before the first "
+                "step: raise --minutes and run again. What the model has written is kept in "
+                f"{folder.checkpoint}"
+            )
 
 
 def _for_writing(config: EngineConfig, settings: TrainingSettings) -> EngineConfig:

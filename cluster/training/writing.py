@@ -82,7 +82,7 @@ def write_corpus(
                 if spare <= pace * smallest:
                     break
                 size = min(size, int(spare / pace)) if pace else min(size, smallest)
-            rng = random.Random(f"{settings.seed} {num_asked}")
+            rng, began = random.Random(f"{settings.seed} {num_asked}"), folder.seconds
             if records:
                 ahead = islice(records, size + _READING_ROUND)
                 answered, prompts, tally = from_records(model, ahead, size)
@@ -91,12 +91,12 @@ def write_corpus(
                 start = folder.seconds
                 corpus.add(answered + model.answer(prompts, rng), tally)
             else:
-                start, tally = folder.seconds, Tally(num_asked=size, num_written=size)
+                start, tally = began, Tally(num_asked=size, num_written=size)
                 corpus.add(author.write(size, rng), tally)
-            seconds = folder.seconds - start
+            end = folder.seconds
             if tally.num_written >= smallest:  # fewer leave the device idle, and seem slow
-                pace = seconds / tally.num_written
-            folder.progress.writing_seconds += seconds
+                pace = (end - start) / tally.num_written
+            folder.progress.writing_seconds += end - began
             folder.progress.num_shards = corpus.num_shards
             folder.save()
             bar.update(tally.num_asked)
@@ -105,14 +105,18 @@ def write_corpus(
         is_full = _is_full(corpus, settings)
         # A record that has its answer needs no time of the model's. These shards are not recorded
         # yet, since a resumed run rewinds them.
+        now = folder.seconds
+        deadline = now + _SHARE_OF_TIME * (60 * (settings.minutes or math.inf) - now)
         while records and (rest := list(islice(records, _READING_ROUND))):
             answered, _, tally = from_records(model, rest, num_prompts=0)
             corpus.add(answered, tally)
             folder.save()
             bar.update(tally.num_asked)
+            if folder.seconds > deadline and len(corpus) > 1:
+                break
 
     if records:
-        _warn_of_unused_records(corpus, is_full)
+        _warn_of_unused_records(corpus, is_full, int(total))
     if len(corpus) < 2:
         raise OutriderError(
             "fewer than two conversations have an answer of two or more tokens within --max-length"
@@ -131,8 +135,10 @@ def _spare_seconds(minutes: float, folder: RunFolder) -> float:
     return _SHARE_OF_TIME * (60 * minutes - (folder.seconds - spent)) - spent
 
 
-def _warn_of_unused_records(corpus: Corpus, was_full: bool) -> None:
+def _warn_of_unused_records(corpus: Corpus, was_full: bool, num_records: int) -> None:
     tally = corpus.tally
+    if num_unread := max(num_records - tally.num_asked, 0):
+        logger.warning("--minutes left no time to read the last %d records", num_unread)
     if tally.num_skipped:
         logger.warning(
             "Used %d of %d records: %s to answer %d prompts",

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from outrider.cli.main import main
+from outrider.cluster.training import writing
 from outrider.cluster.training.corpus import Corpus
 from outrider.cluster.training.folder import RunFolder
 from outrider.cluster.training.rank import TrainingRank
@@ -149,6 +150,10 @@ def test_minutes_spent_before_the_first_step_can_be_raised(
     assert main(words(target, output, f"{flags} --minutes 0.1")) == 1
     assert "before the first step: raise --minutes and run again" in capsys.readouterr().err
     assert [path.name for path in output.iterdir()] == ["checkpoint"]
+    saved = (output / "checkpoint/run.json").read_text()
+    assert main(words(target, output, f"{flags} --minutes 0.11")) == 1
+    assert f"--minutes is 0.11, and {sum(rounds) / 60:.2f} were spent" in capsys.readouterr().err
+    assert (output / "checkpoint/run.json").read_text() == saved  # no more was spent
 
     assert main(words(target, output, f"{flags} --minutes 100")) == 0
     assert "--num-conversations 20" in (output / "README.md").read_text()  # all were asked for
@@ -192,6 +197,19 @@ def test_a_spent_budget_leaves_out_only_prompts_and_says_so(
     assert rounds == [8]
     assert f"Used 13 of 25 records: {flag.split()[0]} {cause} to answer 12" in caplog.text
     assert "Left out" not in caplog.text
+
+
+def test_reading_answered_records_leaves_time_to_train(target, tmp_path, monkeypatch, caplog):
+    add, added = Corpus.add, []
+    monkeypatch.setattr(Corpus, "add", lambda *given: added.append(add(*given)))
+    ticks = itertools.count()  # on the run's clock a round takes 10 s
+    clock = property(lambda _: 10 * len(added) + next(ticks) * 1e-6)
+    monkeypatch.setattr(RunFolder, "seconds", clock)
+    monkeypatch.setattr(writing, "_READING_ROUND", 2)
+    data = data_flag(tmp_path, [ANSWERED] * 100)
+    assert main(words(target, tmp_path / "head", f"{SMALL} {data} --minutes 1.5 --epochs 1")) == 0
+    assert len(added) == 5  # 30 of 90 seconds, and then 20 of the 60 that are left
+    assert "no time to read the last 66 records" in caplog.text
 
 
 @pytest.mark.parametrize("free", [ANSWERED, "too long " * 20], ids=["answered", "too long"])
@@ -315,6 +333,47 @@ def test_a_shard_may_be_unrecorded_but_not_missing(target, tmp_path, monkeypatch
     assert f"damaged ({last.name} is missing)" in capsys.readouterr().err
     aside.rename(last)
     assert main(command) == 0
+
+
+@pytest.fixture
+def interrupted(target, tmp_path, monkeypatch):
+    """The command of a run that has saved its last step, and not yet its head."""
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "finish", Mock(side_effect=KeyboardInterrupt))
+        assert main(words(target, tmp_path, BRIEF)) == 130
+    return words(target, tmp_path, BRIEF)
+
+
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "cause"),
+    [
+        ("corpus-*", zero_the_end, "its checksum differs"),
+        ("state-*", zero_the_end, "its checksum differs"),
+        ("run.json", Path.unlink, "run.json is missing"),
+        (
+            "corpus-*",
+            lambda path: shutil.copy(path, path.with_stem("corpus-00001")),
+            "it had only 1 corpus files",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(interrupted, tmp_path, capsys, name, harm, cause):
+    (path,) = (tmp_path / "checkpoint").glob(name)
+    harm(path)
+    assert main(interrupted) == 1
+    assert f"is damaged ({cause})" in capsys.readouterr().err
+
+
+def test_a_deleted_log_starts_where_the_run_resumes(interrupted, tmp_path):
+    num_steps = len(log_of(tmp_path))
+    (tmp_path / "training.jsonl").unlink()
+    assert main([*interrupted, "--epochs=4"]) == 0
+    steps = [record["step"] for record in log_of(tmp_path)]
+    assert steps == list(range(num_steps + 1, steps[-1] + 1))
 
 
 @pytest.mark.parametrize("rate", [100, 1e6, 1e38])

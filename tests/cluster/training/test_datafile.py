@@ -32,6 +32,22 @@ def test_every_form_with_crlf_and_blank_lines(tmp_path, encoding):
     assert read(tmp_path, text.encode(encoding)) == [(2, ASKED)]
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        "",
+        {"prompt": ""},
+        {"prompt": "", "completion": "Hallo"},
+        {"prompt": []},
+        {"turns": []},
+        {"turns": [""]},
+        {"messages": []},
+    ],
+)
+def test_an_empty_record_is_no_error(tmp_path, record):
+    assert read(tmp_path, json.dumps(record).encode(), "a.jsonl") == [(1, [])]
+
+
 def test_a_text_file_may_start_like_json(tmp_path):
     assert read(tmp_path, b"[1] Why?", "a.txt") == [(1, [{"role": "user", "content": "[1] Why?"}])]
 
