@@ -77,7 +77,8 @@ def _by_name() -> dict[str, Algorithm]:
 
 
 def _checked(drafter: Any) -> type:
-    if not (isinstance(drafter, type) and hasattr(drafter, "propose") and hasattr(drafter, "taps")):
+    members = ("taps", "kv_layout", "catch_up", "propose")  # this layer cannot import the class
+    if not (isinstance(drafter, type) and all(hasattr(drafter, name) for name in members)):
         raise ConfigError(f"{drafter!r} is not a subclass of Drafter")
     if inspect.isabstract(drafter):
         missing = ", ".join(sorted(vars(drafter)["__abstractmethods__"]))

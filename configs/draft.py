@@ -140,8 +140,8 @@ def _warn_of_another_target(folder: Path, settings: Settings, target_folder: Pat
 
 
 def _plugin_taps(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
-    if not isinstance(plugin.taps, Sequence):
-        raise ConfigError(f"{plugin.__name__}.taps must be a tuple, as in (FINAL_HIDDEN,)")
+    if not (isinstance(plugin.taps, Sequence) and all(isinstance(t, int) for t in plugin.taps)):
+        raise ConfigError(f"{plugin.__name__}.taps must be a tuple of ints, as in (FINAL_HIDDEN,)")
     taps = tuple(plugin.taps)
     if not all(FINAL_HIDDEN <= tap <= target.num_layers for tap in taps):
         raise ConfigError(

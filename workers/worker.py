@@ -75,6 +75,9 @@ class Worker:
         with memory.explain_shortage("the KV pool and the graphs", "lower --mem-fraction-static"):
             self.step = build_step(self.capacity)
             graphs = self._capture_and_warm_up(sizes, config) if sizes else []
+        if device.type == "cpu" and config.draft and config.draft.plugin:
+            # A GPU has run steps by now. A plugin's fault must fail the start, and not a request.
+            run_idle(self.step, StepSize(menu.largest, 1))
         self.graphs = {
             shape: [g for g in graphs if g.size.shape == shape] for shape in menu.max_rows
         }

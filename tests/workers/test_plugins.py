@@ -51,9 +51,8 @@ def stuttering(target, tmp_path_factory):
 
 
 def test_the_example_runs(package, stuttering):
-    script = package / "main.py"
-    script.write_text(f"MODEL = {str(stuttering)!r}\n{script.read_text()}")
-    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    command = [sys.executable, package / "main.py", stuttering]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
     assert printed.stdout == "a" * 128 + "\n"
 
 
@@ -128,9 +127,9 @@ def repeater(target, change):
         (lambda c: c._replace(scores=c.scores[:, :2]), "2 scores for 3 tokens"),
     ],
 )
-def test_a_malformed_proposal_is_named(target, change, fault):
+def test_a_malformed_proposal_is_named_at_the_start(target, change, fault):
     with pytest.raises(ConfigError, match=re.escape(f"Mine.propose returned {fault}")):
-        repeater(target, change).generate("ha", GREEDY)
+        repeater(target, change)
 
 
 def test_a_proposal_may_be_a_view(stuttering, monkeypatch):
@@ -146,8 +145,9 @@ def test_a_proposal_may_be_a_view(stuttering, monkeypatch):
     assert tokens_a_step(engine.generate(["ha", "ho"], GREEDY)) == 4
 
 
-def test_taps_must_be_a_tuple(target):
-    register_speculative_algorithm("bare", type("Bare", (Guesser,), {"taps": FINAL_HIDDEN}))
+@pytest.mark.parametrize("taps", [FINAL_HIDDEN, ("a",)])
+def test_taps_must_be_a_tuple_of_ints(target, taps):
+    register_speculative_algorithm("bare", type("Bare", (Guesser,), {"taps": taps}))
     with pytest.raises(ConfigError, match=r"Bare\.taps must be a tuple"):
         make_engine(target, speculative_algorithm="bare")
 
@@ -172,6 +172,8 @@ def test_names(target):
         register_speculative_algorithm("mine", Guesser, aliases=["nextn"])
     with pytest.raises(ConfigError, match="not a subclass of Drafter"):
         register_speculative_algorithm("mine", dict)
+    with pytest.raises(ConfigError, match="not a subclass of Drafter"):
+        register_speculative_algorithm("mine", type("Alike", (), {"taps": (), "propose": print}))
     with pytest.raises(ConfigError, match="Idle does not define propose"):
         register_speculative_algorithm("mine", type("Idle", (Drafter,), {}))
     register_speculative_algorithm("ngram", Guesser, aliases=["mine"], override=True)
