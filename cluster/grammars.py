@@ -58,8 +58,12 @@ class Grammars:
         what = " with ".join([*sources, *(["tools"] if rule else [])])
         if self._lexicon is None:
             raise RequestError(f"{what} needs a model with a tokenizer.json and an eos_token_id")
-        for name in ("ignore_eos", "min_new_tokens"):
-            if getattr(params, name):
+        ends = {
+            "ignore_eos": params.ignore_eos,
+            "min_new_tokens (min_tokens)": params.min_new_tokens,
+        }
+        for name, is_set in ends.items():
+            if is_set:
                 raise RequestError(f"{name} cannot be combined with {what}: it decides the end")
         whole = json.dumps([sources, rule and rule.schemas], ensure_ascii=False)
         if len(whole) > MAX_GRAMMAR_CHARACTERS:

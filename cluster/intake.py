@@ -96,11 +96,13 @@ class Intake:
         min_length, end_tokens = 0, frozenset[int]()
         if params.min_new_tokens:
             if params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens:
-                raise RequestError("min_new_tokens is more than max_new_tokens")
+                raise RequestError(
+                    "min_new_tokens (min_tokens) is over max_new_tokens (max_tokens)"
+                )
             min_length = min(num_prompt + params.min_new_tokens, self.max_length)
             end_tokens = frozenset(token for token in stops if token < self._vocab_size)
             if len(end_tokens) == self._vocab_size:
-                raise RequestError("with min_new_tokens, stop_token_ids must leave some token")
+                raise RequestError("stop_token_ids leave no token for min_new_tokens (min_tokens)")
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         steering = Steering(penalties, params.logit_bias, min_length, end_tokens, grammar)
         return None if steering == _UNSTEERED else steering

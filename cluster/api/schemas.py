@@ -30,11 +30,7 @@ RequestId = Annotated[str, Field(pattern=r"^[!-~]{1,256}$")]
 Choices = Annotated[list[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 # OpenAI's and vLLM's names, and SGLang's for the same.
-_RENAMED = {
-    "seed": "sampling_seed",
-    "min_tokens": "min_new_tokens",
-    "include_stop_str_in_output": "no_stop_trim",
-}
+_RENAMED = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
 
 def _as_list(prompts: Any) -> Any:
@@ -122,6 +118,7 @@ class OpenAIBody(Body):
         """What is left unset stays so, for the model's defaults."""
         given = {_RENAMED.get(name, name): getattr(self, name) for name in self.model_fields_set}
         shared = {name: v for name, v in given.items() if name in SamplingParams.model_fields}
+        shared["no_stop_trim"] = self.no_stop_trim or self.include_stop_str_in_output
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )

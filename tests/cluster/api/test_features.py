@@ -65,6 +65,8 @@ def test_a_stop_string_waits_for_min_tokens_and_can_be_kept(server):
 
     assert ask() == ""
     assert ask(include_stop_str_in_output=True) == "aa"
+    for either in (False, True):  # a client may send its own default for the other name
+        assert ask(include_stop_str_in_output=either, no_stop_trim=not either) == "aa"
     assert ask(min_tokens=6, no_stop_trim=True) in ("a" * 7, "a" * 8)
 
 
@@ -267,7 +269,7 @@ def test_flush_cache_and_the_routes_that_describe(server, thinker):
         ({"logit_bias": {"260": 1}}, "logit_bias"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
-        ({"min_tokens": 9, "max_tokens": 8}, "min_new_tokens"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 128, "n": 128}, "values"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
