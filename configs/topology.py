@@ -124,7 +124,10 @@ def _dedicated_ranks(settings: Settings, has_draft: bool, group_size: int) -> in
     size = settings.speculative_draft_tp_size
     if settings.speculative_draft_placement == "dedicated":
         if not has_draft:
-            raise ConfigError("--speculative-draft-placement is dedicated, but nothing is drafted")
+            raise ConfigError(
+                "--speculative-draft-placement dedicated needs a draft model: "
+                "NONE, NGRAM and plugins have none to place"
+            )
         return size or 1
     if size not in (None, group_size):
         raise ConfigError(

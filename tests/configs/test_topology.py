@@ -40,7 +40,8 @@ def test_what_a_launch_line_means(line, topology):
         ("dp=3 max_replicas=2", "--max-replicas is 2"),
         ("tp=2 speculative_draft_tp_size=1", "needs --speculative-draft-placement dedicated"),
         (f"{DEDICATED} speculative_draft_tp_size=12", "draft's 9 attention heads"),
-        (f"{DEDICATED} speculative_algorithm=none", "nothing is drafted"),
+        (f"{DEDICATED} speculative_algorithm=none", "needs a draft model"),
+        (f"{DEDICATED} speculative_algorithm=ngram", "needs a draft model"),
         (f"{DEDICATED} speculative_num_steps=0", "the tree is empty"),
     ],
 )
