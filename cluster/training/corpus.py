@@ -74,7 +74,7 @@ class Corpus:
         """As it was before a prompt was skipped. What goes was only read, so it is cheap."""
         for path in reversed(self._skipping):  # so that a kill leaves no gap
             path.unlink()
-        return Corpus(self._folder)
+        return Corpus(self._folder) if self._skipping else self
 
     def held_out(self) -> list[Conversation]:
         return self._read(np.flatnonzero(self._is_held_out))

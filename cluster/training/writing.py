@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from ...configs.engine import EngineConfig
 from ...configs.errors import ConfigError, OutriderError, RequestError
 from ...configs.training import TrainingSettings
+from ..chat import Message
 from ..requests import Request
 from ..tokenizer import Tokenizer
 from .authors import Author, Model, from_records, render_record
@@ -103,17 +105,8 @@ def write_corpus(
             if math.isinf(total) and len(corpus) < 2 and corpus.tally.num_asked >= largest:
                 break
         is_full = _is_full(corpus, settings)
-        # A record that has its answer needs no time of the model's. These shards are not recorded
-        # yet, since a resumed run rewinds them.
-        now = folder.seconds
-        deadline = now + _SHARE_OF_TIME * (60 * (settings.minutes or math.inf) - now)
-        while records and (rest := list(islice(records, _READING_ROUND))):
-            answered, _, tally = from_records(model, rest, num_prompts=0)
-            corpus.add(answered, tally)
-            folder.save()
-            bar.update(tally.num_asked)
-            if folder.seconds > deadline and len(corpus) > 1:
-                break
+        if records:
+            _read_answered(model, records, corpus, folder, settings.minutes, bar.update)
 
     if records:
         _warn_of_unused_records(corpus, is_full, int(total))
@@ -122,6 +115,26 @@ def write_corpus(
             "fewer than two conversations have an answer of two or more tokens within --max-length"
         )
     return corpus
+
+
+def _read_answered(
+    model: Model,
+    records: Iterator[list[Message]],
+    corpus: Corpus,
+    folder: RunFolder,
+    minutes: float | None,
+    advance: Callable[[int], object],
+) -> None:
+    """They need no time of the model's. Their shards are not recorded: a resumed run rewinds."""
+    now = folder.seconds
+    deadline = now + _SHARE_OF_TIME * (60 * (minutes or math.inf) - now)
+    while rest := list(islice(records, _READING_ROUND)):
+        answered, _, tally = from_records(model, rest, num_prompts=0)
+        corpus.add(answered, tally)
+        folder.save()
+        advance(tally.num_asked)
+        if folder.seconds > deadline and len(corpus) > 1:
+            break
 
 
 def _is_full(corpus: Corpus, settings: TrainingSettings) -> bool:
