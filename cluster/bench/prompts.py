@@ -4,7 +4,7 @@ import codecs
 import json
 from pathlib import Path
 
-from ...configs.errors import ConfigError, RequestError
+from ...configs.errors import ConfigError
 from ..chat import Message, normalize
 
 Prompt = str | list[Message]
@@ -24,7 +24,7 @@ def read_prompts(path: Path) -> list[Prompt]:
         try:
             if line.strip():
                 prompts.append(_checked(_parse(line)))
-        except (ValueError, RecursionError, RequestError) as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}, line {number}: {error}") from None
     if not prompts:
         raise ConfigError(f"{path} holds no prompt")
