@@ -269,7 +269,7 @@ def test_flush_cache_and_the_routes_that_describe(server, thinker):
         ({"logit_bias": {"260": 1}}, "logit_bias"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
-        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+        ({"min_tokens": 9, "max_tokens": 8}, r"min_new_tokens \(min_tokens\)"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 128, "n": 128}, "values"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
