@@ -1,0 +1,14 @@
+"""Command lines for short runs of train-draft on a CPU."""
+
+import json
+
+SMALL = "--device cpu --dtype float32 --max-answer-tokens 24 --max-length 128 --batch-tokens 256"
+BRIEF = f"{SMALL} --num-conversations 8 --epochs 2 --save-every 0"
+
+
+def words(target, output, flags):
+    return ["train-draft", f"--model-path={target}", f"--output={output}", *flags.split()]
+
+
+def log_of(output):
+    return [json.loads(line) for line in (output / "training.jsonl").read_text().splitlines()]
