@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import triton
 
+from .capture import capture
+
 _MAX_THREADS = 8  # the first stage of each compilation holds the GIL, so more gain nothing
 
 
@@ -23,10 +25,7 @@ def compile_ahead(work: Callable[[], object]) -> None:
         triton.knobs.runtime.jit_cache_hook = skip
         square = torch.ones(8, 8, device="cuda")
         square @ square  # cuBLAS sets itself up at its first use, which a capture would not allow
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="relaxed")
-        work()
-        graph.capture_end()
+        capture(work)
     device = torch.cuda.current_device()
 
     def build(function: Any, specialization: str) -> object:

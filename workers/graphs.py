@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..configs.shape import Menu
+from .capture import capture
 from .compiling import compile_ahead
 from .inputs import StepInputs, pack
 from .messages import StepSize
@@ -105,14 +106,9 @@ class Recorder:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
-        graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            # Relaxed, since kernels that are new to this size are compiled and loaded meanwhile.
-            graph.capture_begin(self._memory, capture_error_mode="relaxed")
-            result = work()
-            graph.capture_end()
-        return graph, result
+            return capture(work, self._memory)
 
     def capture(self, step: AnyStep, sizes: Sequence[StepSize]) -> list[StepGraph]:
         """A graph for each size, in the order given."""

@@ -7,7 +7,8 @@ import torch
 import triton
 
 from outrider.configs.shape import Menu, TreeShape
-from outrider.workers.graphs import warm_up_sizes
+from outrider.workers.compiling import compile_ahead
+from outrider.workers.graphs import Recorder, warm_up_sizes
 from outrider.workers.inputs import StepInputs
 from outrider.workers.messages import SCRATCH_PAGE, Chunk, Grant, Join, Sampling, StepPlan, StepSize
 from tests import tiny
@@ -101,6 +102,23 @@ def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
             ((pool != old).any(0).any(0).flatten(1).any(1).nonzero() // 16).flatten().tolist()
         )
         assert {(page - 1) // 4 for page in pages - {SCRATCH_PAGE}} == set(plan.tree_rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("record", [compile_ahead, lambda work: Recorder().record(work)])
+def test_a_failed_capture_leaves_the_gpu_usable(record, error):
+    def fail():
+        torch.ones(8, device="cuda")
+        raise error
+
+    with pytest.raises(error):
+        record(fail)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    graph, twos = Recorder().record(lambda: torch.ones(8, device="cuda") * 2)
+    graph.replay()
+    assert twos.tolist() == [2] * 8
 
 
 def test_padding_changes_no_result(target, head):
