@@ -40,17 +40,16 @@ class Sequence:
         return Join(row, request.sampling, steering, prompt, output, scoring)
 
     def commit(self, run: list[int]) -> Output:
-        """The only place where tokens become output. They go one at a time, as if not drafted."""
-        start, request = len(self.tokens), self.request
+        """The only place where tokens become output. A run ends where undrafted tokens would."""
+        request, tokens = self.request, run
         finish_reason: FinishReason | None = None
-        for token in run[: request.max_length - start]:
-            self.tokens.append(token)
-            if token in request.stop_token_ids:
-                finish_reason = "stop"
-                break
-        if not finish_reason and len(self.tokens) == request.max_length:
-            finish_reason = "length"
-        tokens, num_cached = self.tokens[start:], self.num_cached_tokens or 0
+        if len(run) >= (room := request.max_length - len(self.tokens)):
+            tokens, finish_reason = run[:room], "length"
+        if not request.stop_token_ids.isdisjoint(tokens):
+            end = min(map(tokens.index, request.stop_token_ids.intersection(tokens))) + 1
+            tokens, finish_reason = tokens[:end], "stop"
+        self.tokens += tokens
+        num_cached = self.num_cached_tokens or 0
         output = Output(request.id, tokens, finish_reason, num_cached, self.num_verify_steps)
         if self.scores:
             num_kept = len(self.scores) - (len(run) - len(tokens))

@@ -29,7 +29,7 @@ class Request(Struct, frozen=True, array_like=True, tag="request"):
     progress: Progress = Progress()
 
 
-class Output(Struct, frozen=True, array_like=True):
+class Output(Struct, frozen=True, array_like=True, gc=False):  # it is never in a cycle
     """The tokens that one step added to a request."""
 
     id: str

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from outrider.cluster.admissions import Sequence
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.limits import Limits
 from outrider.cluster.requests import Request
@@ -295,3 +296,20 @@ def test_chunks_shrink_deep_in_a_prompt_only_while_a_stream_waits():
     )
     assert set(chunk_sizes(long)) == {4096}
     assert chunk_sizes(stream, long)[-1] == 1024
+
+
+@pytest.mark.parametrize(
+    ("stops", "room", "tokens", "reason"),
+    [
+        ([], 5, [9, 8, 7, 8], None),
+        ([], 4, [9, 8, 7, 8], "length"),
+        ([7, 8], 5, [9, 8], "stop"),
+        ([7], 3, [9, 8, 7], "stop"),
+        ([7], 2, [9, 8], "length"),
+    ],
+)
+def test_a_run_ends_at_its_first_stop_token_or_the_limit(stops, room, tokens, reason):
+    sequence = Sequence.of(Request("a", [1], Sampling(0), 1 + room, frozenset(stops)))
+    output = sequence.commit([9, 8, 7, 8])
+    assert (output.tokens, output.finish_reason) == (tokens, reason)
+    assert sequence.tokens == [1, *tokens]
