@@ -107,6 +107,7 @@ def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
 @pytest.mark.gpu
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("record", [compile_ahead, lambda work: Recorder().record(work)])
+@torch.inference_mode()
 def test_a_failed_capture_leaves_the_gpu_usable(record, error):
     def fail():
         torch.ones(8, device="cuda")
