@@ -278,16 +278,17 @@ def test_every_socket_is_on_loopback_and_ray_is_contained(server):
 def test_sigterm_drains_and_leaves_no_process(server):
     """Last, since it ends the module's server."""
     rank = psutil.Process(server.info()["ranks"][0]["pid"])
-    chunks = server.client.completions.create(
-        model="tiny", prompt="Hi", stream=True, **OPENAI_SEEDED | {"max_tokens": 2000}
-    )
-    next(chunks)
-    rank.suspend()  # so that the stream is still open, however fast the machine
-    os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` and systemd do
-    wait_until(lambda: server.call("/health")[0] == 503)
-    with pytest.raises(openai.InternalServerError, match="shutting down"):
-        server.client.completions.create(model="tiny", prompt="Hi", stream=True)
-    rank.resume()
-    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    request = {"model": "tiny", "prompt": "Hi", "stream": True, **OPENAI_SEEDED}
+    wait_until_idle(server)
+    rank.suspend()  # so that a short stream is still open, however fast the machine
+    with ThreadPoolExecutor() as pool:
+        chunks = pool.submit(lambda: list(server.client.completions.create(**request)))
+        wait_until(lambda: any(server.info()["requests"].values()))
+        os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` and systemd do
+        wait_until(lambda: server.call("/health")[0] == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            server.client.completions.create(**request)
+        rank.resume()
+    assert chunks.result()[-1].choices[0].finish_reason == "length"
     assert server.process.wait(30) == 0
     assert server.processes() == []
