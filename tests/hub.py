@@ -1,4 +1,4 @@
-"""A model hub for one repository, which wants a token and cuts off each host's first download."""
+"""A model hub for one repository, which wants a token and can cut off each first download."""
 
 import contextlib
 import hashlib
@@ -17,6 +17,8 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/tree/" in path and not hub.has_tree:
+            self.answer(404, b"")
         elif "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
@@ -28,6 +30,8 @@ class Handler(BaseHTTPRequestHandler):
             hub.main = LATER_COMMIT  # someone pushes just after the first look
             siblings = [{"rfilename": name} for name in files]
             self.answer(200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
+        elif path.endswith(hub.lost):
+            self.answer(404, b"")
         else:
             *_, commit, name = path.split("/")
             self.send_file(commit, name, files[name])
@@ -43,7 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         if is_weights:
             self.server.downloads.append((self.client_address[0], commit, start))
             time.sleep(self.server.delay if start else 0)
-        self.answer(206 if start else 200, data[start:], headers, is_cut=is_weights and not start)
+        is_cut = self.server.cuts and is_weights and not start
+        self.answer(206 if start else 200, data[start:], headers, is_cut)
 
     def answer(self, status, body, headers=(), is_cut=False):
         self.send_response(status)
@@ -62,9 +67,11 @@ def _digest(data):
 
 
 @contextlib.contextmanager
-def serving(folder, address, delay):
+def serving(folder, address, *, cuts=False, delay=0, has_tree=True):
     with ThreadingHTTPServer((address, 0), Handler) as hub:
         hub.folder, hub.delay, hub.main, hub.downloads = folder, delay, FIRST_COMMIT, []
+        hub.cuts, hub.has_tree = cuts, has_tree
+        hub.lost = ()  # files that are listed and not served
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
         hub.shutdown()

@@ -1,4 +1,4 @@
-"""Download failures, against a mock hub on loopback."""
+"""Downloads and their failures, against a mock hub on loopback."""
 
 import os
 import subprocess
@@ -7,10 +7,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from outrider.configs import hub
 from outrider.configs.errors import ConfigError
+from tests import hub as mock_hub
+from tests.servers import free_port
 
 
 class RefusingHub(BaseHTTPRequestHandler):
@@ -56,13 +57,63 @@ def test_a_folder_without_a_readable_config(tmp_path):
         hub.read_json(tmp_path / "config.json")
 
 
-def test_an_exported_prediction_layer_is_downloaded(tmp_path, monkeypatch):
-    def download(*_, allow_patterns, **__):
-        files = ["config.json", "nextn_layer_parameters.safetensors", "pytorch_model.bin"]
-        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
-            (tmp_path / name).touch()
-        return tmp_path
+@pytest.fixture(params=[True, False], ids=["hub", "mirror without the tree route"])
+def served(request, tmp_path, monkeypatch):
+    (folder := tmp_path / "repository").mkdir()
+    with mock_hub.serving(folder, "127.0.0.1", has_tree=request.param) as served:
+        served.main = mock_hub.LATER_COMMIT
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{served.server_port}")
+        monkeypatch.setenv("HF_TOKEN", mock_hub.TOKEN)
+        monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+        yield served
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    names = {path.name for path in hub.fetch_draft(hub.Origin("org/layer"), None).iterdir()}
-    assert names == {"config.json", "nextn_layer_parameters.safetensors"}
+
+def publish(served, *names):
+    for name in names:
+        (served.folder / name).write_text(name)
+
+
+def contents(folder):
+    return {path.read_text() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_weights_follow_the_metadata_and_are_downloaded_once(served, tmp_path, pin):
+    publish(served, "config.json", "model.safetensors", "consolidated.safetensors")
+    cache = str(tmp_path / "cache")
+    origin, folder = hub.locate(hub.Origin(mock_hub.NAME), hub.METADATA_FILES, cache, pin)
+    assert contents(folder) == {"config.json"}
+    for _ in range(2):
+        assert contents(hub.fetch(origin, hub.WEIGHT_FILES, cache)) == {
+            "config.json",
+            "model.safetensors",
+        }
+    assert [commit for _, commit, _ in served.downloads] == [served.main]
+
+
+def test_without_the_hub_only_what_is_cached_opens(served, tmp_path, monkeypatch):
+    publish(served, "config.json")
+    origin, cache = hub.Origin(mock_hub.NAME), str(tmp_path / "cache")
+    folder = hub.fetch(origin, hub.METADATA_FILES, cache)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    assert hub.fetch(origin, hub.METADATA_FILES, cache) == folder
+    with pytest.raises(ConfigError, match=r"its download failed: .*refused"):
+        hub.fetch(origin, hub.METADATA_FILES, str(tmp_path / "empty"))
+
+
+def test_only_a_trainers_logs_may_be_listed_and_not_served(served, tmp_path):
+    origin, cache = hub.Origin(mock_hub.NAME), str(tmp_path / "cache")
+    served.lost = ("all_results.json", "trainer_state.json", "generation_config.json")
+    publish(served, "config.json", *served.lost)
+    for _ in range(2):  # what the first try left in the cache does not pass for the whole
+        with pytest.raises(ConfigError, match=r"404.*generation_config\.json"):
+            hub.fetch(origin, hub.METADATA_FILES, cache)
+    served.lost = served.lost[:2]
+    folder = hub.fetch(origin, hub.METADATA_FILES, cache)
+    assert contents(folder) == {"config.json", "generation_config.json"}
+
+
+def test_an_exported_prediction_layer_is_downloaded(served, tmp_path):
+    publish(served, "config.json", "nextn_layer_parameters.safetensors", "pytorch_model.bin")
+    folder = hub.fetch_draft(hub.Origin(mock_hub.NAME), str(tmp_path / "cache"))
+    assert contents(folder) == {"config.json", "nextn_layer_parameters.safetensors"}

@@ -104,7 +104,7 @@ def test_each_node_downloads_once_at_one_commit_however_long_it_takes(nodes, tmp
     line = [*TWO_NODES, "--tp=4", "--model-path", hub.NAME, "--dtype=float32", "--dist-timeout=40"]
     for node in nodes:
         node.environment |= {"HF_HOME": node.home / "hf", "HF_HUB_OFFLINE": "0"}
-    with nodes[0].entered(), hub.serving(model, nodes[0].address, delay=45) as served:
+    with nodes[0].entered(), hub.serving(model, nodes[0].address, cuts=True, delay=45) as served:
         only_here = {
             "HF_ENDPOINT": f"http://{nodes[0].address}:{served.server_port}",
             "HF_TOKEN": hub.TOKEN,
