@@ -3,21 +3,18 @@
 import json
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, close_session, constants, errors, get_token, snapshot_download
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub import close_session, errors, get_token
 
+from .download import download
 from .errors import ConfigError
 
 METADATA_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 # Not `*.safetensors`: some repositories hold a second copy of the weights in another layout.
 WEIGHT_FILES = ["model*.safetensors"]
 NEXTN_EXPORT = "nextn_layer_parameters.safetensors"  # as SGLang's script names it
-# Subfolders, and the logs of transformers' Trainer, which a mirror may list and not hold.
-_UNREAD_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def fetch(origin: Origin, patterns: list[str], download_dir: str | None) -> Path
         raise ConfigError(f"the folder {name} does not exist")
 
     try:
-        return _download(origin, patterns, download_dir)
+        return download(name, revision, patterns, download_dir)
     except errors.GatedRepoError:
         remedy = "your HF_TOKEN has no access" if get_token() else "HF_TOKEN is not set"
         raise ConfigError(
@@ -65,52 +62,10 @@ def fetch(origin: Origin, patterns: list[str], download_dir: str | None) -> Path
         close_session()  # a server should hold no connection to the outside
 
 
-def _download(origin: Origin, patterns: list[str], download_dir: str | None) -> Path:
-    api = HfApi(os.environ.get("HF_ENDPOINT"))  # an actor may get it after the import
-    snapshot = partial(
-        snapshot_download,
-        origin.name,
-        revision=origin.revision,
-        cache_dir=download_dir,
-        allow_patterns=patterns,
-        ignore_patterns=_UNREAD_FILES,
-        local_files_only=constants.HF_HUB_OFFLINE,  # some clients forget it, given a commit
-        endpoint=api.endpoint,
-    )
-    try:
-        folder = Path(snapshot())
-    except errors.LocalEntryNotFoundError:
-        if not _download_each(api, origin, patterns, download_dir):
-            raise
-        return Path(snapshot())
-    # Without a listing of the commit, the client returns what is cached, whole or not.
-    if not (folder.parents[1] / "trees" / f"{folder.name}.json").exists():
-        _download_each(api, origin, patterns, download_dir)
-    return folder
-
-
-def _download_each(
-    api: HfApi, origin: Origin, patterns: list[str], download_dir: str | None
-) -> bool:
-    """For a mirror that has the files but not the hub's `tree` route. False if none answers."""
-    if constants.HF_HUB_OFFLINE:
-        return False
-    try:
-        files = api.model_info(origin.name, revision=origin.revision).siblings or []
-    except Exception:  # the snapshot has met this too, and has given the cache or the error
-        return False
-    # One commit for all files. This also records it, for a later start without the network.
-    commit = api.resolve_revision(origin.name, revision=origin.revision, cache_dir=download_dir)
-    names = (file.rfilename for file in files)
-    for name in filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_UNREAD_FILES):
-        api.hf_hub_download(origin.name, name, revision=commit, cache_dir=download_dir)
-    return True
-
-
 def locate(
     origin: Origin, patterns: list[str], download_dir: str | None, pin: bool
 ) -> tuple[Origin, Path]:
-    """Pin only for a cluster: given a commit, some hub clients need the network even if cached."""
+    """With `pin`, the origin gives every node of a cluster the same files."""
     folder = fetch(origin, patterns, download_dir)
     return origin.pinned(folder) if pin else origin, folder
 

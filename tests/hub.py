@@ -17,21 +17,13 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        elif "/tree/" in path and not hub.has_tree:
+        elif "/tree/" in path or path.endswith(hub.lost):  # as on some mirrors
             self.answer(404, b"")
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
-                for name, data in files.items()
-            ]
-            self.answer(200, json.dumps(entries).encode())
         elif path.startswith("/api/"):
             commit = FIRST_COMMIT if FIRST_COMMIT in path else hub.main
             hub.main = LATER_COMMIT  # someone pushes just after the first look
             siblings = [{"rfilename": name} for name in files]
             self.answer(200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
-        elif path.endswith(hub.lost):
-            self.answer(404, b"")
         else:
             *_, commit, name = path.split("/")
             self.send_file(commit, name, files[name])
@@ -67,11 +59,11 @@ def _digest(data):
 
 
 @contextlib.contextmanager
-def serving(folder, address, *, cuts=False, delay=0, has_tree=True):
+def serving(folder, address, *, cuts=False, delay=0):
     with ThreadingHTTPServer((address, 0), Handler) as hub:
         hub.folder, hub.delay, hub.main, hub.downloads = folder, delay, FIRST_COMMIT, []
-        hub.cuts, hub.has_tree = cuts, has_tree
-        hub.lost = ()  # files that are listed and not served
+        hub.cuts = cuts
+        hub.lost = ()  # the ends of paths that are not served
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
         hub.shutdown()

@@ -174,7 +174,7 @@ def test_a_missing_token_map_may_be_a_path_or_on_the_hub(deep, tmp_path, monkeyp
 
     head = DIALECTS["eagle"].save(tmp_path / "head")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    monkeypatch.setattr(hub, "download", refuse)
     with pytest.raises(ConfigError, match=r"no file head/sub/x.pt on this machine, .*no network"):
         resolved(deep[0], head, speculative_token_map="head/sub/x.pt")
     (head / "sub").mkdir()
