@@ -1,22 +1,40 @@
-"""The settings of the HTTP server: its address, keys, limits and logs."""
+"""The settings of the HTTP server: its address, keys, limits, logs and traces."""
 
+import json
 import os
+import re
+import ssl
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, SecretStr, field_validator
+from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
-from outrider.configs.errors import ConfigError
+from outrider.configs.errors import ConfigError, as_flag
 
-_KEY_VARIABLES = ("OUTRIDER_API_KEY", "VLLM_API_KEY")
+# The fields that hold keys, and the environment variables that each falls back on.
+KEY_FIELDS = {
+    "api_key": ("OUTRIDER_API_KEY", "VLLM_API_KEY"),
+    "admin_api_key": ("OUTRIDER_ADMIN_API_KEY",),
+}
+_PROFILER_VARIABLES = ("SGLANG_TORCH_PROFILER_DIR", "VLLM_TORCH_PROFILER_DIR")
 _BLANK_KEY = "is blank: give it a key, or remove it to serve without one"
+_HOST = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?"
+
+LogFormat = Literal["text", "json"]
 
 
-def _key_variable() -> str | None:
-    return next((name for name in _KEY_VARIABLES if name in os.environ), None)
+def _first_set(variables: Sequence[str]) -> str | None:
+    return next((name for name in variables if name in os.environ), None)
 
 
-def _key_from_the_environment() -> SecretStr | None:
-    name = _key_variable()
+def _key_from_the_environment(field: str) -> SecretStr | None:
+    name = _first_set(KEY_FIELDS[field])
     return SecretStr(os.environ[name].strip()) if name else None
+
+
+def _profiler_dir_from_the_environment() -> str | None:
+    return next(filter(None, map(os.getenv, _PROFILER_VARIABLES)), None)
 
 
 class ServerSettings(BaseModel):
@@ -24,20 +42,52 @@ class ServerSettings(BaseModel):
 
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(30000, ge=1, le=65535, description="port to listen on")
-    served_model_name: str | None = Field(None, description="model name in the API")
+    ssl_certfile: str | None = Field(None, min_length=1, description="PEM certificate, for HTTPS")
+    ssl_keyfile: str | None = Field(None, min_length=1, description="its unencrypted private key")
+    served_model_name: str | list[Annotated[str, Field(min_length=1)]] | None = Field(
+        None, description="model names in the API; responses carry the first"
+    )
+
     api_key: SecretStr | None = Field(
-        default_factory=_key_from_the_environment,
+        default_factory=partial(_key_from_the_environment, "api_key"),
         exclude=True,
         description="key required on every route but /health (default: $OUTRIDER_API_KEY)",
     )
+    admin_api_key: SecretStr | None = Field(
+        default_factory=partial(_key_from_the_environment, "admin_api_key"),
+        exclude=True,
+        description="key required to abort, flush or profile (default: $OUTRIDER_ADMIN_API_KEY)",
+    )
+    public_metrics: bool = Field(False, description="serve /metrics without a key")
+    allowed_origins: list[str] = Field(
+        default_factory=list, description="sites whose pages may call the API (CORS), or *"
+    )
+
     max_body_bytes: int = Field(2**24, ge=1, description="request size limit; past it, HTTP 413")
-    log_requests: bool = Field(False, description="log each request, with its prompt")
     max_queued_requests: int = Field(2048, ge=0, description="queue limit; past it, HTTP 429")
     recovery_timeout: float = Field(
         600, ge=0, description="seconds that requests wait for a failed replica to be replaced"
     )
 
-    @field_validator("api_key")
+    log_format: LogFormat = Field("text", description="json writes one object a line")
+    log_requests: bool = Field(False, description="log each request, with its prompt")
+    disable_access_log: bool = Field(False, description="do not log a line per HTTP request")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="OpenTelemetry collector: HOST:PORT for gRPC, or a URL with /v1/traces"
+    )
+    torch_profiler_dir: str | None = Field(
+        default_factory=_profiler_dir_from_the_environment,
+        min_length=1,
+        description="turn on /start_profile, and write its traces to this folder",
+    )
+
+    @property
+    def served_model_names(self) -> list[str]:
+        """Empty if none was given."""
+        names = self.served_model_name or []
+        return [names] if isinstance(names, str) else names
+
+    @field_validator(*KEY_FIELDS)
     @classmethod
     def _strip_key(cls, key: SecretStr | None) -> SecretStr | None:
         if key is None:
@@ -46,13 +96,54 @@ class ServerSettings(BaseModel):
             raise ValueError(_BLANK_KEY)
         return SecretStr(key.get_secret_value().strip())  # HTTP drops a header's outer white space
 
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _split_origins(cls, given: Any) -> list[str]:
+        """Takes words, each an origin or, as in vLLM, a JSON list of them."""
+        origins = []
+        for word in map(str, given if isinstance(given, list | tuple) else [given]):
+            origins += map(str, json.loads(word)) if word.startswith("[") else [word]
+        for origin in origins:
+            if not re.fullmatch(rf"\*|[\w+.-]+://{_HOST}/?", origin):
+                raise ValueError(f"{origin!r} is neither * nor like https://example.com")
+        return [origin.removesuffix("/").lower() for origin in origins]  # as a browser sends it
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_collector(cls, endpoint: str | None) -> str | None:
+        pattern = rf"(grpc://)?{_HOST}/?|https?://{_HOST}(/\S*)?"
+        if endpoint is not None and not re.fullmatch(pattern, endpoint):
+            raise ValueError("must be like localhost:4317 or http://localhost:4318/v1/traces")
+        return endpoint
+
+    @model_validator(mode="after")
+    def _check_tls_flags(self) -> Self:
+        if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
+            raise ValueError("--ssl-certfile and --ssl-keyfile must be given together")
+        return self
+
     def check_api_key(self) -> None:
         """Refuses a key that would let everyone in, or no one. Only what serves HTTP calls this."""
-        source = "--api-key" if "api_key" in self.model_fields_set else _key_variable()
-        if source and not self.api_key:
-            raise ConfigError(f"{source} {_BLANK_KEY}")
-        if self.api_key and not self.api_key.get_secret_value().isprintable():
+        for field, variables in KEY_FIELDS.items():
+            key = getattr(self, field)
+            source = as_flag(field) if field in self.model_fields_set else _first_set(variables)
+            if source and not key:
+                raise ConfigError(f"{source} {_BLANK_KEY}")
+            if key and not key.get_secret_value().isprintable():
+                raise ConfigError(
+                    f"{source} has a line break or another unprintable character, "
+                    "which clients cannot send in an HTTP header"
+                )
+
+    def check_tls_files(self) -> None:
+        """Loads them as the proxy will, which would otherwise fail later and without a cause."""
+        if not self.ssl_certfile:
+            return
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")  # no prompt
+        except OSError as error:
             raise ConfigError(
-                f"{source} has a line break or another unprintable character, "
-                "which clients cannot send in an HTTP header"
-            )
+                f"--ssl-certfile {self.ssl_certfile} and --ssl-keyfile {self.ssl_keyfile} must be "
+                f"a PEM certificate and its unencrypted key: {error.strerror}"
+            ) from None

@@ -1,24 +1,44 @@
 """Checks a request's key, origin and size before any route sees it, and counts status codes."""
 
 import base64
+import contextlib
 import secrets
 from collections import Counter
 
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException
+from pydantic import SecretStr
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider.cluster.api.http.errors import error_response
+from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.configs.settings import Settings
 
 _GET_WITH_EFFECT = "/flush_cache"
+# Matched as prefixes, so that no other spelling that the router accepts gets past.
+_ADMIN_PATHS = ("/abort_request", "/flush_cache", "/start_profile", "/stop_profile")
+
+
+def add_middleware(app: FastAPI, settings: Settings, stats: RequestStats) -> None:
+    """From the innermost to the outermost."""
+    app.add_middleware(AuthMiddleware, settings, stats.status_codes)
+    if settings.allowed_origins:  # outside the key's check, since a preflight request has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
 
 
 class AuthMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, status_codes: Counter[int]) -> None:
         self._app, self._status_codes = app, status_codes
-        self._key = settings.api_key and settings.api_key.get_secret_value().encode()
+        self._key, self._admin_key = settings.api_key, settings.admin_api_key
+        self._open_paths = ("/health", "/metrics") if settings.public_metrics else ("/health",)
         self._max_bytes = settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,7 +62,7 @@ class AuthMiddleware:
             await send(message)
 
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        has_effect = scope["method"] == "POST" or path == _GET_WITH_EFFECT
+        has_effect = scope["method"] == "POST" or path.startswith(_GET_WITH_EFFECT)
         if scope["method"] == "HEAD" and not has_effect:  # the HTTP server leaves the body out
             scope = {**scope, "method": "GET"}
         try:
@@ -58,15 +78,23 @@ class AuthMiddleware:
     def _check_access(self, path: str, headers: Headers, has_effect: bool) -> None:
         is_forged = has_effect and _may_be_forged(headers)
         # A browser repeats a password on the requests that other sites make, too.
-        offered = b"" if is_forged else _offered_key(headers)
-        if self._key and path != "/health" and not secrets.compare_digest(offered, self._key):
-            # A browser has no way to send a bearer token for the page itself.
-            scheme = 'Basic realm="Outrider"' if path == "/" else "Bearer"
-            message = "give the server's key in the header `Authorization: Bearer KEY`"
-            raise HTTPException(401, message, {"WWW-Authenticate": scheme})
+        self._check_key(path, [] if is_forged else _offered_keys(headers))
         if is_forged:
             message = "a request from another site's page needs `Content-Type: application/json`"
             raise HTTPException(403, message)
+
+    def _check_key(self, path: str, offered: list[bytes]) -> None:
+        if path in self._open_paths or _is_among(self._admin_key, offered):
+            return
+        has_key = _is_among(self._key, offered)
+        if self._admin_key and path.startswith(_ADMIN_PATHS):
+            message = "give the server's admin key in the header `Authorization: Bearer KEY`"
+            raise HTTPException(403 if has_key else 401, message, {"WWW-Authenticate": "Bearer"})
+        if self._key and not has_key:
+            # A browser has no way to send a bearer token for the page itself.
+            scheme = 'Basic realm="Outrider"' if path == "/" else "Bearer"
+            message = "give the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise HTTPException(401, message, {"WWW-Authenticate": scheme})
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._max_bytes:
@@ -76,7 +104,8 @@ class AuthMiddleware:
 def _may_be_forged(headers: Headers) -> bool:
     """Whether a browser sent this for another site, without first asking for leave by CORS."""
     is_json = headers.get("content-type", "").partition(";")[0].strip() == "application/json"
-    if is_json or headers.get("authorization", "").lower().startswith("bearer "):
+    has_token = headers.get("authorization", "").lower().startswith("bearer ")
+    if is_json or has_token or "x-api-key" in headers:
         return False
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
@@ -85,12 +114,19 @@ def _may_be_forged(headers: Headers) -> bool:
     return source is not None and source.split("/")[2:3] != [headers.get("host")]
 
 
-def _offered_key(headers: Headers) -> bytes:
-    """The bearer token, or the Basic password."""
+def _offered_keys(headers: Headers) -> list[bytes]:
+    """Anthropic's header, and the bearer token or Basic password. A client may send both."""
+    keys = [headers.get("x-api-key", "").strip().encode("latin-1")]
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
-        return value.strip().encode("latin-1")
-    try:
-        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
-    except ValueError:
-        return b""
+        keys.append(value.strip().encode("latin-1"))
+    elif scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            keys.append(base64.b64decode(value).partition(b":")[2])
+    return keys
+
+
+def _is_among(key: SecretStr | None, offered: list[bytes]) -> bool:
+    if not key:
+        return False
+    return any(secrets.compare_digest(each, key.get_secret_value().encode()) for each in offered)

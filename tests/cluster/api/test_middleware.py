@@ -7,10 +7,11 @@ from collections import Counter
 from unittest import mock
 
 import pytest
-from fastapi import Response
+from fastapi import FastAPI, Response
 from fastapi.testclient import TestClient
 
-from outrider.cluster.api.http.middleware import AuthMiddleware
+from outrider.cluster.api.http.middleware import AuthMiddleware, add_middleware
+from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.configs.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("api")
@@ -60,10 +61,10 @@ def test_a_huge_prompt_is_refused(server):
     assert (status, "context length" in reply["error"]["message"]) == (400, True)
 
 
-def status_of(method, path, headers, app=None):
-    """Through the middleware of a server without a key. The status must be counted."""
+def status_of(method, path, headers, app=None, **flags):
+    """Through the middleware of a server with these flags. The status must be counted."""
     counted = Counter()
-    guarded = AuthMiddleware(app or Response(), Settings.model_construct(api_key=None), counted)
+    guarded = AuthMiddleware(app or Response(), Settings.parse(flags), counted)
     response = TestClient(guarded).request(method, path, headers=headers)
     assert counted == {response.status_code: 1}
     return response.status_code
@@ -88,6 +89,62 @@ def test_another_sites_page_can_change_nothing(headers, status):
     assert status_of("POST", "/abort_request", headers) == status
     assert status_of("GET", "/flush_cache", headers) == status
     assert status_of("GET", "/", headers) == 200  # as by a link
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"x-api-key": KEY}, 200),
+        ({"x-api-key": KEY, "Origin": "app://desktop"}, 200),
+        ({"x-api-key": KEY, "Authorization": "Bearer unset"}, 200),
+        ({"x-api-key": "unset", "Authorization": f"Bearer {KEY}"}, 200),
+        ({"x-api-key": "wrong"}, 401),
+        ({"x-api-key": ""}, 401),
+    ],
+)
+def test_anthropics_header(headers, status):
+    assert status_of("POST", "/v1/messages", headers, api_key=KEY) == status
+
+
+BOTH_KEYS = {"api_key": "user", "admin_api_key": "admin"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "path", "statuses"),  # with no key, the inference key and the admin key
+    [
+        ({"api_key": "user"}, "/flush_cache", [401, 200, 401]),
+        ({"api_key": "user"}, "/metrics", [401, 200, 401]),
+        ({"admin_api_key": "admin"}, "/generate", [200, 200, 200]),
+        ({"admin_api_key": "admin"}, "/flush_cache", [401, 401, 200]),
+        (BOTH_KEYS, "/generate", [401, 200, 200]),
+        (BOTH_KEYS, "/metrics", [401, 200, 200]),
+        (BOTH_KEYS, "/abort_request", [401, 403, 200]),
+        (BOTH_KEYS, "/flush_cache%0A", [401, 403, 200]),  # which the router matches too
+        (BOTH_KEYS, "/start_profile", [401, 403, 200]),
+        (BOTH_KEYS, "/stop_profile", [401, 403, 200]),
+        (BOTH_KEYS | {"public_metrics": True}, "/metrics", [200, 200, 200]),
+        (BOTH_KEYS | {"public_metrics": True}, "/server_info", [401, 200, 200]),
+    ],
+)
+def test_what_each_key_opens(flags, path, statuses):
+    offers = [{}, {"Authorization": "Bearer user"}, {"Authorization": "Bearer admin"}]
+    assert [status_of("POST", path, headers, **flags) for headers in offers] == statuses
+
+
+@pytest.mark.parametrize(
+    ("origins", "allowed"),
+    [([], None), ("https://other.test", None), ("https://ui.test/", "https://ui.test"), ("*", "*")],
+)
+def test_cors(origins, allowed):
+    app, site = FastAPI(), {"Origin": "https://ui.test"}
+    add_middleware(app, Settings(api_key=KEY, allowed_origins=origins), RequestStats(False))
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    preflight = TestClient(app).options("/generate", headers=site | asked)
+    refusal = TestClient(app).post("/generate", headers=site, json={})
+    assert (preflight.status_code == 200, refusal.status_code) == (bool(allowed), 401)
+    for response in (preflight, refusal):  # a page can read why it was refused
+        assert response.headers.get("Access-Control-Allow-Origin") == allowed
+        assert "Access-Control-Allow-Credentials" not in response.headers
 
 
 def test_a_fault_of_ours_is_logged_and_counted(caplog):
