@@ -12,6 +12,7 @@ from outrider.configs.speculative.tree_shape import NO_SPECULATION
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.input_batch import InputBatch, pack
 from outrider.workers.batch.request_table import RequestTable, host_tensor
+from outrider.workers.control import Command, FlushCache
 from outrider.workers.distributed.draft_channel import DraftChannel, FeatureBuffer, TargetChannel
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
@@ -80,6 +81,12 @@ class Worker:
         if self._channel:
             self._channel.after_step(size, rows, output)
         return launched
+
+    def control(self, command: Command) -> str | None:
+        """This rank's part of a control call."""
+        match command:
+            case FlushCache():  # only the scheduler knows which pages are cached
+                return None
 
     # The stages of start-up.
 

@@ -1,11 +1,11 @@
-"""The operator's routes: health, metrics, model and server info, and the chat page."""
+"""The operator's routes: health, metrics, server info, control calls and the chat page."""
 
 import asyncio
 import contextlib
 from pathlib import Path
 
 from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from outrider.cluster.api.http.body import Json
@@ -13,9 +13,11 @@ from outrider.cluster.api.state import ApiState
 from outrider.cluster.ipc.stats import PageCounts, RankInfo, ReplicaReport, add_up
 from outrider.cluster.metrics.prometheus import MetricsCollector
 from outrider.cluster.routing.client import UnavailableError
+from outrider.cluster.routing.control import call_every_rank
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.checkpoint.hub import read_json
 from outrider.configs.sampling_params import SamplingParams
+from outrider.workers.control import FlushCache
 
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
@@ -58,6 +60,13 @@ def admin_routes(api: ApiState) -> APIRouter:
             await client.poll()
         text = generate_latest(MetricsCollector(client.stats, client.pool.ready_reports()))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/flush_cache")
+    @routes.post("/flush_cache")
+    async def flush_cache() -> Response:
+        client.check_accepting()
+        await call_every_rank(client.pool, FlushCache())
+        return PlainTextResponse("Cache flushed.\n")
 
     @routes.get("/get_model_info", deprecated=True)
     @routes.get("/model_info")

@@ -4,6 +4,7 @@ from outrider.cluster.core.coordinator import Coordinator
 from outrider.cluster.core.executor import Executor
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest
 from outrider.configs.engine import EngineConfig
+from outrider.workers.control import ControlCall, ControlReply, FlushCache
 
 
 class EngineCore:
@@ -26,9 +27,19 @@ class EngineCore:
     def flush_cache(self) -> None:
         self.coordinator.flush_cache()
 
+    def control(self, call: ControlCall) -> list[ControlReply]:
+        """Runs a command here and then on every rank. Commit the steps in flight first."""
+        if isinstance(call.command, FlushCache):
+            self.flush_cache()
+        return self.executor.control(call)
+
     def step(self) -> list[EngineCoreOutput]:
         """Waits for the oldest step and returns its tokens, while the next one runs."""
         self.launch()
+        return self.commit()
+
+    def commit(self) -> list[EngineCoreOutput]:
+        """Like `step`, but starts no other."""
         return self.coordinator.commit(self.executor.results())
 
     def launch(self) -> list[str]:

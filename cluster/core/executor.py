@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from outrider.workers.control import ControlCall, ControlReply
 from outrider.workers.messages import Capacity, StepCost, StepPlan, StepResult
 
 
@@ -19,6 +20,10 @@ class Executor(ABC):
     @abstractmethod
     def results(self) -> list[StepResult]:
         """Waits for the oldest step in flight."""
+
+    @abstractmethod
+    def control(self, call: ControlCall) -> list[ControlReply]:
+        """Waits for every rank's reply. No step may be in flight."""
 
     @abstractmethod
     def drain(self) -> None:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -24,6 +24,7 @@ from outrider.cluster.core.remote_executor import RemoteExecutor
 from outrider.cluster.ipc.transport import Channel, listen
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError, OutriderError
+from outrider.workers.control import ControlCall, ControlReply
 from outrider.workers.distributed.init import init_distributed, open_store
 from outrider.workers.loop import run_worker_loop
 from outrider.workers.messages import RankSpec, StepPlan, StepResult
@@ -72,27 +73,42 @@ class MultiprocExecutor(RemoteExecutor):
         self._is_usable = True  # false while a step has reached only some ranks, or one has failed
 
     def launch(self, plans: Sequence[StepPlan]) -> None:
-        if not self._is_usable:
-            raise OutriderError("this engine's ranks have failed: make a new one")
-        self._is_usable = False
-        super().launch(plans)
-        self._is_usable = True
+        with self._uninterrupted():
+            super().launch(plans)
 
     def results(self) -> list[StepResult]:
-        for leader in self.leaders:
-            # Ctrl-C nearly always lands in this wait, where it does no harm.
-            ready, _, _ = zmq.select([leader.socket, *self._pipes], [], [])
-            if ready != [leader.socket]:
-                self._is_usable = False
-                self._read_pipes()  # which raises, since a running rank writes only its failure
-        self._is_usable = False
-        results = super().results()
-        self._is_usable = True
-        return results
+        self._wait_for(self.leaders)  # Ctrl-C nearly always lands here, where it does no harm
+        with self._uninterrupted():
+            return super().results()
+
+    def control(self, call: ControlCall) -> list[ControlReply]:
+        with self._uninterrupted():
+            return super().control(call)
 
     def drain(self) -> None:
         if self._is_usable:
             super().drain()
+
+    @contextlib.contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        """An exception inside leaves the ranks out of step, so the engine refuses further work."""
+        if not self._is_usable:
+            raise OutriderError("this engine's ranks have failed: make a new one")
+        self._is_usable = False
+        yield
+        self._is_usable = True
+
+    def _replies(self) -> list[ControlReply]:
+        self._wait_for(self._ranks)
+        return super()._replies()
+
+    def _wait_for(self, ranks: Sequence[Channel]) -> None:
+        """Waits until each has a message, and raises as soon as any rank fails."""
+        for rank in ranks:
+            ready, _, _ = zmq.select([rank.socket, *self._pipes], [], [])
+            if ready != [rank.socket]:
+                self._is_usable = False
+                self._read_pipes()  # which raises, since a running rank writes only its failure
 
     def _read_pipes(self) -> list[Any]:
         """One message from each rank. Raises as soon as any rank fails."""
@@ -125,7 +141,8 @@ def _run_rank(descriptor: int, all_descriptors: list[int]) -> None:
         worker = Worker(config, groups, spec.local_world_size)
         socket, endpoint = listen(zmq.Context(), zmq.DEALER, _LOOPBACK)
         pipe.send((endpoint, worker.capacity, step_costs(worker, config)))
-        run_worker_loop(worker, Channel(socket, StepPlan), spec.rank in config.topology.leaders)
+        core = Channel[StepPlan | ControlCall](socket, StepPlan | ControlCall)
+        run_worker_loop(worker, core, spec.rank in config.topology.leaders)
     except Exception as error:
         if not isinstance(error, OutriderError):
             error = OutriderError(f"rank {spec.rank} failed:\n{traceback.format_exc()}")

@@ -1,6 +1,7 @@
 """The executor for ranks in other processes: Ray actors, or `MultiprocExecutor`'s children."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import zmq
@@ -8,6 +9,7 @@ import zmq
 from outrider.cluster.core.executor import Executor
 from outrider.cluster.ipc.transport import Channel, Endpoint, open_dealer
 from outrider.configs.topology import Topology
+from outrider.workers.control import ControlCall, ControlReply
 from outrider.workers.messages import Capacity, StepCost, StepPlan, StepResult
 
 
@@ -22,7 +24,10 @@ class RemoteExecutor(Executor):
         step_costs: Sequence[StepCost],
     ) -> None:
         self.capacity, self.step_costs, self.context = capacity, step_costs, zmq.Context()
-        self._ranks = [Channel(open_dealer(self.context, each), StepResult) for each in endpoints]
+        self._ranks = [
+            Channel[Any](open_dealer(self.context, each), StepResult | ControlReply)
+            for each in endpoints
+        ]
         for rank, endpoint in zip(self._ranks, endpoints, strict=True):
             rank.socket.connect(endpoint.address)
         self._groups = [topology.group_of(rank) for rank in range(topology.world_size)]
@@ -40,6 +45,15 @@ class RemoteExecutor(Executor):
         self._num_in_flight -= 1
         return results
 
+    def control(self, call: ControlCall) -> list[ControlReply]:
+        assert not self._num_in_flight
+        for rank in self._ranks:
+            rank.send(call)
+        return self._replies()
+
     def drain(self) -> None:
         while self._num_in_flight:
             self.results()
+
+    def _replies(self) -> list[ControlReply]:
+        return [rank.recv() for rank in self._ranks]

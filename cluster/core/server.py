@@ -8,10 +8,13 @@ import zmq
 
 from outrider.cluster.core.engine_core import EngineCore
 from outrider.cluster.core.remote_executor import RemoteExecutor
-from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest, Flush
+from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest
 from outrider.cluster.ipc.stats import EngineStats, WorkerStats
 from outrider.cluster.ipc.transport import has_message, listen
 from outrider.configs.engine import EngineConfig
+from outrider.workers.control import ControlCall
+
+_CONTROL_PATIENCE = 10  # times the watchdog's timeout: writing a profile can take minutes
 
 
 class EngineCoreServer:
@@ -20,18 +23,20 @@ class EngineCoreServer:
         self._clients, self.endpoint = listen(executor.context, zmq.ROUTER, host)
         self._clients.router_mandatory = True  # so that sending to a dead API server raises
         self._leader = executor.leaders[0]  # groups step together, so the others are close behind
-        self._decoder = msgspec.msgpack.Decoder(EngineCoreRequest | Abort | Flush | WorkerStats)
+        incoming = EngineCoreRequest | Abort | ControlCall | WorkerStats
+        self._decoder = msgspec.msgpack.Decoder(incoming)
         self._worker_stats: dict[int, WorkerStats] = {}
         self._senders: dict[str, bytes] = {}  # the API process that each request came from
         self._replies = defaultdict[bytes, EngineCoreOutputs](EngineCoreOutputs)  # by API process
-        self._busy_since: float | None = None
+        self._timeout = config.watchdog_timeout
+        self._deadline: float | None = None  # for the current step or call; None while idle
         self.stats = self._snapshot()  # replaced whole, so that other threads can read it
 
     @property
-    def seconds_waited(self) -> float:
-        """How long the current step has taken, or 0 while idle. The watchdog reads it."""
-        since = self._busy_since
-        return 0 if since is None else time.monotonic() - since
+    def is_stuck(self) -> bool:
+        """The watchdog reads it, from another thread."""
+        deadline = self._deadline
+        return deadline is not None and time.monotonic() > deadline
 
     def run(self) -> None:
         core, poller = self._core, zmq.Poller()
@@ -39,24 +44,36 @@ class EngineCoreServer:
         poller.register(self._leader.socket, zmq.POLLIN)
         while True:
             poller.poll()
-            self._busy_since = self._busy_since or time.monotonic()
+            if self._deadline is None:
+                self._allow(self._timeout)
             if self._leader.poll():
-                self._step()
-                self._busy_since = time.monotonic()
+                self._commit()
             self._read_clients()
             # Before the outputs are sent: clients can wait, and the GPU should not.
             for request_id in core.launch():
                 self._replies[self._senders[request_id]].started.append(request_id)
             if not core.coordinator.in_flight:
-                self._busy_since = None
-            self.stats = self._snapshot()
+                self._deadline = None
             self._send_replies()
 
-    def _step(self) -> None:
-        for output in self._core.step():
+    def _allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def _commit(self) -> None:
+        for output in self._core.commit():
             self._replies[self._senders[output.id]].outputs.append(output)
             if output.finish_reason:
                 del self._senders[output.id]
+        self._allow(self._timeout)
+
+    def _control(self, sender: bytes, call: ControlCall) -> None:
+        """Later messages wait, so a call keeps its place among the sender's requests."""
+        while self._core.coordinator.in_flight:
+            self._commit()
+        self._send_replies()
+        self._allow(self._timeout * _CONTROL_PATIENCE)
+        self._replies[sender].control_replies.append(self._core.control(call))
+        self._allow(self._timeout)
 
     def _read_clients(self) -> None:
         while has_message(self._clients):
@@ -69,13 +86,13 @@ class EngineCoreServer:
                     self._core.add_request(message)
                 case Abort() if self._senders.pop(message.id, None):
                     self._core.abort_request(message.id)
-                case Flush():
-                    self._core.flush_cache()
-                    self._replies[sender].num_flushes += 1
+                case ControlCall():
+                    self._control(sender, message)
                 case WorkerStats():
                     self._worker_stats = self._worker_stats | {message.rank: message}
 
     def _send_replies(self) -> None:
+        self.stats = self._snapshot()  # first, so that it is as new as what a client has heard
         while self._replies:
             sender, reply = self._replies.popitem()
             try:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from outrider.cluster.core.executor import Executor
 from outrider.configs.engine import EngineConfig
 from outrider.workers.batch.async_output import LaunchedStep
+from outrider.workers.control import ControlCall, ControlReply
 from outrider.workers.distributed.groups import Groups
+from outrider.workers.loop import answer_call
 from outrider.workers.messages import StepPlan, StepResult
 from outrider.workers.profiling.step_costs import step_costs
 from outrider.workers.worker import Worker
@@ -23,6 +25,9 @@ class UniprocExecutor(Executor):
 
     def results(self) -> list[StepResult]:
         return [self._launched.popleft().result()]
+
+    def control(self, call: ControlCall) -> list[ControlReply]:
+        return [answer_call(self.worker, call)]
 
     def drain(self) -> None:
         self._launched.clear()

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from outrider.workers.control import ControlReply
 from outrider.workers.messages import LogitsParams, LogprobParams, SamplerParams, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -52,12 +53,8 @@ class EngineCoreOutputs(Struct, array_like=True, gc=False):
 
     outputs: list[EngineCoreOutput] = []
     started: list[str] = []  # the requests that have left the queue, and that the ranks now know
-    num_flushes: int = 0  # that have been done
+    control_replies: list[list[ControlReply]] = []  # for each call, in order, by rank
 
 
 class Abort(Struct, frozen=True, array_like=True, tag="abort"):
     id: str
-
-
-class Flush(Struct, frozen=True, array_like=True, tag="flush"):
-    """Empties the prefix cache."""

@@ -1,6 +1,7 @@
 """ZeroMQ sockets for msgpack messages. They bypass Ray, whose calls outlast a short step."""
 
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -48,11 +49,11 @@ def _open_socket(context: zmq.Context, kind: int, is_ipv6: bool) -> Any:
 class Channel(Generic[T]):
     """One end of a connection between two processes, which receives messages of type T."""
 
-    def __init__(self, socket: zmq.Socket, incoming: type[T]) -> None:
+    def __init__(self, socket: zmq.Socket, incoming: type[T] | UnionType) -> None:
         self.socket = socket
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
 
-    def send(self, message: msgspec.Struct) -> None:
+    def send(self, message: object) -> None:
         self.socket.send(msgspec.msgpack.encode(message))
 
     def recv(self) -> T:

@@ -12,11 +12,13 @@ from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.ipc.messages import Abort, EngineCoreOutput, EngineCoreOutputs
 from outrider.cluster.ipc.stats import ReplicaReport
 from outrider.cluster.metrics.request_stats import RequestStats
+from outrider.cluster.routing.control import call_every_rank
 from outrider.cluster.routing.failover import FailoverPolicy
 from outrider.cluster.routing.replica_pool import ReplicaClient, ReplicaPool
 from outrider.cluster.routing.request import OutputCollector, RoutedRequest
 from outrider.cluster.routing.stream_interval import StreamInterval
 from outrider.configs.errors import OutriderError
+from outrider.workers.control import FlushCache
 
 logger = logging.getLogger(__name__)
 
@@ -117,10 +119,8 @@ class EngineClient:
             collector.fail(reason)
 
     async def flush_cache(self) -> None:
-        """Returns when every replica's prefix cache is empty."""
         self.check_accepting()
-        for done in [replica.flush_cache() for replica in self.pool.ready]:
-            await done.wait()
+        await call_every_rank(self.pool, FlushCache())
 
     def process_outputs(self, message: EngineCoreOutputs, abort: bool = False) -> None:
         """Detokenizes one step's outputs, and hands their text to the streams."""

@@ -4,17 +4,18 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 import msgspec
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest, Flush
+from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest
 from outrider.cluster.ipc.stats import ReplicaReport
 from outrider.cluster.ipc.transport import open_dealer
 from outrider.cluster.routing.prefix_affinity import PrefixAffinity
+from outrider.workers.control import Command, ControlCall, ControlReply
 
 logger = logging.getLogger(__name__)
 
@@ -31,29 +32,29 @@ class ReplicaClient:
         self.is_listed = True  # False while it drains: it then still answers what it was sent
         self.tasks: list[asyncio.Task[None]] = []  # cancelled when it closes
         self._decoder = msgspec.msgpack.Decoder(EngineCoreOutputs)
-        self._flushes = deque[asyncio.Event]()  # that the engine core has yet to confirm
+        self._calls = deque[asyncio.Future[list[ControlReply]]]()  # unanswered, oldest first
         self._socket = open_dealer(context, report.endpoint)
         self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._monitor = self._socket.get_monitor_socket(events)
         self._socket.connect(report.endpoint.address)
 
-    def send(self, message: EngineCoreRequest | Abort | Flush) -> None:
+    def send(self, message: EngineCoreRequest | Abort | ControlCall) -> None:
         # The queue has no limit, so this completes at once, even in a task that is being cancelled.
         if not self._socket.closed:
             self._socket.send(msgspec.msgpack.encode(message))
 
-    def flush_cache(self) -> asyncio.Event:
-        """The event is set when the prefix cache is empty, or the replica has gone."""
-        self._flushes.append(done := asyncio.Event())
-        self.send(Flush())
-        return done
+    def control(self, command: Command) -> Awaitable[list[ControlReply]]:
+        """Sends the call at once. It gives each rank's reply, or none if the replica goes."""
+        self._calls.append(call := asyncio.get_running_loop().create_future())
+        self.send(ControlCall(command))
+        return asyncio.shield(call)  # a caller that leaves must not cancel what `recv` will set
 
     async def recv(self) -> EngineCoreOutputs:
         """One step's outputs. It does not yield while more wait, so a busy API merges chunks."""
         message = self._decoder.decode(await self._socket.recv())
-        for _ in range(message.num_flushes):
-            self._flushes.popleft().set()
+        for replies in message.control_replies:
+            self._calls.popleft().set_result(replies)
         return message
 
     async def next_connection_state(self) -> bool:
@@ -64,8 +65,8 @@ class ReplicaClient:
     def close(self) -> None:
         for task in self.tasks:
             task.cancel()
-        for done in self._flushes:
-            done.set()
+        while self._calls:
+            self._calls.popleft().set_result([])
         self._socket.disable_monitor()
         self._monitor.close(linger=0)
         self._socket.close()

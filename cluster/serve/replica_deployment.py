@@ -98,7 +98,7 @@ class ReplicaDeployment:
     def _find_failure(self) -> str | None:
         """Why the replica has failed, if it has. Only the watchdog sees a hung or cut-off rank."""
         seconds = self._config.watchdog_timeout
-        if not self._failure and self._core.seconds_waited > seconds:
+        if not self._failure and self._core.is_stuck:
             self._failure = f"no step has finished for {seconds:g} s (--watchdog-timeout)"
         return self._failure
 

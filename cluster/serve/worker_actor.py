@@ -18,6 +18,7 @@ from outrider.cluster.serve.node_info import NodeInfo, inspect_node
 from outrider.configs.engine import EngineConfig, localize
 from outrider.configs.errors import ConfigError
 from outrider.configs.topology import Topology
+from outrider.workers.control import ControlCall
 from outrider.workers.messages import Capacity, Probe, RankSpec, StepCost, StepPlan
 
 
@@ -57,7 +58,7 @@ class WorkerActor:
         rank, node, groups = self._spec.rank, self._node, self._groups
         self._worker = Worker(config, groups, self._spec.local_world_size)
         socket, endpoint = listen(zmq.Context(), zmq.DEALER, node.address)
-        self._channel = Channel(socket, StepPlan)
+        self._channel = Channel[StepPlan | ControlCall](socket, StepPlan | ControlCall)
         named_groups = {  # these keys are public, in /server_info
             "world": groups.world,
             "attention": groups.attention,

@@ -9,6 +9,7 @@ import torch
 from outrider.cluster.core import multiproc_executor
 from outrider.configs.engine import Hardware
 from outrider.configs.errors import ConfigError, OutriderError
+from outrider.workers.control import ControlCall, ControlReply, FlushCache
 from outrider.workers.messages import RankSpec
 from tests.support import tiny
 from tests.support.engines import (
@@ -80,6 +81,9 @@ def test_tokens_and_acceptance_equal_one_ranks(target, head, expected, layout):
     with make_engine(target, head, **LAYOUTS[layout]) as engine:
         results = answers(engine)
         assert all(s.counts().num_output_tokens for s in coordinator_of(engine).schedulers)
+        engine._client.reset()
+        replies = engine._client.core.control(ControlCall(FlushCache()))
+        assert replies == [ControlReply()] * config_of(engine).topology.world_size
     assert output_ids(results) == output_ids(expected)
     assert verify_steps(results) == verify_steps(expected)
 
