@@ -1,0 +1,57 @@
+"""The one log format of all processes: text, or a JSON object a line."""
+
+import json
+import logging
+import sys
+from datetime import datetime
+from typing import Any
+
+_HANDLER_NAME = "outrider"
+
+
+def configure_logging(process: str, level: str = "info", log_format: str = "text") -> None:
+    """Sends this process's log to standard error. Other libraries log only from `warning` up."""
+    handler = logging.StreamHandler(sys.__stderr__)  # Serve replaces `sys.stderr`
+    handler.setFormatter((JsonFormatter if log_format == "json" else TextFormatter)(process))
+    root = logging.getLogger()
+    root.handlers = [*(other for other in root.handlers if other.name != _HANDLER_NAME), handler]
+    handler.name = _HANDLER_NAME
+    logging.getLogger("outrider").setLevel(level.upper())
+
+
+def with_fields(**fields: Any) -> dict[str, Any]:
+    """A log call's `extra`: keys of the JSON object, or `name=value` after the text."""
+    return {"fields": {name: value for name, value in fields.items() if value is not None}}
+
+
+class TextFormatter(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={value}" for name, value in _fields(record).items())
+        return f"{_time(record)} {record.levelname} [{self._process}] {record.message}{fields}"
+
+
+class JsonFormatter(TextFormatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": _time(record),
+            "level": record.levelname,
+            "process": self._process,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    return getattr(record, "fields", {})
+
+
+def _time(record: logging.LogRecord) -> str:
+    """With the offset from UTC, since nodes may differ in it."""
+    return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
