@@ -65,6 +65,9 @@ class ServerSettings(BaseModel):
 
     max_body_bytes: int = Field(2**24, ge=1, description="request size limit; past it, HTTP 413")
     max_queued_requests: int = Field(2048, ge=0, description="queue limit; past it, HTTP 429")
+    max_stored_response_bytes: int = Field(
+        2**28, ge=0, description="memory for the Responses API's stored responses; 0 stores none"
+    )
     recovery_timeout: float = Field(
         600, ge=0, description="seconds that requests wait for a failed replica to be replaced"
     )
