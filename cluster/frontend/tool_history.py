@@ -72,13 +72,13 @@ class ToolHistoryFormat:
         yield message
 
     def _convert_call(self, call: dict[str, Any]) -> dict[str, Any]:
-        arguments = _as_object(call["function"].get("arguments"))
+        arguments = arguments_as_object(call["function"].get("arguments"))
         text = self.arguments_as_text and json.dumps(arguments, ensure_ascii=False)
         call = call | {"function": call["function"] | {"arguments": text or arguments}}
         return call | {"id": _short_id(call.get("id"))} if self.short_ids else call
 
 
-def _as_object(arguments: Any) -> dict[str, Any]:
+def arguments_as_object(arguments: Any) -> dict[str, Any]:
     """A model may have written anything there, or been cut off by `max_tokens`."""
     if isinstance(arguments, str) and arguments.strip():
         with contextlib.suppress(RequestError, UnicodeEncodeError):

@@ -3,10 +3,22 @@
 import contextlib
 from pathlib import Path
 
-from tokenizers import Tokenizer
+import msgspec
 
 from outrider.configs.checkpoint.hub import read_json
 from outrider.configs.models.schema import read_eos_field
+
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # gpt-oss's first configs leave out the second
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[_AddedToken]
+    model: msgspec.Raw  # the vocabulary and its merges, which are slow to parse
 
 
 def read_eos_token_ids(folder: Path) -> frozenset[int]:
@@ -22,6 +34,9 @@ def _tokenizer_eos(folder: Path) -> set[int]:
     with contextlib.suppress(Exception):  # there is none, or loading it will say what is wrong
         eos = read_json(folder / "tokenizer_config.json")["eos_token"]
         text = eos["content"] if isinstance(eos, dict) else eos
-        token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(text)
-        return set() if token is None else {token}
+        file = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile)
+        ids = {token.content: token.id for token in file.added_tokens}
+        if text not in ids:
+            return {msgspec.json.decode(file.model)["vocab"][text]}
+        return {ids[end] for end in (_HARMONY_ENDS if text in _HARMONY_ENDS else [text])}
     return set()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from outrider.cluster.frontend.parsers.harmony import harmony_messages
 from outrider.cluster.frontend.parsers.reasoning import ReasoningState, enter_reasoning
 from outrider.cluster.frontend.parsers.scanner import Parser, Scanner
 from outrider.cluster.frontend.parsers.tool_calls import (
@@ -11,18 +12,27 @@ from outrider.cluster.frontend.parsers.tool_calls import (
     ToolCallParser,
     ToolParserConfig,
 )
-from outrider.configs.text.tool_formats import END_THINK, LLAMA3
+from outrider.configs.text.reasoning_formats import HARMONY_CHANNELS, THINK_TAGS, ReasoningFormat
+from outrider.configs.text.tool_formats import HARMONY, LLAMA3
 
 
 class MessageParser:
     def __init__(
-        self, reasoning: ReasoningState, tools: ToolParserConfig | None, separates: bool = True
+        self,
+        reasoning: ReasoningState,
+        tools: ToolParserConfig | None,
+        separates: bool = True,
+        fmt: ReasoningFormat = THINK_TAGS,
     ) -> None:
         """Unless it `separates` the reasoning, that stays in the content, with its tags."""
         self._scanner, self._tools, self._separates = Scanner(), tools, separates
         self._deltas: list[Delta] = []
         self._is_cut_off = False
-        self._parser = self._message(reasoning)
+        self._reasoning_format = fmt
+        if fmt is HARMONY_CHANNELS or (tools and tools.fmt is HARMONY):
+            self._parser = harmony_messages(self._scanner, tools, separates, self._emit)
+        else:
+            self._parser = self._message(reasoning)
 
     def feed(self, text: str, is_last: bool, is_cut_off: bool = False) -> list[Delta]:
         """`is_cut_off` says that the model did not end the output itself."""
@@ -38,7 +48,7 @@ class MessageParser:
 
     def _message(self, reasoning: ReasoningState) -> Parser[None]:
         scanner, content = self._scanner, partial(self._emit, "content")
-        if (yield from enter_reasoning(scanner, reasoning)):
+        if (yield from enter_reasoning(scanner, reasoning, self._reasoning_format)):
             if self._separates:
                 yield from scanner.peek()
                 yield from self._reasoning("reasoning")
@@ -61,8 +71,9 @@ class MessageParser:
 
     def _reasoning(self, kind: Kind) -> Parser[None]:
         """Parses up to the closing tag. The thought is a text of its own, for `_thought`."""
+        end = self._reasoning_format.end
         if self._tools is None:
-            yield from self._scanner.until(END_THINK, partial(self._emit, kind))
+            yield from self._scanner.until(end, partial(self._emit, kind))
             return
         thought, is_closed = Scanner(), False
 
@@ -71,7 +82,7 @@ class MessageParser:
             next(parser, None)
 
         parser = self._thought(thought, self._tools, kind, lambda: is_closed or self._is_cut_off)
-        is_closed = yield from self._scanner.until(END_THINK, feed)
+        is_closed = yield from self._scanner.until(end, feed)
         thought.is_complete = True
         feed("")
 

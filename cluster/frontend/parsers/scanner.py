@@ -12,11 +12,17 @@ T = TypeVar("T")
 Parser = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+_NAME = re.compile(r'[^<>"\n]*')
+_WORD_BREAK = re.compile(r"\s+|(?<=[>\]])(?=<)")  # tags that touch are words of their own
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
 def discard(_: str) -> None:
     pass
+
+
+def untrimmed(text: str) -> str:
+    return text
 
 
 def partial_match_start(text: str, marker: str) -> int:
@@ -46,7 +52,7 @@ class Scanner:
     def take(self, literal: str) -> Parser[bool]:
         """Moves past `literal` if that comes next, with any white space around its words."""
         start = self.position
-        for word in literal.split():
+        for word in filter(None, _WORD_BREAK.split(literal)):
             yield from self.peek()
             while not self.text.startswith(word, self.position):
                 if self.is_complete or not word.startswith(self.text[self.position :]):
@@ -62,39 +68,29 @@ class Scanner:
             yield
         self.position += self.text.startswith(character, self.position)
 
-    def until_exactly(self, marker: str, padding: str, sink: Sink) -> Parser[bool]:
-        """Like `until`, but of the white space before `marker` it drops only one `padding`."""
-        while True:
-            rest = self.text[self.position :]
-            if is_found := marker in rest:
-                before = rest[: rest.index(marker)].removesuffix(padding)
-            elif self.is_complete:
-                before = rest
-            else:
-                before = rest[: partial_match_start(rest, marker)].removesuffix(padding)
-            sink(before)
-            self.sink_end = self.position + len(before)
-            self.position += rest.index(marker) + len(marker) if is_found else len(before)
-            if is_found or self.is_complete:
-                return is_found
-            yield
-
-    def until(self, marker: str | None, sink: Sink) -> Parser[bool]:
-        """Emits the text before `marker`, less trailing white space. False if no marker comes."""
+    def until(
+        self, marker: str | None, sink: Sink, trim: Callable[[str], str] = str.rstrip
+    ) -> Parser[bool]:
+        """Emits the text before `marker`, less what `trim` takes off its end. False if none."""
         while True:
             rest = self.text[self.position :]
             if marker and marker in rest:
-                sink(before := rest[: rest.index(marker)].rstrip())
+                sink(before := trim(rest[: rest.index(marker)]))
                 self.sink_end = self.position + len(before)
                 self.position += rest.index(marker) + len(marker)
                 return True
             if marker and not self.is_complete:
-                rest = rest[: partial_match_start(rest, marker)].rstrip()
+                rest = trim(rest[: partial_match_start(rest, marker)])
             sink(rest)
             self.position = self.sink_end = self.position + len(rest)
             if self.is_complete:
                 return False
             yield
+
+    def name(self, characters: re.Pattern[str] = _NAME) -> Parser[str]:
+        """A tool's name or a key, without the white space around it. Empty if the text ends."""
+        parts = list[str]()
+        return "".join(parts).strip() if (yield from self.run_of(characters, parts.append)) else ""
 
     def json_value(self, sink: Sink) -> Parser[bool]:
         """Emits one value. False if the text ends in it."""

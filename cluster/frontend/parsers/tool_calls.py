@@ -1,18 +1,19 @@
 """The streaming parser of tool calls. What only looks like a call stays text."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from outrider.cluster.frontend.parsers.bare_key_arguments import bare_key_object
+from outrider.cluster.frontend.parsers.json_arguments import json_arguments, json_string
 from outrider.cluster.frontend.parsers.scanner import Parser, Scanner, Sink, discard
 from outrider.cluster.frontend.parsers.tagged_arguments import tagged_arguments
 from outrider.cluster.frontend.tool_parameters import Schema
-from outrider.configs.text.tool_formats import ParameterTags, ToolFormat
+from outrider.configs.text.tool_formats import ToolFormat
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-_NAME = re.compile(r"[^<>\n]*")
+_BEFORE_BRACE = re.compile(r"[^<{\n]*")
 
 
 class Delta(NamedTuple):
@@ -38,48 +39,58 @@ class ToolCallParser:
     def calls(self) -> Parser[bool]:
         """Parses the calls after a start tag. If there is none, it stops where it found that."""
         scanner, fmt = self._scanner, self._fmt
-        if not (yield from self._call()):
+        if not ((yield from scanner.take(fmt.after_start)) and (yield from self._call())):
             return False
-        while True:
-            end = scanner.position
+        end = scanner.position
+        while fmt.separator is not None:
             # Where no tag comes before a name, any word could otherwise pass for one.
             may_follow = (yield from scanner.take(fmt.separator)) or fmt.before_name
             if not (may_follow and (yield from self._call())):
                 break
+            end = scanner.position
         scanner.position = end
         yield from scanner.take(fmt.end)
         yield from scanner.peek()
         return True
 
     def _call(self) -> Parser[bool]:
-        num_before = self._num_calls
-        if self._fmt.parameters:
-            yield from self._call_with_tagged_arguments(self._fmt.parameters)
-        else:
-            yield from self._json_call() if self._fmt.is_json else self._tagged_call()
+        scanner, fmt, num_before = self._scanner, self._fmt, self._num_calls
+        if fmt.is_json:
+            yield from self._json_call()
+        elif (yield from scanner.take(fmt.before_name)):
+            name = yield from self._name()
+            if sink := self._start_call(name):
+                yield from self._arguments(self._config.schemas[name], sink)
+                yield from scanner.take(fmt.after_arguments)
         return self._num_calls > num_before
 
-    def _tagged_call(self) -> Parser[None]:
-        scanner, fmt, name = self._scanner, self._fmt, list[str]()
-        if not (yield from scanner.take(fmt.before_name)):
-            return
-        is_named = yield from scanner.until(fmt.after_name.strip(), name.append)
-        if is_named and (sink := self._start_call("".join(name).strip())):
-            yield from self._arguments(sink)
-            yield from scanner.take(fmt.after_arguments)
-
-    def _call_with_tagged_arguments(self, tags: ParameterTags) -> Parser[None]:
+    def _name(self) -> Parser[str]:
+        """Parses up to the arguments. Returns "" if they do not come."""
         scanner, fmt, parts = self._scanner, self._fmt, list[str]()
-        if not (yield from scanner.take(fmt.before_name)):
-            return
         yield from scanner.peek()
-        is_named = (yield from scanner.run_of(_NAME, parts.append)) and (
-            yield from scanner.take(fmt.after_name)
-        )
-        if is_named and (sink := self._start_call(name := "".join(parts).strip())):
-            tool, end = self._config.schemas[name], fmt.after_arguments
-            self.is_cut_off = not (yield from tagged_arguments(scanner, tags, end, tool, sink))
-            yield from scanner.take(end)
+        if fmt.quote:
+            name = yield from scanner.name(_BEFORE_BRACE)
+            return name if (yield from scanner.peek()) == "{" else ""
+        if fmt.parameters:
+            name = yield from scanner.name()
+            return name if (yield from scanner.take(fmt.after_name)) else ""
+        if not (yield from scanner.until(fmt.after_name.strip(), parts.append)):
+            return ""
+        name = "".join(parts)
+        if fmt.call_id and name not in self._config.schemas:
+            return name.rpartition(fmt.call_id[0])[0].strip()
+        return name
+
+    def _arguments(self, tool: Schema, sink: Sink) -> Parser[None]:
+        scanner, fmt = self._scanner, self._fmt
+        if fmt.parameters:
+            end = fmt.after_arguments
+            is_whole = yield from tagged_arguments(scanner, fmt.parameters, end, tool, sink)
+        elif fmt.quote:
+            is_whole = yield from bare_key_object(scanner, fmt.quote, sink)
+        else:
+            is_whole = yield from json_arguments(scanner, sink)
+        self.is_cut_off = not is_whole
 
     def _json_call(self) -> Parser[None]:
         """Parses a call that is one JSON object. Arguments stream if they follow the name."""
@@ -87,13 +98,13 @@ class ToolCallParser:
         has_arguments = False
         if not (yield from scanner.take("{")):
             return
-        while (key := (yield from self._string())) and (yield from scanner.take(":")):
+        while (key := (yield from json_string(scanner))) and (yield from scanner.take(":")):
             if key == "name" and not sink:
-                if not (sink := self._start_call((yield from self._string()))):
+                if not (sink := self._start_call((yield from json_string(scanner)))):
                     return
             elif key in ("arguments", "parameters") and not has_arguments:
                 has_arguments = True
-                yield from self._arguments(sink or early_arguments.append)
+                yield from self._arguments({}, sink or early_arguments.append)
             elif key == "type" or sink:
                 yield from scanner.json_value(discard)
             else:
@@ -104,29 +115,6 @@ class ToolCallParser:
             sink("".join(early_arguments) if has_arguments else "{}")
             yield from scanner.take("}")
             yield from scanner.take(self._fmt.after_arguments.removeprefix("}"))
-
-    def _arguments(self, sink: Sink) -> Parser[None]:
-        """Clients parse the arguments as an object, so a missing or null value becomes `{}`."""
-        first, parts = (yield from self._scanner.peek()), list[str]()
-        if first in ("{", "["):
-            self.is_cut_off = not (yield from self._scanner.json_value(sink))
-            return
-        if first == '"':  # JSON inside a string
-            parts.append((yield from self._string()))
-        else:
-            yield from self._scanner.json_value(parts.append)
-        text = "".join(parts)
-        sink("{}" if text.strip() in ("", "null", "None") else text)
-
-    def _string(self) -> Parser[str]:
-        """Parses a JSON string. Returns "" if none comes."""
-        parts: list[str] = []
-        if (yield from self._scanner.peek()) == '"':
-            yield from self._scanner.json_value(parts.append)
-        try:
-            return json.loads("".join(parts), strict=False).encode(errors="replace").decode()
-        except ValueError:
-            return ""
 
     def _start_call(self, name: str) -> Sink | None:
         """Starts a call, and returns the sink for its arguments. None if there is no such tool."""

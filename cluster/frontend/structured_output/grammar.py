@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -18,6 +18,7 @@ from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.text.llguidance import load_ll_tokenizer
+from outrider.configs.text.reasoning_formats import ReasoningFormat
 from outrider.configs.text.tool_formats import END_THINK, LLAMA3, THINK, ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -39,6 +40,12 @@ class ToolCallConstraint:
     schemas: Mapping[str, dict[str, Any]]  # by name
     is_required: bool
     allows_parallel: bool
+    strict: frozenset[str] = frozenset()  # the tools that must be enforced in full, or be refused
+
+
+class Grammar(NamedTuple):
+    text: str | None  # None if nothing is constrained
+    not_enforced: tuple[str, ...] = ()  # each names a schema, a keyword and its place
 
 
 class GrammarBuilder:
@@ -50,6 +57,16 @@ class GrammarBuilder:
         self._error_in = lru_cache(_VALIDATION_CACHE_SIZE)(
             GrammarValidator(folder, vocab_size, end_tokens).error_in
         )
+
+    def grammar(
+        self,
+        params: SamplingParams,
+        tools: ToolCallConstraint | None,
+        reasoning: ReasoningState,
+        reasoning_format: ReasoningFormat,
+        is_strict: bool = False,
+    ) -> Grammar:
+        return Grammar(self.build(params, tools, reasoning))
 
     def build(
         self, params: SamplingParams, tools: ToolCallConstraint | None, reasoning: ReasoningState
@@ -118,7 +135,11 @@ class GrammarBuilder:
             f"{literal(fmt.before_name + name + fmt.after_name)} {own} {end}"
             for name, own in zip(tools.schemas, arguments, strict=True)
         )
-        more = f"({literal(fmt.separator)} call)*" if tools.allows_parallel else ""
+        more = (
+            f"({literal(fmt.separator)} call)*"
+            if tools.allows_parallel and fmt.separator is not None
+            else ""
+        )
         rules += f"\ncalls: call {more} {literal(fmt.end)}\ncall: {calls}"
         return self._around_calls(tools, has_body) + rules, schemas
 
