@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sampling.add_argument(as_flag(name), metavar="X", help=f"{meaning} (default: {default})")
     sampling.add_argument("--stop", action="append", metavar="TEXT", help="stop string; repeatable")
     sampling.add_argument("--ignore-eos", action="store_true", help="do not stop at the EOS token")
-    add_flags(parser, Settings)
+    add_flags(parser, Settings, takes_model=False)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from outrider.cli.dry_run import describe_launch
 from outrider.cli.flags import add_flags, read_flags
 from outrider.cluster.serve.bootstrap.processes import interrupt_on_signals
 from outrider.configs.engine import EngineConfig, Hardware, resolve
@@ -11,6 +12,11 @@ from outrider.workers.start_up_log import phase
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check the flags and print what would run, with no download and no device",
+    )
     add_flags(parser, Settings)
 
 
@@ -18,6 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = read_flags(arguments, Settings)
     if not settings.node_rank:
         settings.check_api_key()
+    if arguments.dry_run:
+        print(describe_launch(settings))
+        return
     interrupt_on_signals()
     from outrider.cluster.serve.bootstrap.env import WorkerEnv
     from outrider.cluster.serve.bootstrap.head import check_can_listen, ray_session
@@ -25,6 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not (settings.ray_address or settings.node_rank):
         check_can_listen(settings.host, settings.port, "change --host or --port")
+        settings.check_tls_files()
     with phase("Loading torch"):
         from outrider.workers.model_loader import detect_hardware
 

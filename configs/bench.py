@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from outrider.configs.sampling_params import Temperature, TopP
 from outrider.configs.settings import Settings
@@ -31,6 +31,8 @@ Counts = Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_lengt
 
 
 class BenchSettings(Settings):
+    model_config = ConfigDict(title="benchmark")
+
     output: str = Field("bench.json", description="results file; a plot is saved beside it")
     concurrency: Counts = Field([1, 8, 64], description="concurrent requests, as in 1,8,64")
     temperature: Temperature = Field(0.0, description="sampling temperature")

@@ -1,6 +1,7 @@
 """`EngineConfig`: the settings with every default resolved and every checkpoint located."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from math import ceil, lcm
@@ -13,8 +14,10 @@ from outrider.configs.checkpoint.weight_files import fetch_weights
 from outrider.configs.drafter_registry import NONE
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.model_config import ModelConfig, read_model_config
+from outrider.configs.models.overrides import new_fields, without_field
 from outrider.configs.models.schema import read_fields
 from outrider.configs.sampling_params import read_sampling_defaults
+from outrider.configs.server_settings import KEY_FIELDS
 from outrider.configs.settings import EngineSettings, Settings
 from outrider.configs.speculative.draft_config import named_target
 from outrider.configs.speculative.resolve import Draft, find_draft
@@ -64,6 +67,8 @@ class EngineConfig:
     settings: Settings
     origin: hub.Origin
     folder: Path
+    tokenizer_origin: hub.Origin | None  # None if the tokenizer is the model's own
+    tokenizer_folder: Path
     model: ModelConfig
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
@@ -79,12 +84,12 @@ class EngineConfig:
 
     @property
     def model_name(self) -> str:
-        return self.settings.served_model_name or self.settings.model_path
+        return (self.settings.served_model_names or [self.settings.model_path])[0]
 
     @property
     def identity(self) -> str:
         """The Outrider version and the model. An API server only uses replicas that match it."""
-        return f"{version('outrider')} {self.origin}"
+        return f"{version('outrider')} {self.origin} {self.tokenizer_origin or ''}".rstrip()
 
     @property
     def max_requests_per_replica(self) -> int:
@@ -113,11 +118,11 @@ class EngineConfig:
         return lcm(page_size, RECURRENT_BLOCK) if kind is CacheKind.RECURRENT else page_size
 
     def for_ranks(self) -> "EngineConfig":
-        """The config to send to ranks: no API key, and defaults for the other `ServerSettings`."""
+        """The config to send to ranks: no keys, and defaults for the other `ServerSettings`."""
         kept = self.settings.model_dump(
             include=set(EngineSettings.model_fields), exclude_unset=True
         )
-        return replace(self, settings=Settings.model_construct(**kept, api_key=None))
+        return replace(self, settings=Settings.model_construct(**kept, **dict.fromkeys(KEY_FIELDS)))
 
     def effective_settings(self) -> dict[str, Any]:
         """The settings, with the resolved value of each one that was left to its default."""
@@ -148,7 +153,9 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     on_gpu = device == "cuda"
 
     settings, origin, folder = _locate_target(settings)
-    model = read_model_config(folder)
+    model = read_model_config(folder, settings.hf_overrides)
+    _warn_of_idle_overrides(settings.hf_overrides, folder, model)
+    tokenizer_origin, tokenizer_folder = _locate_tokenizer(settings) or (None, folder)
     context_length = settings.context_length or model.max_position_embeddings
     if context_length > model.max_position_embeddings:
         raise ConfigError(
@@ -158,7 +165,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
 
     if settings.enable_deterministic_inference:
         _check_can_be_deterministic(model, on_gpu)
-    draft = find_draft(settings, model, folder)
+    draft = find_draft(settings, model, folder, tokenizer_folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas
     is_one_node = settings.nnodes == 1 and not settings.ray_address
@@ -172,15 +179,16 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     tree_shapes = choose_tree_shapes(settings, model, draft, device, max_running)
     if topology.has_dedicated_draft and tree_shapes.largest == NO_SPECULATION:
         raise ConfigError("--speculative-draft-placement is dedicated, but the tree is empty")
+    defaults = read_sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
     config = EngineConfig(
         settings=settings,
         origin=origin,
         folder=folder,
+        tokenizer_origin=tokenizer_origin,
+        tokenizer_folder=tokenizer_folder,
         model=model,
-        eos_token_ids=read_eos_token_ids(folder),
-        sampling_defaults=(
-            read_sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
-        ),
+        eos_token_ids=read_eos_token_ids(folder, tokenizer_folder, settings.hf_overrides),
+        sampling_defaults=defaults | settings.override_generation_config,
         chat_template=settings.chat_template and read_chat_template(settings.chat_template),
         draft=draft,
         tree_shapes=tree_shapes,
@@ -204,7 +212,11 @@ def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
         draft = draft and draft.localized(settings.download_dir)  # first, as the smaller download
         needed = draft.tensor_in_target if draft else None
         folder = fetch_weights(config.origin, patterns, settings.download_dir, needed)
-    return replace(config, origin=hub.Origin(str(folder)), folder=folder, draft=draft)
+    config = replace(config, origin=hub.Origin(str(folder)), folder=folder, draft=draft)
+    if config.tokenizer_origin is None:
+        return replace(config, tokenizer_folder=folder)
+    folder = hub.fetch(config.tokenizer_origin, patterns, settings.download_dir)
+    return replace(config, tokenizer_origin=hub.Origin(str(folder)), tokenizer_folder=folder)
 
 
 def _default_max_running(model: ModelConfig, topology: Topology, on_gpu: bool) -> int:
@@ -251,8 +263,36 @@ def _locate_target(settings: Settings) -> tuple[Settings, hub.Origin, Path]:
         "revision": None,
         "served_model_name": settings.served_model_name or name,
         "speculative_draft_model_path": name,
+        "speculative_draft_model_revision": settings.revision,
     }
     return _locate_target(settings.model_copy(update=redirected))
+
+
+def _locate_tokenizer(settings: Settings) -> tuple[hub.Origin, Path] | None:
+    if not (settings.tokenizer_path or settings.tokenizer_revision):
+        return None
+    name = settings.tokenizer_path or settings.model_path
+    revision = settings.revision if name == settings.model_path else None
+    origin, folder = hub.locate(
+        hub.Origin(name, settings.tokenizer_revision or revision),
+        _metadata_patterns(settings),
+        settings.download_dir,
+        settings.is_on_a_cluster,
+    )
+    if not any((folder / file).exists() for file in hub.TOKENIZER_FILES):
+        raise ConfigError(f"--tokenizer: {name} has no tokenizer, such as a tokenizer.json")
+    return origin, folder
+
+
+def _warn_of_idle_overrides(overrides: dict[str, Any], folder: Path, model: ModelConfig) -> None:
+    """Any name is valid in a config.json, so a misspelled one would otherwise go unnoticed."""
+    if not overrides:
+        return
+    raw = read_fields(folder / "config.json")
+    for name in sorted(new_fields(raw, overrides) - {"eos_token_id"}):
+        with suppress(ConfigError):  # the other overrides need this one
+            if read_model_config(folder, without_field(overrides, name)) == model:
+                logger.warning("--hf-overrides: %s is not in config.json, and has no effect", name)
 
 
 def _choose_dtype(settings: Settings, model: ModelConfig, on_gpu: bool, hardware: Hardware) -> str:

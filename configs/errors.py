@@ -11,24 +11,28 @@ class ConfigError(OutriderError, ValueError):
     """A flag, a config file or a checkpoint cannot be used."""
 
 
+class UnsupportedError(ConfigError):
+    """The flags are all valid, but ask for a feature that Outrider lacks."""
+
+
 class RequestError(OutriderError, ValueError):
     """One request cannot be served; others are unaffected."""
 
 
 def as_flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    """The keys of a JSON flag, which follow a dot, keep their underscores."""
+    name, dot, keys = field.partition(".")
+    return "--" + name.replace("_", "-") + dot + keys
 
 
-def explain(error: ValidationError, *, as_flags: bool = False) -> str:
-    """Formats a validation error as one line. With `as_flags`, fields are spelled as flags."""
+def explain(error: ValidationError) -> str:
+    """Formats a validation error as one line."""
     causes = []
     for problem in error.errors():
         # A location also names the branch of a union that was tried, as in `list[int]`.
         name = ".".join(
             str(p) for p in problem["loc"] if p not in ("str", "int") and "[" not in str(p)
         )
-        if as_flags and name:
-            name = as_flag(name)
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "unknown or not supported"

@@ -54,7 +54,8 @@ class Topology:
         return range(0, self.tp_size, self.attn_tp_size)
 
 
-def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig | None) -> Topology:
+def plan_topology(settings: Settings, has_draft: bool) -> Topology:
+    """The layout that the flags ask for, with the checks that need no checkpoint."""
     attn_dp_size, num_replicas = _split_dp_size(settings)
     tp_size, nnodes = settings.tp_size, settings.nnodes
     if tp_size % attn_dp_size:
@@ -70,9 +71,21 @@ def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig 
     max_replicas = settings.max_replicas or num_replicas
     if max_replicas < num_replicas:
         raise ConfigError(f"--max-replicas is {max_replicas}, under --dp-size {num_replicas}")
+    if tp_size % settings.ep_size:
+        raise ConfigError(f"--ep-size {settings.ep_size} must divide --tp-size {tp_size}")
+    draft_tp_size = _draft_tp_size(settings, has_draft, tp_size // attn_dp_size)
+    replica_range = (num_replicas, max_replicas)
+    return Topology(
+        tp_size, attn_dp_size, draft_tp_size, num_nodes, *replica_range, settings.ep_size
+    )
 
-    attn_tp_size = tp_size // attn_dp_size
-    draft_tp_size = _draft_tp_size(settings, draft is not None, attn_tp_size)
+
+def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig | None) -> Topology:
+    ep_size, num_experts = settings.ep_size, target.moe.num_experts if target.moe else 0
+    if ep_size > max(num_experts, 1):
+        raise ConfigError(f"--ep-size is {ep_size}, but the model has {num_experts} routed experts")
+    topology = plan_topology(settings, draft is not None)
+    attn_tp_size, draft_tp_size = topology.attn_tp_size, topology.draft_tp_size
     for name, model, size in (
         ("model", target, attn_tp_size),
         ("draft", draft, draft_tp_size or attn_tp_size),
@@ -86,11 +99,7 @@ def choose_topology(settings: Settings, target: ModelConfig, draft: ModelConfig 
             f"the {count} key heads of the model's recurrent layers cannot be split over "
             f"{attn_tp_size} ranks: use --enable-dp-attention for smaller attention groups"
         )
-    _check_ep_size(settings, target)
-    replica_range = (num_replicas, max_replicas)
-    return Topology(
-        tp_size, attn_dp_size, draft_tp_size, num_nodes, *replica_range, settings.ep_size
-    )
+    return topology
 
 
 def require_one_local_replica(settings: Settings) -> None:
@@ -118,14 +127,6 @@ def _split_dp_size(settings: Settings) -> tuple[int, int]:
     if settings.attn_dp_size and settings.dp_size not in (1, settings.attn_dp_size):
         raise ConfigError("with --enable-dp-attention, --dp-size and --attn-dp-size must agree")
     return settings.attn_dp_size or settings.dp_size, 1
-
-
-def _check_ep_size(settings: Settings, target: ModelConfig) -> None:
-    ep_size, num_experts = settings.ep_size, target.moe.num_experts if target.moe else 0
-    if ep_size > max(num_experts, 1):
-        raise ConfigError(f"--ep-size is {ep_size}, but the model has {num_experts} routed experts")
-    if settings.tp_size % ep_size:
-        raise ConfigError(f"--ep-size {ep_size} must divide --tp-size {settings.tp_size}")
 
 
 def _draft_tp_size(settings: Settings, has_draft: bool, attn_tp_size: int) -> int:

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from outrider.configs.settings import CommonSettings, Settings
 from outrider.configs.speculative.tree_shape import MAX_TOPK
@@ -15,6 +15,8 @@ _MAX_EPOCHS = 40  # so that a large budget does not overfit a small file
 
 
 class TrainingSettings(CommonSettings):
+    model_config = ConfigDict(title="training")
+
     output: str = Field(min_length=1, description="folder to write the head to, and to resume from")
     data: str | None = Field(
         None, min_length=1, description="chat JSON Lines, ShareGPT or prompts (default: generated)"

@@ -31,7 +31,7 @@ async def _run(
 ) -> Row:
     key = os.environ.get("OPENAI_API_KEY", "").strip() or "none"
     async with openai.AsyncOpenAI(base_url=f"{root}/v1", api_key=key, max_retries=0) as client:
-        model = settings.served_model_name or (await client.models.list()).data[0].id
+        model, *_ = settings.served_model_names or [(await client.models.list()).data[0].id]
         await _time_request(client, model, "Warm up.", 0, settings)
         work = workload(prompts, concurrency)
         unsent, timings = enumerate(work), []

@@ -12,6 +12,7 @@ from outrider.configs.checkpoint.download import Selector, download
 from outrider.configs.errors import ConfigError
 
 METADATA_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)

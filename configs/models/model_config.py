@@ -97,8 +97,12 @@ class ModelConfig:
         )
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    raw = read_fields(folder / "config.json")
+def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
+    raw = read_fields(folder / "config.json", overrides)
+    return parse_checkpoint_config(text_fields(raw), find_family(raw, folder), folder)
+
+
+def find_family(raw: dict[str, Any], folder: Path) -> str:
     if raw.get("draft_vocab_size"):
         raise ConfigError(f"{folder} is a draft head: give it as --speculative-draft-model-path")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
@@ -107,7 +111,7 @@ def read_model_config(folder: Path) -> ModelConfig:
             f"the architecture {architecture} is not supported; "
             f"these are: {', '.join(ARCHITECTURES)}"
         )
-    return parse_checkpoint_config(text_fields(raw), family, folder)
+    return family
 
 
 def text_fields(raw: dict[str, Any]) -> dict[str, Any]:

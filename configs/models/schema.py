@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from outrider.configs.checkpoint.hub import read_json
 from outrider.configs.errors import ConfigError, explain
+from outrider.configs.models.overrides import apply_overrides
 
 Schema = TypeVar("Schema", bound=BaseModel)
 Count = Annotated[int, Field(gt=0)]
@@ -159,9 +160,9 @@ class _EndTokens(_Fields):
     text_config: "_EndTokens | None" = None
 
 
-def read_fields(path: Path) -> dict[str, Any]:
+def read_fields(path: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """Returns a config's fields as they are. Those of its layers are not checked yet."""
-    raw = read_json(path)
+    raw = apply_overrides(read_json(path), overrides or {})
     _validate(_Checkpoint, raw, path)
     return raw
 
@@ -170,9 +171,9 @@ def check_model_fields(raw: dict[str, Any], folder: Path) -> None:
     _validate(_Model, raw, folder / "config.json")
 
 
-def read_eos_field(path: Path) -> list[int]:
+def read_eos_field(path: Path, overrides: dict[str, Any] | None = None) -> list[int]:
     """A multimodal config may name them only for its text model, as Qwen3.5's does."""
-    fields = _validate(_EndTokens, read_json(path), path)
+    fields = _validate(_EndTokens, apply_overrides(read_json(path), overrides or {}), path)
     return fields.eos_token_id or (fields.text_config and fields.text_config.eos_token_id) or []
 
 

@@ -136,7 +136,9 @@ def read_mtp_config(folder: Path, target: ModelConfig) -> MTPConfig:
     return replace(config, layer=0) if model.num_layers == 1 else config
 
 
-def read_standalone_config(folder: Path, target: ModelConfig, target_folder: Path) -> DraftConfig:
+def read_standalone_config(
+    folder: Path, target: ModelConfig, tokenizer_folder: Path
+) -> DraftConfig:
     model = read_model_config(folder)
     if model.recurrent or model.mlp_only_layers is not None:
         raise ConfigError(
@@ -144,7 +146,7 @@ def read_standalone_config(folder: Path, target: ModelConfig, target_folder: Pat
             "use the target's MTP layer, or an EAGLE-3 head"
         )
     ours, our_added = _read_vocabulary(folder)
-    theirs, their_added = _read_vocabulary(target_folder)
+    theirs, their_added = _read_vocabulary(tokenizer_folder)
     if not (ours and theirs):  # tokenizers are the better check, since vocab_size is often padded
         _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
         return DraftConfig(model)

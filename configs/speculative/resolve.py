@@ -67,9 +67,11 @@ class Draft:
         return replace(self, folder=folder, origin=hub.Origin(str(folder)), token_map=token_map)
 
 
-def find_draft(settings: Settings, target: ModelConfig, target_folder: Path) -> Draft | None:
+def find_draft(
+    settings: Settings, target: ModelConfig, target_folder: Path, tokenizer_folder: Path
+) -> Draft | None:
     is_on = settings.speculative_algorithm != NONE
-    if is_on and (draft := _choose(settings, target, target_folder)):
+    if is_on and (draft := _choose(settings, target, target_folder, tokenizer_folder)):
         return _with_overrides(draft, settings)
     if settings.speculative_token_map:
         logger.warning("Nothing is drafted, so --speculative-token-map is ignored")
@@ -78,12 +80,15 @@ def find_draft(settings: Settings, target: ModelConfig, target_folder: Path) -> 
     return None
 
 
-def _choose(settings: Settings, target: ModelConfig, target_folder: Path) -> Draft | None:
+def _choose(
+    settings: Settings, target: ModelConfig, target_folder: Path, tokenizer_folder: Path
+) -> Draft | None:
     named, path = settings.speculative_algorithm, settings.speculative_draft_model_path
     origin, folder = None, None
     if path:
+        origin = hub.Origin(path, settings.speculative_draft_model_revision)
         origin, folder = hub.locate(
-            hub.Origin(path), _METADATA, settings.download_dir, settings.is_on_a_cluster
+            origin, _METADATA, settings.download_dir, settings.is_on_a_cluster
         )
     elif settings.model_path.lower() == DEFAULT_MODEL.lower() and named in (None, "EAGLE3"):
         folder = BUNDLED_HEAD
@@ -120,7 +125,7 @@ def _choose(settings: Settings, target: ModelConfig, target_folder: Path) -> Dra
         raise ConfigError(
             f"--speculative-algorithm is {named}, but {path} is a checkpoint for {found}"
         )
-    config = _read_config(name, folder, target, target_folder)
+    config = _read_config(name, folder, target, tokenizer_folder)
     _warn_of_another_target(folder, settings, target_folder)
     return Draft(name, config, folder, origin)
 
@@ -209,10 +214,10 @@ def _detect_by_tensors(folder: Path, named: str | None) -> str:
 
 
 def _read_config(
-    algorithm: str, folder: Path, target: ModelConfig, target_folder: Path
+    algorithm: str, folder: Path, target: ModelConfig, tokenizer_folder: Path
 ) -> DraftConfig:
     if algorithm == "STANDALONE":
-        return draft_config.read_standalone_config(folder, target, target_folder)
+        return draft_config.read_standalone_config(folder, target, tokenizer_folder)
     if algorithm == "EAGLE":
         return draft_config.read_eagle_config(folder, target)
     if algorithm == "NEXTN":

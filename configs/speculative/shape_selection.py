@@ -32,7 +32,7 @@ def choose_tree_shapes(
         return TreeShapeSet({NO_SPECULATION: max_rows})
     is_ngram, max_depth = draft.algorithm == "NGRAM", _max_depth(model, draft)
     if settings.shape_flags != (None, None, None):
-        shape = _fixed_shape(settings, is_ngram, max_depth)
+        shape = fixed_shape(settings, is_ngram, max_depth)
         if shape.depth > max_depth:
             raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
         return TreeShapeSet({with_ngram_branch(shape, settings, model, draft): max_rows})
@@ -69,7 +69,10 @@ def _max_depth(model: ModelConfig, draft: Draft) -> int:
     return min([MAX_TREE_SLOTS, *filter(None, windows)]) - 1
 
 
-def _fixed_shape(settings: Settings, is_ngram: bool, max_depth: int) -> TreeShape:
+def fixed_shape(
+    settings: Settings, is_ngram: bool, max_depth: int = MAX_TREE_SLOTS - 1
+) -> TreeShape:
+    """The shape that the flags give, with a default for each that is left out."""
     depth, topk, size = settings.shape_flags
     topk, max_size = topk or _DEFAULT_SHAPE.topk, size or _DEFAULT_SHAPE.size
     if depth is None and is_ngram:  # depth is free, so go as deep as fits

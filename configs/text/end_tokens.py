@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -21,11 +22,13 @@ class _TokenizerFile(msgspec.Struct):
     model: msgspec.Raw  # the vocabulary and its merges, which are slow to parse
 
 
-def read_eos_token_ids(folder: Path) -> frozenset[int]:
-    token_ids = _tokenizer_eos(folder)
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists():
-            token_ids.update(read_eos_field(path))
+def read_eos_token_ids(
+    folder: Path, tokenizer_folder: Path | None = None, overrides: dict[str, Any] | None = None
+) -> frozenset[int]:
+    token_ids = _tokenizer_eos(tokenizer_folder or folder)
+    for name, fields in (("config.json", overrides), ("generation_config.json", None)):
+        if (folder / name).exists():
+            token_ids.update(read_eos_field(folder / name, fields))
     return frozenset(token_ids)
 
 

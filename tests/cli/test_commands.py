@@ -1,19 +1,13 @@
 import io
 import json
+import re
 import socket
+from importlib.metadata import version
 
 import pytest
 
-from outrider.cli.main import main
+from tests.support.commands import run
 from tests.support.engines import GREEDY, make_engine
-
-
-def run(capsys, *words):
-    try:
-        code = main([str(word) for word in words])
-    except SystemExit as stop:
-        code = stop.code
-    return code, *capsys.readouterr()
 
 
 @pytest.mark.parametrize(
@@ -23,7 +17,7 @@ def run(capsys, *words):
         ("serve --port many", "--port: Input should be a valid integer"),
         ("serve --page-size 0", "--page-size"),
         (
-            "serve --speculative-algorithm medusa",
+            "serve --speculative-algorithm eagel",
             "these are: NONE, EAGLE, EAGLE3, MTP, NEXTN, NGRAM",
         ),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
@@ -42,6 +36,21 @@ def test_bad_input_is_one_line_and_a_failure(capsys, words, cause):
     assert errors.startswith("outrider: error: ")
     assert errors.count("\n") == 1
     assert cause in errors
+
+
+def test_version(capsys):
+    assert run(capsys, "--version") == (0, f"outrider {version('outrider')}\n", "")
+
+
+def test_help_is_grouped_and_leaves_out_what_is_ignored(capsys):
+    _, text, _ = run(capsys, "serve", "--help")
+    groups = dict(re.findall(r"^(\S[^:\n]*):\n((?:  .*\n)+)", text, re.M))
+    assert "--hf-overrides JSON" in groups["model"]
+    assert "--enable-expert-parallel" in groups["parallelism and nodes"]
+    assert "--speculative-config JSON" in groups["speculative decoding"]
+    assert "--context-length N" in groups["batching and memory"]
+    assert "--port N" in groups["HTTP server"]
+    assert re.findall(r"^  (-\S+)", groups["options"], re.M) == ["-h,", "--dry-run", "--config"]
 
 
 def test_a_port_in_use(capsys):

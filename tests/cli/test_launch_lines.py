@@ -1,34 +1,29 @@
 """docs/switching.md, row by row."""
 
-import argparse
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
-from outrider.cli.flags import add_flags, read_flags
 from outrider.cluster import Engine
-from outrider.configs import compat_flags
+from outrider.configs.compat.aliases import ALIASES, COMMAND_LINE_ALIASES, spelling
+from outrider.configs.compat.ignored import IGNORED
+from outrider.configs.compat.unsupported import UNSUPPORTED
+from outrider.configs.compat.vllm import CONVERTERS
 from outrider.configs.errors import ConfigError
-from outrider.configs.settings import Settings
 from tests.support import draft_heads, tiny
 from tests.support import mtp as mtp
+from tests.support.commands import parse
 from tests.support.engines import config_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "switching.md").read_text()
-LINES = re.findall(r"^\| (.+) \| `(--model .+)` \| (\w+) (\(.+\)) \|$", PAGE, re.M)
-
-
-def parse(line):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    add_flags(parser, Settings)
-    return read_flags(parser.parse_args(line.split()), Settings)
+LINES = re.findall(r"^\| (.+) \| `((?:--model )?TARGET .+)` \| (\w+) (\(.+\)) \|$", PAGE, re.M)
 
 
 def flags_under(heading):
-    rows = PAGE.partition(f"## {heading}")[2].partition("## ")[0]
-    return rows, {flag.replace("-", "_") for flag in re.findall("`--([a-z0-9-]+)`", rows)}
+    rows = PAGE.partition(f"## {heading}")[2].partition("\n## ")[0]
+    return set(map(spelling, re.findall(r"`(--?[\w.-]+)", rows)))
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +39,8 @@ def test_a_launch_line_runs(target, families, drafts, tmp_path, caplog, line, al
     if algorithm == "NEXTN":
         target = mtp.save_with_layer(tmp_path / "model", families["DeepseekV3"])
     torch.save(list(range(200)), tmp_path / "map.pt")
-    for name, path in {
-        "TARGET": target,
-        "DRAFT": drafts.get(algorithm),
-        "MAP": tmp_path / "map.pt",
-    }.items():
-        line = line.replace(f" {name}", f" {path}")
+    paths = {"TARGET": target, "DRAFT": drafts.get(algorithm), "MAP": tmp_path / "map.pt"}
+    line = re.sub("|".join(paths), lambda name: str(paths[name[0]]), line)
     settings = parse(f"--mem-fraction-static 0.7 --log-level warning --max-total-tokens 999 {line}")
     assert caplog.text.count("Ignoring --") == 1
     with Engine(**settings.model_dump(exclude_unset=True)) as engine:
@@ -59,24 +50,12 @@ def test_a_launch_line_runs(target, families, drafts, tmp_path, caplog, line, al
         assert len(engine.generate(None, params, tiny.prompts(5)[0])["output_ids"]) == 8
 
 
-def test_the_page_lists_every_flag_that_is_ignored_or_refused():
-    assert len(LINES) == PAGE.count("`--model TARGET") >= 8
-    assert flags_under("Accepted")[1] == {
-        *compat_flags.IGNORED_SWITCHES,
-        *compat_flags.IGNORED_VALUES,
-    }
-    assert flags_under("Refused")[1] >= compat_flags.REFUSED.keys()
-
-
-@pytest.mark.parametrize("name", compat_flags.REFUSED)
-def test_a_flag_that_would_change_results_is_refused(name):
-    flag, refusal = "--" + name.replace("_", "-"), compat_flags.REFUSED[name]
-    with pytest.raises(
-        ConfigError, match=re.escape(f"{flag} is not supported: {refusal.alternative}")
-    ):
-        parse(f"{flag} 0.5")
-    for value in refusal.harmless:
-        assert parse(f"{flag} {value}") == Settings()
+def test_the_page_lists_every_flag_of_another_engine():
+    assert len(LINES) == len(re.findall("`(--model )?TARGET ", PAGE)) >= 12
+    assert flags_under("Accepted") == {*IGNORED, "load_format", "quantization"}
+    assert flags_under("Refused") >= UNSUPPORTED.keys()
+    other_names = {*ALIASES, *CONVERTERS, *map(spelling, COMMAND_LINE_ALIASES)}
+    assert flags_under("Other names") >= other_names
 
 
 def test_vllms_names_and_its_key(monkeypatch):
@@ -101,8 +80,8 @@ def test_vllms_names_and_its_key(monkeypatch):
     [
         ({"chat_template": "chatml"}, "no template's name"),
         ({"chat_template": "{% for m in messages %}"}, "line 1"),
-        ({"tool_call_parser": "pythonic"}, "must be one of hermes"),
-        ({"reasoning_parser": "gpt-oss"}, "must be one of qwen3"),
+        ({"tool_call_parser": "hermez"}, "must be one of hermes"),
+        ({"reasoning_parser": "qwen"}, "must be one of qwen3"),
         ({"api_key": ""}, "--api-key"),
     ],
 )

@@ -1,0 +1,145 @@
+"""Flags and values that ask for a feature that Outrider lacks, listed under that feature."""
+
+from outrider.configs.compat.table import read_table
+
+_MISTRAL_FORMAT = "loader for Mistral's own checkpoint format"
+
+# Each heading completes "Outrider has no".
+UNSUPPORTED = read_table(
+    {
+        "image, audio or video input": """
+            --enable-multimodal --limit-mm-per-prompt= --allowed-local-media-path=
+            --allowed-media-domains=... --media-io-kwargs= --mm-processor-kwargs=
+            --mm-process-config= --enable-mm-embeds --video-pruning-rate=
+        """,
+        "embedding, reranking or classification": """
+            --runner=auto|generate --task=auto|generate --convert=auto|none --is-embedding
+            --pooler-config=
+        """,
+        "diffusion language models": "--dllm-algorithm= --dllm-algorithm-config=",
+        "LoRA adapters (merge the adapter into a copy of the model)": """
+            --enable-lora --lora-paths=... --lora-modules=... --lora-target-modules=...
+            --max-loras= --max-cpu-loras= --max-lora-rank= --max-loras-per-batch= --lora-backend=
+        """,
+        "way to run transformers' model code": "--model-impl=auto|vllm|sglang",
+        _MISTRAL_FORMAT: "--config-format=auto|hf",
+        "tokenizer modes besides transformers' tokenizer and a Jinja template": """
+            --tokenizer-mode=auto|hf|slow --skip-tokenizer-init
+        """,
+        "way to give a template a message's content as a list": """
+            --chat-template-content-format=auto|string
+        """,
+        "assistant role under another name": "--response-role=assistant",
+        "revision for a tokenizer's code alone (use --tokenizer-revision)": "--code-revision=main",
+        "templates that come with a request": "--trust-request-chat-template",
+        "parser plugins": "--tool-parser-plugin= --reasoning-parser-plugin=",
+        "built-in tools": "--tool-server=",
+        "custom logits processors": "--logits-processors=... --enable-custom-logit-processor",
+        "logprobs but those of the raw logits": "--logprobs-mode=raw_logprobs",
+        "server-wide defaults for these request fields": """
+            --allow-auto-truncate --enable-force-include-usage --return-tokens-as-token-ids
+        """,
+        "grammars that hold inside reasoning": """
+            --structured-outputs-config.enable-in-reasoning=false
+        """,
+        "setting for the white space in constrained JSON": """
+            --constrained-json-whitespace-pattern= --constrained-json-disable-any-whitespace
+            --structured-outputs-config.disable-any-whitespace=false
+        """,
+        "relaxed acceptance of draft tokens (widen the tree instead)": """
+            --speculative-accept-threshold-single=1|1.0 --speculative-accept-threshold-acc=1|1.0
+            --speculative-config.rejection-sample-method=standard|strict|probabilistic
+            --speculative-config.synthetic-acceptance-rates=
+            --speculative-config.synthetic-acceptance-length=
+        """,
+        "parallel drafting (P-EAGLE)": "--speculative-config.parallel-drafting=false",
+        "recurrent states in any type but float32": """
+            --mamba-ssm-dtype=auto|float32 --mamba-ssm-cache-dtype=auto|float32
+            --mamba-cache-dtype=auto
+        """,
+        "quantized KV cache": "--kv-cache-dtype=auto",
+        "calibration of KV scales": "--calculate-kv-scales --quantization-param-path=",
+        "sparse attention": "--attention-config.use-fp4-indexer-cache=false",
+        "float32 LM head in a 16-bit model": "--enable-fp32-lm-head",
+        "switch for a model's sliding window": "--disable-sliding-window",
+        "KV cache size in bytes or pages (use --max-total-tokens)": """
+            --kv-cache-memory-bytes= --kv-cache-memory= --num-gpu-blocks-override=
+        """,
+        "offloading of weights or KV cache": """
+            --cpu-offload-gb=0 --kv-offloading-size= --kv-offloading-backend=
+            --enable-hierarchical-cache --hicache-ratio= --hicache-size= --hicache-write-policy=
+            --hicache-io-backend= --hicache-mem-layout= --hicache-storage-backend= --enable-lmcache
+        """,
+        "sleep mode": "--enable-sleep-mode --enable-memory-saver",
+        "pipeline parallelism": "--pipeline-parallel-size=1",
+        "context parallelism": """
+            --decode-context-parallel-size=1 --prefill-context-parallel-size=1 --attn-cp-size=1
+            --enable-nsa-prefill-context-parallel
+        """,
+        "prefill-decode disaggregation": """
+            --kv-transfer-config= --disaggregation-mode=null --disaggregation-transfer-backend=
+            --disaggregation-bootstrap-port= --disaggregation-ib-device=
+        """,
+        "stream of KV cache events": "--kv-events-config=",
+        "data-parallel ranks that are started one by one (use --nnodes and --node-rank)": """
+            --data-parallel-size-local= --data-parallel-address= --data-parallel-rpc-port=
+            --data-parallel-start-rank= --data-parallel-rank= --data-parallel-hybrid-lb
+        """,
+        "flag that picks GPUs (set CUDA_VISIBLE_DEVICES)": "--base-gpu-id=0 --gpu-id-step=1",
+        "flag for the hub's token (set HF_TOKEN)": "--hf-token=",
+        "hardware or worker plugins": """
+            --additional-config={} --worker-cls=auto --worker-extension-cls= --scheduler-cls=
+        """,
+        "HTTP middleware, path prefix or Unix socket (put a proxy in front)": """
+            --middleware= --root-path= --uds=
+        """,
+        "client certificates, or encrypted or reloaded TLS keys (put a proxy in front)": """
+            --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-keyfile-password= --enable-ssl-refresh
+        """,
+        "CORS settings but --allowed-origins": """
+            --allow-credentials --allowed-methods=["*"] --allowed-headers=["*"]
+        """,
+    }
+)
+
+# Values that SGLang or vLLM takes for a flag that Outrider has too. This is read only when
+# Outrider's own check has refused the value, so a plugin or a new parser takes its name back.
+_UNSUPPORTED_VALUES = {
+    "quantization": {
+        "4-bit or integer weights": """
+            awq awq_marlin gptq gptq_marlin marlin bitsandbytes gguf modelopt_fp4 mxfp4 moe_wna16
+            w4afp8 w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4
+        """,
+        "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8",
+    },
+    "load_format": {
+        _MISTRAL_FORMAT: "mistral",
+        "loader for {} checkpoints": "gguf bitsandbytes tensorizer sharded_state npcache",
+    },
+    "device": {"{} backend": "tpu xpu hpu npu neuron"},
+    "speculative_algorithm": {"{} drafter": "dflash dspark medusa mlp_speculator suffix"},
+    "tool_call_parser": {
+        "parser for {} tool calls": """
+            cohere_command3 deepseek_v32 deepseekv32 deepseek_v4 deepseekv4 dots ernie45
+            functiongemma gigachat3 granite granite-20b-fc granite4 hunyuan hunyuan_a13b hy_v3
+            inkling internlm interns1 jamba lfm2 ling3 llama4_json llama4_pythonic longcat mimo
+            minicpm5 minimax minimax_m3 muse_glimmer olmo3 phi4_mini_json poolside_v1 pythonic
+            seed_oss step3 step3p5 xlam
+        """
+    },
+    "reasoning_parser": {
+        "parser for {} reasoning": """
+            deepseek_v4 deepseek-v4 ernie45 granite holo2 hunyuan hunyuan_a13b hy_v3 inkling
+            interns1 kimi ling3 mimo minimax-append-think minimax_m2_append_think minimax_m3
+            muse_glimmer olmo3 poolside_v1 seed_oss step3 step3p5
+        """
+    },
+}
+
+
+def feature_of_value(field: str, value: object) -> str | None:
+    """The missing feature that a value asks for. None if no engine is known to take the value."""
+    for feature, values in _UNSUPPORTED_VALUES.get(field, {}).items():
+        if str(value).lower() in values.split():
+            return feature.format(value)
+    return None
