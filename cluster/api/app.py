@@ -19,7 +19,7 @@ def create_app(api: ApiState) -> FastAPI:
     app.add_middleware(AuthMiddleware, api.config.settings, api.client.stats.status_codes)
 
     @app.exception_handler(HTTPException)  # the middleware answers for all others
-    async def handle_error(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def handle_error(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope["path"])
 
     return app

@@ -9,10 +9,11 @@ from fastapi.responses import PlainTextResponse
 from pydantic import StrictInt
 
 from outrider.cluster.api.http.body import Body, Json, RequestId
-from outrider.cluster.api.http.responses import event_stream, json_response
+from outrider.cluster.api.http.streaming import Writer
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.generate_args import GenerateArgs, as_batch
 from outrider.cluster.frontend.meta_info import generate_result
+from outrider.cluster.frontend.output_processor import RequestState
 from outrider.configs.client_json import Items
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import ReturnParams
@@ -46,6 +47,24 @@ class AbortBody(Body):
     abort_all: bool = False
 
 
+class GenerateWriter(Writer):
+    def __init__(self, args: GenerateArgs, states: list[RequestState]) -> None:
+        super().__init__(states)
+        self._args, self._num_sent = args, [0] * len(states)
+
+    def headers(self) -> dict[str, str]:
+        return {}  # each prompt may have an id of its own
+
+    def whole(self) -> Any:
+        return self._args.results(self.states, iter)
+
+    def events(self, index: int, text: str) -> Iterator[Json]:
+        state = self.states[index]
+        if state.finish_reason or len(state.tokens) >= self._num_sent[index] * (1 + _MIN_GROWTH):
+            self._num_sent[index] = len(state.tokens)
+            yield generate_result(state, iter) | ({"index": index} if self._args.is_batch else {})
+
+
 def sglang_routes(api: ApiState) -> APIRouter:
     routes = APIRouter()
 
@@ -56,18 +75,7 @@ def sglang_routes(api: ApiState) -> APIRouter:
         api.check_capacity(len(prompts))
         args = await asyncio.to_thread(body.args, prompts, is_batch)
         states = await api.admit(args.num_choices, args.preprocess, _rid_by_choice(body.rid, args))
-        num_sent = [0] * len(states)
-
-        def events(index: int, _: str) -> Iterator[Json]:
-            state = states[index]
-            if state.finish_reason or len(state.tokens) >= num_sent[index] * (1 + _MIN_GROWTH):
-                num_sent[index] = len(state.tokens)
-                yield generate_result(state, iter) | ({"index": index} if args.is_batch else {})
-
-        if body.stream:
-            return event_stream(api.stream(states), events)
-        await api.generate(states)
-        return await json_response(args.results(states, iter))
+        return await api.respond(GenerateWriter(args, states), body.stream)
 
     @routes.post("/abort_request", openapi_extra=AbortBody.openapi())
     async def abort_request(request: Request) -> Response:

@@ -5,14 +5,21 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Response
 
+from outrider.cluster.api.chat.preprocess import ChatPreprocessor
+from outrider.cluster.api.chat.reply import ChatReply
+from outrider.cluster.api.chat.request import ChatRequest
+from outrider.cluster.api.http.streaming import Writer, event_stream, json_response
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.routing.client import EngineClient
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import RequestError
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -23,29 +30,51 @@ class ApiState:
     # Queue places of the HTTP requests that are being tokenized. A refusal comes before that work.
     _reserved: dict[asyncio.Task | None, int] = field(default_factory=dict)
 
+    def check_model(self, model: str) -> None:
+        name = self.config.model_name
+        if model not in ("default", name, self.config.settings.model_path):
+            raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
+
+    async def preprocess(self, work: Callable[[InputProcessor], T], num_choices: int = 1) -> T:
+        """Reserves queue places, then tokenizes in a thread, so that no stream stalls for it."""
+        self._reserve(num_choices)
+        return await asyncio.to_thread(work, self.input_processor)
+
     async def admit(
         self,
         num_choices: int,
         preprocess: Callable[[InputProcessor], list[RequestState]],
         rid: str | list[str] | None,
     ) -> list[RequestState]:
-        """Reserves queue places, then tokenizes in a thread, so that no stream stalls for it."""
         arrival_time = time.monotonic()
-        self._reserve(num_choices)
-        states = await asyncio.to_thread(preprocess, self.input_processor)
+        states = await self.preprocess(preprocess, num_choices)
         for index, state in enumerate(states):
             state.arrival_time = arrival_time
             state.id = rid[index] if isinstance(rid, list) else rid or state.id
         self.client.check_accepting()  # while the status code can still say so
         return states
 
-    def stream(self, states: list[RequestState]) -> AsyncGenerator[dict[int, str], None]:
-        """Runs admitted choices. From then on, each has its queue place until it ends itself."""
-        release = partial(self._reserved.pop, asyncio.current_task(), 0)
-        return self.client.stream(states, on_submit=release)
+    async def admit_chat(
+        self, num_choices: int, translate: Callable[[], ChatRequest], rid: str
+    ) -> list[ChatReply]:
+        replies: list[ChatReply] = []
 
-    async def generate(self, states: list[RequestState]) -> None:
-        async for _ in self.stream(states):
+        def preprocess(processor: InputProcessor) -> list[RequestState]:
+            replies.extend(ChatPreprocessor(self.config, translate()).preprocess(processor))
+            return [reply.state for reply in replies]
+
+        await self.admit(num_choices, preprocess, rid)
+        return replies
+
+    async def respond(self, writer: Writer, stream: bool) -> Response:
+        """Runs admitted choices, and answers with their output."""
+        if stream:
+            return event_stream(self._stream(writer.states), writer)
+        await self.generate(writer.states)
+        return await json_response(writer.whole(), writer.headers())
+
+    async def generate(self, states: list[RequestState], in_metrics: bool = True) -> None:
+        async for _ in self._stream(states, in_metrics):
             pass
 
     def check_capacity(self, num_choices: int) -> int:
@@ -56,6 +85,13 @@ class ApiState:
         if num_choices > capacity:
             raise RequestError(f"this asks for {num_choices} completions; the most is {capacity}")
         return capacity
+
+    def _stream(
+        self, states: list[RequestState], in_metrics: bool = True
+    ) -> AsyncGenerator[dict[int, str], None]:
+        """From its submission on, each choice has its queue place until it ends itself."""
+        release = partial(self._reserved.pop, asyncio.current_task(), 0)
+        return self.client.stream(states, in_metrics, on_submit=release)
 
     def _reserve(self, num_choices: int) -> None:
         num_taken = len(self.client.requests) + sum(self._reserved.values())

@@ -3,13 +3,11 @@
 import time
 import uuid
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from outrider.cluster.api.http.body import Json
-from outrider.cluster.api.http.responses import event_stream, json_response
-from outrider.cluster.api.openai.chat import ChatPreprocessor
 from outrider.cluster.api.openai.protocol import ChatBody, CompletionBody
-from outrider.cluster.api.openai.serving import ChatResponse, CompletionResponse, OpenAIResponse
+from outrider.cluster.api.openai.serving import ChatWriter, CompletionWriter
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
@@ -23,29 +21,18 @@ def openai_routes(api: ApiState) -> APIRouter:
         card = {"id": name, "object": "model", "created": created, "owned_by": "outrider"}
         return card | {"max_model_len": api.client.pool.max_length}
 
-    def check_model(model: str) -> None:
-        if model not in ("default", name, api.config.settings.model_path):
-            raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
-
-    async def respond(response: OpenAIResponse) -> Response:
-        states, headers = response.states, {"X-Request-Id": response.id}
-        if response.body.stream:
-            return event_stream(api.stream(states), response.chunks, response.last_chunks, headers)
-        await api.generate(states)
-        return await json_response(response.whole(), headers)
-
     @routes.post("/chat/completions", openapi_extra=ChatBody.openapi())
     async def chat_completions(request: Request) -> Response:
         body = await ChatBody.read(request)
-        check_model(body.model)
-        chat, rid = ChatPreprocessor(api.config, body), body.rid or f"chatcmpl-{uuid.uuid4().hex}"
-        states = await api.admit(body.n, chat.preprocess, rid)
-        return await respond(ChatResponse(chat, states, name))
+        api.check_model(body.model)
+        rid = body.rid or f"chatcmpl-{uuid.uuid4().hex}"
+        replies = await api.admit_chat(body.n, body.chat_request, rid)
+        return await api.respond(ChatWriter(body, replies, name), body.stream)
 
     @routes.post("/completions", openapi_extra=CompletionBody.openapi())
     async def completions(request: Request) -> Response:
         body = await CompletionBody.read(request)
-        check_model(body.model)
+        api.check_model(body.model)
 
         def preprocess(processor: InputProcessor) -> list[RequestState]:
             params = (body.sampling_params(), body.return_params())
@@ -53,7 +40,7 @@ def openai_routes(api: ApiState) -> APIRouter:
 
         rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
         states = await api.admit(body.n * len(body.prompt), preprocess, rid)
-        return await respond(CompletionResponse(body, states, name))
+        return await api.respond(CompletionWriter(body, states, name), body.stream)
 
     @routes.get("/models")
     async def models() -> Json:
@@ -61,7 +48,7 @@ def openai_routes(api: ApiState) -> APIRouter:
 
     @routes.get("/models/{model:path}")
     async def one_model(model: str) -> Json:
-        check_model(model)
+        api.check_model(model)
         return model_card()
 
     return routes

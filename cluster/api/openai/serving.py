@@ -1,17 +1,15 @@
 """OpenAI's responses, whole or as a stream's chunks. A whole choice is built like a chunk's."""
 
 import codecs
-import json
 import time
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from outrider.cluster.api.chat.reply import ChatReply
 from outrider.cluster.api.http.body import Json
-from outrider.cluster.api.openai.chat import ChatPreprocessor
-from outrider.cluster.api.openai.protocol import CompletionBody, OpenAIBody
+from outrider.cluster.api.http.streaming import Writer
+from outrider.cluster.api.openai.protocol import ChatBody, CompletionBody, OpenAIBody
 from outrider.cluster.frontend.output_processor import RequestState, TokenWithLogprobs
-from outrider.cluster.frontend.parsers.message import MessageParser
 from outrider.configs.errors import RequestError
 from outrider.workers.messages import TokenLogprobs
 
@@ -29,9 +27,6 @@ class ChoiceStream:
     decoder: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
-    parser: MessageParser | None = None
-    num_tool_calls: int = 0
-    last_arguments: str = ""
 
     def take_logprobs(self, with_prompt: bool = False) -> list[TokenWithLogprobs]:
         """The tokens whose logprobs have not been sent, which then count as sent."""
@@ -40,13 +35,14 @@ class ChoiceStream:
         return self.state.tokens_with_logprobs(start)
 
 
-class OpenAIResponse:
+class OpenAIWriter(Writer):
     whole_object: str
     chunk_object: str
 
     def __init__(self, body: OpenAIBody, states: list[RequestState], model: str) -> None:
-        self.id, self.body, self.states = states[0].id, body, states
-        self._header = {"id": self.id, "created": int(time.time()), "model": model}
+        super().__init__(states)
+        self.body = body
+        self._header = {"id": states[0].id, "created": int(time.time()), "model": model}
         self._streams = [ChoiceStream(index, state) for index, state in enumerate(states)]
 
     def whole(self) -> Json:
@@ -54,14 +50,14 @@ class OpenAIResponse:
         whole = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         return self._header | whole
 
-    def chunks(self, index: int, text: str) -> Iterator[Json]:
+    def events(self, index: int, text: str) -> Iterator[Json]:
         state, body = self.states[index], self.body
         if text or state.finish_reason or state.request.logprob_params or body.return_runs:
             choice = self._choice(self._streams[index], text)
             usage = {"usage": self._usage()} if body.stream_options.continuous_usage_stats else {}
             yield self._header | {"object": self.chunk_object, "choices": [choice]} | usage
 
-    def last_chunks(self) -> Iterator[Json]:
+    def last_events(self) -> Iterator[Json]:
         if self.body.stream_options.include_usage:
             chunk = {"object": self.chunk_object, "choices": [], "usage": self._usage()}
             yield self._header | chunk
@@ -95,7 +91,7 @@ class OpenAIResponse:
         }
 
 
-class CompletionResponse(OpenAIResponse):
+class CompletionWriter(OpenAIWriter):
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
@@ -110,54 +106,46 @@ class CompletionResponse(OpenAIResponse):
         return {"text": text, "logprobs": _completion_logprobs(stream, echo)}
 
 
-class ChatResponse(OpenAIResponse):
+class ChatWriter(OpenAIWriter):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, chat: ChatPreprocessor, states: list[RequestState], model: str) -> None:
-        super().__init__(chat.body, states, model)
-        for stream in self._streams:
-            stream.parser = chat.new_parser()
+    def __init__(self, body: ChatBody, replies: list[ChatReply], model: str) -> None:
+        super().__init__(body, [reply.state for reply in replies], model)
+        self._replies = replies
 
-    def chunks(self, index: int, text: str) -> Iterator[Json]:
+    def events(self, index: int, text: str) -> Iterator[Json]:
         # OpenAI's client takes the order in which choices first appear for their indices.
         if len(self._streams) > 1 and self._streams[0].is_first_chunk:
             for number, stream in enumerate(self._streams):
                 stream.is_first_chunk, delta = False, {"role": "assistant", "content": ""}
                 choice = {"index": number, "delta": delta, "logprobs": None, "finish_reason": None}
                 yield self._header | {"object": self.chunk_object, "choices": [choice]}
-        yield from super().chunks(index, text)
+        yield from super().events(index, text)
 
     def _content(self, stream: ChoiceStream, text: str) -> Json:
-        state = stream.state
+        reply = self._replies[stream.index]
         message: Json = {"role": "assistant"} if stream.is_first_chunk else {}
-        message |= self._parse(stream.parser, stream, text) if stream.parser else {"content": text}
         content: Json = {"delta" if self.body.stream else "message": message}
-        if state.finish_reason == "stop" and stream.num_tool_calls:
-            may_be_cut = isinstance(state.matched_stop, str)  # by a stop string, in the last call
-            if not may_be_cut or _is_json(stream.last_arguments):
-                content["finish_reason"] = "tool_calls"
-        if state.request.logprob_params:
+        message |= self._message(reply, text)
+        content["finish_reason"] = reply.finish_reason
+        if stream.state.request.logprob_params:
             content["logprobs"] = {"content": _chat_logprobs(stream), "refusal": None}
         return content
 
-    def _parse(self, parser: MessageParser, stream: ChoiceStream, text: str) -> Json:
-        """Splits new text into a message's content, reasoning and tool calls."""
-        texts = {"reasoning": "", "content": ""}
+    def _message(self, reply: ChatReply, text: str) -> Json:
+        """Gathers the events of new text into a message's content, reasoning and tool calls."""
+        texts, number = {"reasoning": "", "content": ""}, reply.num_calls - 1
         calls: dict[int, Json] = {}
-        reason = stream.state.finish_reason
-        for kind, delta in parser.feed(text, bool(reason), is_cut_off=reason != "stop"):
-            if kind == "call":
-                call: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-                calls[stream.num_tool_calls] = call | {"function": {"name": delta, "arguments": ""}}
-                stream.num_tool_calls += 1
-                stream.last_arguments = ""
-            elif kind == "arguments":
-                call = calls.setdefault(stream.num_tool_calls - 1, {"function": {"arguments": ""}})
+        for kind, part, delta in reply.feed(text):
+            if part.kind != "call":
+                texts[part.kind] += delta
+            elif kind == "start":
+                function, number = {"name": part.name, "arguments": ""}, number + 1
+                calls[number] = {"id": part.call_id, "type": "function", "function": function}
+            elif kind == "delta":
+                call = calls.setdefault(number, {"function": {"arguments": ""}})
                 call["function"]["arguments"] += delta
-                stream.last_arguments += delta
-            else:
-                texts[kind] += delta
-        fields: Json = {"content": texts["content"] or (None if stream.num_tool_calls else "")}
+        fields: Json = {"content": texts["content"] or (None if reply.num_calls else "")}
         if texts["reasoning"]:
             fields["reasoning_content"] = texts["reasoning"]
         if calls:
@@ -165,14 +153,6 @@ class ChatResponse(OpenAIResponse):
                 call | {"index": n} if self.body.stream else call for n, call in calls.items()
             ]
         return fields
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _token_text(data: bytes) -> str:

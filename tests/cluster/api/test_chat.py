@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from outrider.cluster.api.openai.chat import ChatPreprocessor
+from outrider.cluster.api.chat.preprocess import ChatPreprocessor
 from outrider.cluster.api.openai.protocol import ChatBody
-from outrider.cluster.api.openai.serving import ChatResponse
+from outrider.cluster.api.openai.serving import ChatWriter
 from outrider.cluster.ipc.messages import EngineCoreOutput
 from outrider.configs.text.llguidance import compile_grammar, load_ll_tokenizer
 from tests.support import tiny
@@ -30,15 +30,16 @@ def reply(thinker):
 
     def reply(text, parser=None, finish_reason="stop", **fields):
         body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)
-        chat = ChatPreprocessor(client(parser).config, body)
-        (state,) = chat.preprocess(client(parser).input_processor)
+        chat = ChatPreprocessor(client(parser).config, body.chat_request())
+        (reply,) = chat.preprocess(client(parser).input_processor)
+        state = reply.state
         tokens = [*state.tokenizer.encode(text), tiny.EOS]
         if logits_params := state.request.logits_params:
             ll_tokenizer = load_ll_tokenizer(thinker, 260, frozenset({tiny.EOS}))
             matcher = compile_grammar(ll_tokenizer, logits_params.grammar)
             assert matcher.try_consume_tokens(tokens[:-1]) == len(tokens) - 1
         state.extend(EngineCoreOutput(state.id, tokens, finish_reason, 0, 0))
-        (choice,) = ChatResponse(chat, [state], "tiny").whole()["choices"]
+        (choice,) = ChatWriter(body, [reply], "tiny").whole()["choices"]
         message = choice["message"]
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         return message.get("reasoning_content"), message["content"], names

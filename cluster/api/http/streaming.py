@@ -5,8 +5,10 @@ made and encoded one at a time, and other streams get a turn between them.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -14,9 +16,38 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from outrider.cluster.api.http.body import Json
-from outrider.cluster.api.http.errors import error_body
+from outrider.cluster.api.http.errors import openai_error
+from outrider.cluster.frontend.output_processor import RequestState
 
 _BYTES_PER_TURN = 2**16
+
+
+class Writer:
+    """Writes one request's output in a protocol's format, whole or as events."""
+
+    names_events = False  # if so, each has an `event:` line with its type, and no [DONE] follows
+
+    def __init__(self, states: list[RequestState]) -> None:
+        self.states = states
+
+    def headers(self) -> dict[str, str]:
+        return {"X-Request-Id": self.states[0].id}
+
+    def whole(self) -> Any:
+        raise NotImplementedError
+
+    def first_events(self) -> Iterable[Json]:
+        return ()
+
+    def events(self, index: int, text: str) -> Iterable[Json]:
+        """The events for the new text of one choice."""
+        raise NotImplementedError
+
+    def last_events(self) -> Iterable[Json]:
+        return ()
+
+    def error_events(self, error: Exception) -> Iterable[Json]:
+        return [openai_error(error)]
 
 
 async def json_response(content: Any, headers: Mapping[str, str] | None = None) -> Response:
@@ -27,28 +58,28 @@ async def json_response(content: Any, headers: Mapping[str, str] | None = None) 
     return StreamingResponse(_in_turns(chunks), 200, headers, "application/json")
 
 
-def event_stream(
-    updates: AsyncGenerator[dict[int, str], None],
-    on_text: Callable[[int, str], Iterable[Json]],
-    on_end: Callable[[], Iterable[Json]] = tuple,
-    headers: Mapping[str, str] | None = None,
-) -> StreamingResponse:
-    """Streams the events that `on_text` makes of each choice's new text."""
+def event_stream(updates: AsyncGenerator[dict[int, str], None], writer: Writer) -> Response:
+    """Streams the events that `writer` makes of each choice's new text."""
 
     async def body() -> AsyncGenerator[bytes, None]:
         try:
             async with aclosing(updates):
+                async for chunk in _in_turns(encode(writer.first_events())):
+                    yield chunk
                 async for texts in updates:
                     # A list, since the requests move on during the turns.
-                    events = [event for item in texts.items() for event in on_text(*item)]
-                    async for chunk in _in_turns(_encode_events(events)):
+                    events = [event for item in texts.items() for event in writer.events(*item)]
+                    async for chunk in _in_turns(encode(events)):
                         yield chunk
-            last_events = on_end()
+            last_events = list(writer.last_events())
         except Exception as error:
-            last_events = [error_body(error)]
-        yield b"".join(_encode_events(last_events)) + b"data: [DONE]\n\n"
+            last_events = list(writer.error_events(error))
+        async for chunk in _in_turns(chain(encode(last_events), ending)):
+            yield chunk
 
-    return StreamingResponse(body(), headers=headers, media_type="text/event-stream")
+    encode = partial(_encode_events, are_named=writer.names_events)
+    ending = [] if writer.names_events else [b"data: [DONE]\n\n"]
+    return StreamingResponse(body(), headers=writer.headers(), media_type="text/event-stream")
 
 
 async def _in_turns(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
@@ -63,9 +94,9 @@ async def _in_turns(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
         yield bytes(chunk)
 
 
-def _encode_events(events: Iterable[Json]) -> Iterator[bytes]:
+def _encode_events(events: Iterable[Json], are_named: bool) -> Iterator[bytes]:
     for event in events:
-        yield b"data: "
+        yield f"event: {event['type']}\ndata: ".encode() if are_named else b"data: "
         yield from _encode(event)
         yield b"\n\n"
 

@@ -1,0 +1,1 @@
+"""What the chat protocols share: they translate to one request type, and from one event stream."""
