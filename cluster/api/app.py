@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 
 from outrider.cluster.api.admin import admin_routes
 from outrider.cluster.api.http.errors import error_response
-from outrider.cluster.api.http.middleware import AuthMiddleware
+from outrider.cluster.api.http.middleware import add_middleware
 from outrider.cluster.api.openai.routes import openai_routes
 from outrider.cluster.api.sglang import sglang_routes
 from outrider.cluster.api.state import ApiState
@@ -16,7 +16,7 @@ def create_app(api: ApiState) -> FastAPI:
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     for routes in (openai_routes, sglang_routes, admin_routes):
         app.include_router(routes(api))
-    app.add_middleware(AuthMiddleware, api.config.settings, api.client.stats.status_codes)
+    add_middleware(app, api.config.settings, api.client.stats)
 
     @app.exception_handler(HTTPException)  # the middleware answers for all others
     async def handle_error(request: Request, error: Exception) -> Response:

@@ -29,10 +29,10 @@ class SamplingBody(Body, SharedSamplingFields):
     model: str = "default"
     stream: bool = False
     seed: Seed | None = None
-    stop: str | Items[str] = []
+    stop: str | Items[str] = []  # noqa: RUF012
     # SGLang's and vLLM's additions.
     min_tokens: TokenCount = 0
-    stop_token_ids: Items[StrictInt] = []
+    stop_token_ids: Items[StrictInt] = []  # noqa: RUF012
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Schema | None = None

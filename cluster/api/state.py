@@ -30,9 +30,13 @@ class ApiState:
     # Queue places of the HTTP requests that are being tokenized. A refusal comes before that work.
     _reserved: dict[asyncio.Task | None, int] = field(default_factory=dict)
 
+    @property
+    def model_names(self) -> list[str]:
+        return self.config.settings.served_model_names or [self.config.model_name]
+
     def check_model(self, model: str) -> None:
-        name = self.config.model_name
-        if model not in ("default", name, self.config.settings.model_path):
+        if model not in ("default", *self.model_names, self.config.settings.model_path):
+            name = self.config.model_name
             raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
 
     async def preprocess(self, work: Callable[[InputProcessor], T], num_choices: int = 1) -> T:

@@ -73,7 +73,7 @@ class AuthMiddleware:
         except Exception as error:
             if has_answered:
                 raise
-            await error_response(error)(scope, receive, counted_send)
+            await error_response(error, path)(scope, receive, counted_send)
 
     def _check_access(self, path: str, headers: Headers, has_effect: bool) -> None:
         is_forged = has_effect and _may_be_forged(headers)

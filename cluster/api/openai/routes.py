@@ -17,8 +17,8 @@ def openai_routes(api: ApiState) -> APIRouter:
     routes, name = APIRouter(prefix="/v1"), api.config.model_name
     created = int(time.time())
 
-    def model_card() -> Json:
-        card = {"id": name, "object": "model", "created": created, "owned_by": "outrider"}
+    def model_card(model: str) -> Json:
+        card = {"id": model, "object": "model", "created": created, "owned_by": "outrider"}
         return card | {"max_model_len": api.client.pool.max_length}
 
     @routes.post("/chat/completions", openapi_extra=ChatBody.openapi())
@@ -44,11 +44,11 @@ def openai_routes(api: ApiState) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [model_card()]}
+        return {"object": "list", "data": list(map(model_card, api.model_names))}
 
     @routes.get("/models/{model:path}")
     async def one_model(model: str) -> Json:
         api.check_model(model)
-        return model_card()
+        return model_card(model if model in api.model_names else name)
 
     return routes
