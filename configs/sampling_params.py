@@ -23,9 +23,10 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 128
 
 Temperature = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
-TopP = Annotated[float, Field(gt=0, le=1)]
+TopP = Annotated[float, Field(ge=0, le=1)]  # 0 keeps only the likeliest token
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenCount = Annotated[int, Field(ge=0)]
+TokenLimit = Annotated[int, Field(ge=-1)]  # -1: no limit
 LogitBias = Annotated[float, Field(ge=-100, le=100)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -67,14 +68,30 @@ class SharedSamplingFields(BaseModel):
     regex: str | None = None
     ebnf: str | None = None
     speculative: bool = True
+    # vLLM's.
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
+    cache_salt: str | None = None
+    thinking_token_budget: TokenLimit | None = None
+    add_special_tokens: bool | None = None  # None: to text, but not to a chat
+    truncate_prompt_tokens: TokenLimit | None = None  # -1: as many as leave room for the answer
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _check_keeps_a_token(cls, count: int | None) -> int | None:
+        if count == 0:
+            raise ValueError("it must be 1 or more, or -1 for as many tokens as fit")
+        return count
 
 
 class SamplingParams(_Params, SharedSamplingFields):
-    max_new_tokens: TokenCount | None = 128  # None: up to the context length
+    max_new_tokens: TokenLimit | None = 128  # None: up to the context length
     min_new_tokens: TokenCount = 0
     sampling_seed: Seed | None = None
     stop: tuple[str, ...] = Field(default=(), max_length=MAX_STOP_STRINGS, fail_fast=True)
     stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_STOP_TOKENS, fail_fast=True)
+    prediction: str | Annotated[tuple[int, ...], Field(fail_fast=True)] | None = (
+        None  # text, or token ids
+    )
 
     @property
     def constraints(self) -> dict[str, Any]:
@@ -92,6 +109,11 @@ class SamplingParams(_Params, SharedSamplingFields):
     def with_defaults(self, defaults: dict[str, Any]) -> "SamplingParams":
         unset = {name: v for name, v in defaults.items() if name not in self.model_fields_set}
         return self.model_copy(update=unset) if unset else self
+
+    @field_validator("max_new_tokens", "thinking_token_budget")
+    @classmethod
+    def _no_limit_as_none(cls, limit: int | None) -> int | None:
+        return None if limit == -1 else limit
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -113,6 +135,7 @@ class ReturnParams(_Params):
     token_ids_logprob: tuple[int, ...] = Field(default=(), max_length=MAX_LOGPROBS, fail_fast=True)
     return_text_in_logprobs: bool = False
     return_hidden_states: bool = False
+    prompt_logprobs: NumLogprobs | None = None  # vLLM's: so many top logprobs at each prompt token
 
     @model_validator(mode="after")
     def _check_logprobs_are_on(self) -> Self:

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.tree_shape import TreeShape
 
 SCRATCH_PAGE = 0  # padding writes here; no request ever holds it
+MAX_PREDICTION = 2**15  # tokens of a predicted output that the ranks keep, for each row
 
 
 class SamplerParams(Struct, frozen=True, array_like=True):
@@ -54,6 +56,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     """
 
     logprob: float  # of the token that is there
+    rank: int  # of that token: 1 if it is the likeliest
     top_tokens: bytes  # int32: the likeliest token ids
     top_logprobs: bytes  # float32
     asked_logprobs: bytes  # float32: of `LogprobParams.token_ids`
@@ -62,6 +65,13 @@ class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     @property
     def top(self) -> Iterable[tuple[int, float]]:
         return zip(array("i", self.top_tokens), array("f", self.top_logprobs), strict=True)
+
+    def with_top(self, count: int) -> "TokenLogprobs":
+        """The same, with at most `count` top tokens."""
+        if len(self.top_tokens) <= (size := 4 * count):
+            return self
+        tokens, logprobs = self.top_tokens[:size], self.top_logprobs[:size]
+        return replace(self, top_tokens=tokens, top_logprobs=logprobs)
 
 
 class NewRequest(Struct, frozen=True, array_like=True):
@@ -92,6 +102,11 @@ class Chunk(Struct, frozen=True, array_like=True):
     start: int
     tokens: list[int]
     next_token: int | None  # for the drafter; None after the last chunk, where it is sampled
+    is_forced: bool = False  # it is the last chunk, but `next_token` is output and none is sampled
+
+    @property
+    def is_last(self) -> bool:
+        return self.next_token is None or self.is_forced
 
 
 class DraftCatchUp(Struct, frozen=True, array_like=True):

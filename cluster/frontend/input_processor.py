@@ -1,28 +1,35 @@
 """Tokenizes and validates requests, so that nothing wrong with one can reach a batch."""
 
+import hashlib
 import operator
 import secrets
 import uuid
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.output_processor import DEFAULT_RETURN_PARAMS, RequestState
 from outrider.cluster.frontend.parsers.reasoning import ReasoningState
 from outrider.cluster.frontend.structured_output.grammar import GrammarBuilder, ToolCallConstraint
-from outrider.cluster.frontend.tokenizer import Tokenizer
-from outrider.cluster.ipc.messages import EngineCoreRequest
+from outrider.cluster.frontend.tokenizer import PromptTooLongError, Tokenizer
+from outrider.cluster.ipc.messages import EngineCoreRequest, ThinkingBudget
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import ReturnParams, SamplingParams
 from outrider.configs.text.tool_formats import END_THINK, THINK
-from outrider.workers.messages import LogitsParams, LogprobParams, SamplerParams
+from outrider.workers.messages import MAX_PREDICTION, LogitsParams, LogprobParams, SamplerParams
 
 Prompt = str | Sequence[int]
 _MIN_TEMPERATURE = 1e-6  # anything colder is greedy, and would overflow when divided by
 _MAX_RETURNED = 2**24  # logprobs and hidden-state values, for one prompt
+_MAX_TOKENIZED = 2**20  # tokens of a prompt that need not fit the context
+_MAX_PREDICTED_CHARACTERS = 16 * MAX_PREDICTION
+_BLANKS = (" ", "\n", "\n\n", "\n\n\n", "\n\n\n\n")  # that models write before they think
+_DEFAULT_PARAMS = SamplingParams()
 _DEFAULT_LOGITS_PARAMS = LogitsParams()
 
 
@@ -56,22 +63,40 @@ class InputProcessor:
     def max_length(self) -> int:
         return self._limit.max_length
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
+        """The prompt's tokens, truncated if `params` ask for that. They leave room to answer."""
+        adds = isinstance(prompt, str) and params.add_special_tokens is not False
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, limit=self.max_length)
+            with self._length_limit(bool(params.truncate_prompt_tokens)) as limit:
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=adds, limit=limit)
+        prompt = self._truncate(prompt, params, adds)
         if len(prompt) >= self.max_length:
-            raise RequestError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer: "
-                f"the maximum context length is {self.max_length} tokens"
-            )
+            raise PromptTooLongError(self.max_length, len(prompt))
         if not (tokens := self._check_tokens("the prompt", prompt)):
             raise RequestError("the prompt is empty")
         return tokens
 
-    def encode_chat(self, messages: list[Message], **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: list[Message], params: SamplingParams = _DEFAULT_PARAMS, **options: Any
+    ) -> list[int]:
         """`options` are those of `Tokenizer.render_chat`."""
-        allows = self._config.settings.allow_special_tokens
-        return self.encode(self.tokenizer.encode_chat(messages, self.max_length, allows, **options))
+        adds = bool(params.add_special_tokens)
+        with self._length_limit(bool(params.truncate_prompt_tokens)) as limit:
+            prompt = self._tokenize_chat(messages, adds, limit, options)
+        return self.encode(self._truncate(prompt, params, adds))
+
+    def tokenize(
+        self, prompt: str | list[Message], add_special_tokens: bool | None = None, **options: Any
+    ) -> list[int]:
+        """Like `encode` and `encode_chat`, but the prompt may be empty or over the context."""
+        with self._length_limit(may_overflow=True) as limit:
+            if not isinstance(prompt, str):
+                return self._tokenize_chat(prompt, bool(add_special_tokens), limit, options)
+            adds = add_special_tokens is not False
+            return self.tokenizer.encode(prompt, add_special_tokens=adds, limit=limit)
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        return self.tokenizer.decode(self._check_tokens("tokens", tokens))
 
     def reasoning_state(self, prompt: Sequence[int]) -> ReasoningState:
         """Reads the prompt's end: a template may open reasoning, or close it to switch it off."""
@@ -92,7 +117,10 @@ class InputProcessor:
         output: OutputFormat | None = None,
     ) -> list[RequestState]:
         """Builds one request for each of the `params.n` choices."""
-        tokens, params = self.encode(prompt), params.with_defaults(self._config.sampling_defaults)
+        tokens, params = (
+            self.encode(prompt, params),
+            params.with_defaults(self._config.sampling_defaults),
+        )
         num_new = self.max_length if params.max_new_tokens is None else params.max_new_tokens
         max_length = min(len(tokens) + num_new, self.max_length)
         stops = frozenset(self._check_tokens("stop_token_ids", params.stop_token_ids))
@@ -100,22 +128,87 @@ class InputProcessor:
             stops |= self._eos_token_ids
         output = output or self._raw_output_format(tokens)
         grammar = self._grammars.build(params, output.tool_constraint, output.reasoning)
-        shared = (
-            max_length,
-            stops,
-            self._logits_params(params, len(tokens), stops, grammar),
-            self._logprob_params(return_params, len(tokens), max_length, params.n),
-            params.speculative,
+        reasoning = output.reasoning
+        is_parsed = reasoning != "off"
+        if not (is_parsed or grammar):  # it is counted and limited even where no parser reads it
+            reasoning = self.reasoning_state(tokens)
+        room = max_length - len(tokens)
+        new_request = partial(
+            EngineCoreRequest,
+            prompt=tokens,
+            max_length=max_length,
+            stop_token_ids=stops,
+            logits_params=self._logits_params(params, len(tokens), stops, grammar),
+            logprob_params=self._logprob_params(return_params, len(tokens), max_length, params.n),
+            speculates=params.speculative,
+            priority=params.priority,
+            cache_salt=_hash_salt(params.cache_salt),
+            thinking_budget=self._thinking_budget(params, reasoning, is_parsed, room),
+            prediction=self._prediction(params),
         )
         requests = (
-            EngineCoreRequest(uuid.uuid4().hex, tokens, _sampler_params(choice), *shared)
+            new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice))
             for choice in params.choices()
         )
-        reasoning = output.reasoning if output.stops_spare_reasoning else "off"
-        return [
-            RequestState(request, params, self.tokenizer, return_params, output.tag_ids, reasoning)
-            for request in requests
-        ]
+        parsing = (output.tag_ids, reasoning, output.stops_spare_reasoning and is_parsed)
+        return [RequestState(r, params, self.tokenizer, return_params, *parsing) for r in requests]
+
+    @contextmanager
+    def _length_limit(self, may_overflow: bool) -> Iterator[int]:
+        """The tokens past which a text is refused unread. The error names the context's length."""
+        try:
+            yield max(self.max_length, _MAX_TOKENIZED * may_overflow)
+        except PromptTooLongError:
+            raise PromptTooLongError(self.max_length) from None
+
+    def _tokenize_chat(
+        self, messages: list[Message], adds_bos: bool, limit: int, options: dict[str, Any]
+    ) -> list[int]:
+        allows = self._config.settings.allow_special_tokens
+        tokens = self.tokenizer.encode_chat(messages, limit, allows, **options)
+        return self.tokenizer.leading_tokens + tokens if adds_bos else tokens
+
+    def _truncate(
+        self, prompt: Sequence[int], params: SamplingParams, has_bos: bool
+    ) -> Sequence[int]:
+        """Keeps the prompt's end, after the BOS token if the tokenizer has added one."""
+        count = params.truncate_prompt_tokens
+        if count == -1:
+            room = self.max_length - (params.max_new_tokens or 1)
+            count = room if room > 0 else self.max_length - 1
+        if count is None or len(prompt) <= count:
+            return prompt
+        leading = self.tokenizer.leading_tokens[: count - 1] if has_bos else []
+        return [*leading, *prompt[len(leading) - count :]]
+
+    def _thinking_budget(
+        self, params: SamplingParams, reasoning: ReasoningState, is_expected: bool, room: int
+    ) -> ThinkingBudget | None:
+        """None if the output cannot reach it, or if nothing shows that the model thinks."""
+        budget, tokenizer = params.thinking_token_budget, self.tokenizer
+        if budget is None or budget >= room or reasoning == "off":
+            return None
+        start, end = map(tokenizer.added_token, (THINK, END_THINK))
+        if start is None or end is None:
+            if is_expected:
+                raise RequestError(f"a thinking budget needs {THINK} and {END_THINK} as tokens")
+            return None
+        if reasoning == "open":
+            return ThinkingBudget(budget, end)
+        blanks = (t for text in _BLANKS for t in tokenizer.encode(text, add_special_tokens=False))
+        return ThinkingBudget(budget, end, start, frozenset(blanks))
+
+    def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
+        """Empty unless an n-gram branch will read it."""
+        prediction, draft = params.prediction or (), self._config.draft
+        if isinstance(prediction, str):
+            text = prediction[:_MAX_PREDICTED_CHARACTERS].encode(errors="replace").decode()
+            prediction = tuple(self.tokenizer.encode(text, add_special_tokens=False))
+        tokens = self._check_tokens("prediction", prediction[:MAX_PREDICTION])
+        is_read = draft and (
+            draft.algorithm == "NGRAM" or self._config.tree_shapes.largest.ngram_depth
+        )
+        return tuple(tokens) if is_read and params.speculative else ()
 
     def _raw_output_format(self, prompt: Sequence[int]) -> OutputFormat:
         """Only a chat's reasoning is parsed out, so a raw prompt's grammar lets none begin."""
@@ -145,7 +238,10 @@ class InputProcessor:
     def _logprob_params(
         self, return_params: ReturnParams, num_prompt: int, max_length: int, num_choices: int
     ) -> LogprobParams | None:
-        if not (return_params.return_logprob or return_params.return_hidden_states):
+        scores_prompt = return_params.prompt_logprobs is not None
+        if not (
+            return_params.return_logprob or return_params.return_hidden_states or scores_prompt
+        ):
             return None
         start, num_top = return_params.logprob_start_len, return_params.top_logprobs_num
         if start > num_prompt:
@@ -153,6 +249,8 @@ class InputProcessor:
                 f"logprob_start_len is {start}, past the prompt's {num_prompt} tokens"
             )
         start = start if 0 <= start < num_prompt else num_prompt - 1
+        if scores_prompt:
+            start, num_top = 0, max(num_top, return_params.prompt_logprobs or 0)
         token_ids = tuple(self._check_tokens("token_ids_logprob", return_params.token_ids_logprob))
         size = 1 + num_top + len(token_ids)
         if return_params.return_hidden_states:
@@ -179,10 +277,15 @@ class InputProcessor:
         return tokens
 
 
+def _hash_salt(salt: str | None) -> bytes:
+    """Not the pages' hash function, or a salt could be chosen to stand for another's prefix."""
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
 def _sampler_params(params: SamplingParams) -> SamplerParams:
     # Every request gets a seed, so that recomputing it after preemption draws the same tokens.
     seed = secrets.randbits(63) if params.sampling_seed is None else params.sampling_seed
     seed = (seed + 2**63) % 2**64 - 2**63
-    if params.temperature < _MIN_TEMPERATURE or params.top_k == 1:
+    if params.temperature < _MIN_TEMPERATURE or params.top_k == 1 or params.top_p == 0:
         return SamplerParams(seed)
     return SamplerParams(seed, params.temperature, max(params.top_k, 0), params.top_p, params.min_p)

@@ -1,7 +1,7 @@
 """A request's result as SGLang's `/generate` gives it: the text, the tokens and `meta_info`."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -25,11 +25,38 @@ def generate_result(state: RequestState, collect: Collect = list) -> dict[str, A
             "finish_reason": state.finish_reason and reasons[state.finish_reason],
             "prompt_tokens": len(state.request.prompt),
             "completion_tokens": len(state.tokens),
+            "reasoning_tokens": state.num_reasoning_tokens,
             "cached_tokens": state.num_cached_tokens,
             "spec_verify_ct": state.num_verify_steps,
             "spec_accept_length": len(state.tokens) / max(state.num_verify_steps, 1),
+            **_prediction_counts(state),
             **_optional_fields(state, collect),
         },
+    }
+
+
+def prompt_logprobs(state: RequestState) -> Iterator[dict[str, Any] | None]:
+    """As in vLLM: for each prompt token but the first, its logprob and the top ones, by id."""
+
+    def item(token: int, logprob: float, rank: int) -> tuple[str, dict[str, Any]]:
+        text = state.tokenizer.decode([token])
+        return str(token), {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+    tokens = state.tokens_with_logprobs(0, state.return_params.prompt_logprobs)
+    for token, logprobs in tokens[: len(state.request.prompt)]:
+        if logprobs:
+            top = (item(*pair, rank) for rank, pair in enumerate(logprobs.top, 1))
+            yield dict([item(token, logprobs.logprob, logprobs.rank), *top])
+        else:
+            yield None
+
+
+def _prediction_counts(state: RequestState) -> dict[str, int]:
+    if not state.request.prediction:
+        return {}
+    return {
+        "accepted_prediction_tokens": state.num_accepted_prediction_tokens,
+        "rejected_prediction_tokens": state.num_rejected_prediction_tokens,
     }
 
 
@@ -44,6 +71,8 @@ def _optional_fields(state: RequestState, collect: Collect) -> dict[str, Any]:
         tokens = state.tokens_with_logprobs(start)[: num_prompt - start]
         tokens[:1] = [(token, None) for token, _ in tokens[:1]]  # SGLang gives the first none
         fields |= _logprob_fields("input", state, tokens)
+    if params.prompt_logprobs is not None and state.finish_reason:
+        fields["prompt_logprobs"] = prompt_logprobs(state)
     if params.return_hidden_states and state.finish_reason:
         positions = state.logprobs[: num_prompt + max(len(state.tokens) - 1, 0)]
         of_prompt, of_output = (

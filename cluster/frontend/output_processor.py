@@ -1,11 +1,14 @@
 """A request's output so far: each step's tokens are detokenized and checked for stop strings."""
 
 import time
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from outrider.cluster.frontend.detokenizer import IncrementalDetokenizer
 from outrider.cluster.frontend.parsers.reasoning import ReasoningState
+from outrider.cluster.frontend.prediction import count_accepted
+from outrider.cluster.frontend.reasoning_tokens import ReasoningCounter
 from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.cluster.ipc.messages import (
     EngineCoreOutput,
@@ -28,7 +31,8 @@ class RequestState:
         tokenizer: Tokenizer,
         return_params: ReturnParams = DEFAULT_RETURN_PARAMS,
         tag_ids: frozenset[int] = frozenset(),  # special tokens that a parser must see
-        reasoning: ReasoningState = "off",  # that stop strings do not apply to
+        reasoning: ReasoningState = "off",
+        stops_spare_reasoning: bool = False,
     ) -> None:
         self.request, self.return_params, self.tokenizer = request, return_params, tokenizer
         self.id = request.id  # the public id, which a request's choices share
@@ -44,7 +48,9 @@ class RequestState:
         self.num_cached_tokens = 0
         self.num_verify_steps = 0
         self._min_tokens = params.min_new_tokens
-        self._detokenizer = IncrementalDetokenizer(params.stop, params.no_stop_trim, reasoning)
+        self._reasoning_counter = ReasoningCounter(reasoning, tokenizer.token_bytes)
+        spared = reasoning if stops_spare_reasoning else "off"
+        self._detokenizer = IncrementalDetokenizer(params.stop, params.no_stop_trim, spared)
         self._skipped_ids = (
             tokenizer.special_ids - tag_ids if params.skip_special_tokens else frozenset[int]()
         )
@@ -58,6 +64,24 @@ class RequestState:
     @property
     def num_steps(self) -> int:
         return len(self.accept_lengths)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._reasoning_counter.count(self.tokens)
+
+    @property
+    def num_accepted_prediction_tokens(self) -> int:
+        """The predicted tokens that are in the output. Like the rejected, 0 until it finishes."""
+        return self._num_accepted if self.finish_reason else 0
+
+    @property
+    def num_rejected_prediction_tokens(self) -> int:
+        return len(self.request.prediction) - self._num_accepted if self.finish_reason else 0
+
+    @cached_property
+    def _num_accepted(self) -> int:
+        prediction = self.request.prediction
+        return count_accepted(prediction, self.tokens) if prediction else 0
 
     def extend(self, output: EngineCoreOutput) -> str:
         """Adds a step's tokens, and returns their text. At a stop string, the caller must abort."""
@@ -101,12 +125,19 @@ class RequestState:
         """What a token adds to the output's text: nothing, if it is skipped."""
         return b"" if token in self._skipped_ids else self.tokenizer.token_bytes(token)
 
-    def tokens_with_logprobs(self, start: int) -> list[TokenWithLogprobs]:
-        """The tokens from position `start` on, with their logprobs where those were computed."""
+    def tokens_with_logprobs(
+        self, start: int, num_top: int | None = None
+    ) -> list[TokenWithLogprobs]:
+        """The tokens from position `start` on, with their logprobs where those were computed.
+
+        Each has `num_top` top logprobs, by default `top_logprobs_num`.
+        """
         assert self.request.logprob_params
         prompt, first = self.request.prompt, self.request.logprob_params.start + 1
         tokens = prompt[start:] + self.tokens[max(start - len(prompt), 0) :]
+        logprobs = self.logprobs
+        num_top = self.return_params.top_logprobs_num if num_top is None else num_top
         return [
-            (token, self.logprobs[n] if 0 <= n < len(self.logprobs) else None)
+            (token, logprobs[n].with_top(num_top) if 0 <= n < len(logprobs) else None)
             for n, token in enumerate(tokens, start - first)
         ]

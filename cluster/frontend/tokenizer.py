@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,17 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CUT_SLACK = 64  # tokens: cutting a text may split its last word differently
 _LONG_TOKEN = 8  # characters
 _MAX_SLICE = 2**17
+
+
+class PromptTooLongError(RequestError):
+    """LiteLLM and LangChain know a context overflow by these words, so they must stay."""
+
+    def __init__(self, max_length: int, num_tokens: int | None = None) -> None:
+        count = f"over {max_length}" if num_tokens is None else num_tokens
+        super().__init__(
+            f"prompt is too long: {count} tokens > {max_length - 1} maximum. This model's "
+            f"maximum context length is {max_length} tokens, including the answer"
+        )
 
 
 class Tokenizer:
@@ -73,7 +85,7 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise RequestError("the prompt holds a lone surrogate, which is not text") from None
         if limit and self._is_far_over(text, limit):
-            raise RequestError(f"the prompt is over the maximum context length, {limit} tokens")
+            raise PromptTooLongError(limit)
         return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def render_chat(
@@ -114,6 +126,11 @@ class Tokenizer:
             messages = escaped
             prompt = self._escaper.encode(self.render_chat(messages, **options))
         return prompt
+
+    @cached_property
+    def leading_tokens(self) -> list[int]:
+        """What `add_special_tokens` puts before a text, which is the BOS token or nothing."""
+        return list(takewhile(self.special_ids.__contains__, self.encode("a")))
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

@@ -18,6 +18,15 @@ class ResumeState(Struct, frozen=True, array_like=True):
     num_verify_steps: int = 0
 
 
+class ThinkingBudget(Struct, frozen=True, array_like=True):
+    """The most tokens that a request may reason for, before `end_token` is forced."""
+
+    num_tokens: int
+    end_token: int
+    start_token: int | None = None  # None if the prompt has opened the reasoning
+    blank_tokens: frozenset[int] = frozenset()  # white space, which may come before it
+
+
 class EngineCoreRequest(Struct, frozen=True, array_like=True, tag="request"):
     id: str
     prompt: list[int]
@@ -28,12 +37,21 @@ class EngineCoreRequest(Struct, frozen=True, array_like=True, tag="request"):
     logprob_params: LogprobParams | None = None
     speculates: bool = True
     resume: ResumeState = ResumeState()
+    priority: int = 0  # lower goes first
+    cache_salt: bytes = b""  # only requests with the same salt share cached prefixes
+    thinking_budget: ThinkingBudget | None = None
+    prediction: tuple[int, ...] = ()
+
+    @property
+    def grammar(self) -> str:
+        return (self.logits_params and self.logits_params.grammar) or ""
 
     @property
     def num_bytes(self) -> int:
         """About the size of the message."""
         logits = self.logits_params or LogitsParams()
-        return 4 * len(self.prompt) + 2 * len(logits.biased_tokens) + len(logits.grammar or "")
+        num_tokens = len(self.prompt) + len(self.prediction)
+        return 4 * num_tokens + 2 * len(logits.biased_tokens) + len(self.grammar)
 
 
 class EngineCoreOutput(Struct, frozen=True, array_like=True, gc=False):  # it is never in a cycle

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from outrider.cluster.scheduler.kv_cache.prefix_cache import extend_page_hashes
+from outrider.cluster.scheduler.kv_cache.prefix_cache import further_page_hashes
 
 Destination = TypeVar("Destination", bound=Hashable)  # a replica, or an attention group
 
@@ -21,11 +21,12 @@ class PrefixAffinity(Generic[Destination]):
         # By the hash of a prefix, least recently used first.
         self._sent_to: OrderedDict[bytes, tuple[Destination, ...]] = OrderedDict()
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[Destination, int]) -> Destination:
+    def choose(
+        self, prompt: Sequence[int], loads: Mapping[Destination, int], salt: bytes = b""
+    ) -> Destination:
         if len(loads) == 1:
             return next(iter(loads))
-        keys: list[bytes] = []
-        extend_page_hashes(keys, prompt, _BLOCK_SIZE)
+        keys = list(further_page_hashes([], prompt, _BLOCK_SIZE, salt))
         cached = dict.fromkeys(loads, 0)
         cached |= {d: n for n, key in enumerate(keys, 1) for d in self._sent_to.get(key, ())}
         # Only what one has beyond another counts, so a shared system prompt decides nothing.

@@ -7,13 +7,14 @@ keep it until a plan says that its request has finished.
 from collections.abc import Iterable
 
 from outrider.cluster.scheduler.request import SequenceState
+from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 
 
 class GrammarQueue:
     def __init__(self, capacity: int) -> None:
         """`capacity` is the most grammars that the ranks keep at once."""
         self._capacity = capacity
-        self._backlog: dict[str, tuple[SequenceState, str]] = {}  # over the capacity, in order
+        self._backlog = WaitingQueue()  # over the capacity
         self._compiling: dict[str, SequenceState] = {}
         self._on_ranks: set[str] = set()
         self._new: dict[str, str] = {}  # the next plan's grammars
@@ -22,20 +23,20 @@ class GrammarQueue:
     def __len__(self) -> int:
         return len(self._backlog) + len(self._compiling)
 
-    def add(self, sequence: SequenceState, grammar: str) -> None:
-        self._backlog[sequence.request.id] = (sequence, grammar)
+    def add(self, sequence: SequenceState) -> None:
+        self._backlog.add(sequence)
         self._fill()
 
-    def pop_compiled(self, request_ids: Iterable[str]) -> dict[str, SequenceState]:
-        return {id_: self._compiling.pop(id_) for id_ in request_ids if id_ in self._compiling}
+    def pop_compiled(self, request_ids: Iterable[str]) -> list[SequenceState]:
+        return [self._compiling.pop(id_) for id_ in request_ids if id_ in self._compiling]
 
-    def pop_compiling(self) -> dict[str, SequenceState]:
+    def pop_compiling(self) -> list[SequenceState]:
         """Lets requests go early. The step that admits them then waits for their grammars."""
         return self.pop_compiled(list(self._compiling))
 
     def finish(self, request_id: str) -> None:
         """Takes every request that ends, wherever it is and whether or not it has a grammar."""
-        self._backlog.pop(request_id, None)
+        self._backlog.remove(request_id)
         self._compiling.pop(request_id, None)
         if request_id in self._on_ranks:
             self._on_ranks.remove(request_id)
@@ -50,6 +51,8 @@ class GrammarQueue:
 
     def _fill(self) -> None:
         while self._backlog and len(self._on_ranks) < self._capacity:
-            request_id = next(iter(self._backlog))
-            self._compiling[request_id], self._new[request_id] = self._backlog.pop(request_id)
-            self._on_ranks.add(request_id)
+            sequence = next(iter(self._backlog))
+            request = sequence.request
+            self._backlog.remove(request.id)
+            self._compiling[request.id], self._new[request.id] = sequence, request.grammar
+            self._on_ranks.add(request.id)

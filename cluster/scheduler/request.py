@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple, replace
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest, FinishReason
+from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
 from outrider.workers.messages import NewRequest, TokenLogprobs
 
 
@@ -18,11 +19,20 @@ class SequenceState:
     num_verify_steps: int = 0
     page_hashes: list[bytes] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # computed, and not yet output
+    thinking: ThinkingTracker | None = None
 
     @classmethod
     def of(cls, request: EngineCoreRequest) -> "SequenceState":
         output, num_cached_tokens, num_verify_steps = astuple(request.resume)
-        return cls(request, [*request.prompt, *output], num_cached_tokens, num_verify_steps)
+        sequence = cls(request, [*request.prompt, *output], num_cached_tokens, num_verify_steps)
+        if request.thinking_budget:
+            sequence.thinking = ThinkingTracker(request.thinking_budget)
+            sequence.thinking.advance(output)
+        return sequence
+
+    @property
+    def forced_token(self) -> int | None:
+        return self.thinking.forced_token if self.thinking else None
 
     @property
     def max_cached_tokens(self) -> int:
@@ -48,11 +58,13 @@ class SequenceState:
         return NewRequest(row, request.sampling, logits, prompt, output, logprobs, request.id)
 
     def commit(self, accepted: list[int]) -> EngineCoreOutput:
-        """Turns a step's tokens into output, up to the first stop token or the length limit."""
+        """Turns a step's tokens into output, up to a stop token, the length limit or the budget."""
         request, tokens = self.request, accepted
         reason: FinishReason | None = None
-        if len(accepted) >= (room := request.max_length - len(self.tokens)):
-            tokens, reason = accepted[:room], "length"
+        if self.thinking:
+            tokens = tokens[: self.thinking.advance(tokens)]
+        if len(tokens) >= (room := request.max_length - len(self.tokens)):
+            tokens, reason = tokens[:room], "length"
         if not request.stop_token_ids.isdisjoint(tokens):
             end = min(map(tokens.index, request.stop_token_ids.intersection(tokens))) + 1
             tokens, reason = tokens[:end], "stop"
@@ -85,6 +97,10 @@ class RunningRequest:
     last_step: int = 0  # in which it was scheduled
     may_cache: bool = True  # until the prefix cache is flushed: its KV is from before that
     has_ended: bool = False  # finished, aborted or preempted: results in flight are dropped
+
+    @property
+    def priority(self) -> int:
+        return self.sequence.request.priority
 
     @property
     def is_decoding(self) -> bool:

@@ -6,7 +6,7 @@ later steps, so nothing is rolled back. Ranks run steps in order, so pages and r
 request while a step that still uses them is in flight.
 """
 
-from collections import OrderedDict
+from bisect import insort
 from collections.abc import Sequence
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest
@@ -18,6 +18,7 @@ from outrider.cluster.scheduler.kv_cache.manager import KVCacheManager
 from outrider.cluster.scheduler.request import FeatureCounts, RunningRequest, SequenceState
 from outrider.cluster.scheduler.shared_prefix import should_wait_for_prefix
 from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
+from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
 from outrider.workers.messages import Chunk, StepPlan, StepResult
 
@@ -31,8 +32,9 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache = KVCacheManager(config)
-        self.waiting: OrderedDict[str, SequenceState] = OrderedDict()
-        self.running: dict[str, RunningRequest] = {}  # oldest first
+        self.waiting = WaitingQueue()
+        # Both are by priority, then oldest first. The last is the first to be preempted.
+        self.running: dict[str, RunningRequest] = {}
         self._prefilling: list[RunningRequest] = []  # those whose prompt is not all committed
         self._grammar_queue = GrammarQueue(config.max_running_requests + _GRAMMARS_AHEAD)
         self._catch_up = CatchUpPlanner(config.page_size, config.chunked_prefill_size)
@@ -56,22 +58,19 @@ class Scheduler:
 
     def add(self, request: EngineCoreRequest) -> None:
         """Queues a request. It must fit the KV cache alone, which `Capacity.max_length` ensures."""
-        sequence = SequenceState.of(request)
-        if request.logits_params and request.logits_params.grammar:
-            self._grammar_queue.add(sequence, request.logits_params.grammar)
-        else:
-            self.waiting[request.id] = sequence
+        queue = self._grammar_queue if request.grammar else self.waiting
+        queue.add(SequenceState.of(request))
 
     def finish(self, request_id: str) -> None:
         """Ends a request, wherever it is. Does nothing if it has ended already."""
         if request_id in self.running:
             self._stop_running(self.running[request_id])
-        self.waiting.pop(request_id, None)
+        self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)
 
     def skip_grammar_wait(self) -> None:
         """With nothing else to run, a step may as well wait for the grammars to compile."""
-        self.waiting |= self._grammar_queue.pop_compiling()
+        self.waiting.extend(self._grammar_queue.pop_compiling())
 
     def schedule(self, step: int, shape: TreeShape) -> ScheduledBatch:
         """Chooses the next step's work, which may be none: decodes first, then prefill chunks."""
@@ -113,7 +112,7 @@ class Scheduler:
         assert result.step == batch.step
         max_accept_length, outputs = batch.shape.max_accept_length, []
         if result.compiled_grammars:
-            self.waiting |= self._grammar_queue.pop_compiled(result.compiled_grammars)
+            self.waiting.extend(self._grammar_queue.pop_compiled(result.compiled_grammars))
         if result.failures or result.logprobs:
             outputs = self._commit_logprobs_and_failures(batch, result)
         for request, accepted in zip(batch.decodes, result.accepted_tokens, strict=True):
@@ -127,7 +126,7 @@ class Scheduler:
         for (request, chunk), token in prefills:
             if request.has_ended:
                 continue
-            if chunk.next_token is None:
+            if chunk.is_last:
                 self._prefilling.remove(request)
                 outputs.append(self._commit_tokens(request, [token]))
             elif cached := self.kv_cache.commit(request, chunk.start + len(chunk.tokens)):
@@ -141,7 +140,7 @@ class Scheduler:
         if self.config.uses_microbatches and batch.shape.depth:
             ready = _next_microbatch(ready, batch.step)
         for request in ready:
-            if request.has_ended:  # preempted for an older one
+            if request.has_ended:  # preempted for an earlier one
                 continue
             while not self.kv_cache.allocate(request, request.length_bound + lookahead):
                 if self._preempt(next(reversed(self.running.values()))) is request:
@@ -157,8 +156,8 @@ class Scheduler:
         budget = self.config.chunked_prefill_size
         under_way = [request for request in self._prefilling if not request.is_decoding]
         if under_way:
-            oldest = under_way[0]
-            while not self.kv_cache.allocate(oldest, self._chunk_end(batch, oldest, budget)):
+            first = under_way[0]
+            while not self.kv_cache.allocate(first, self._chunk_end(batch, first, budget)):
                 if len(under_way) == 1:
                     return  # it waits for pages, and nothing else may take them
                 self._preempt(under_way.pop())  # or each could wait for the other's pages
@@ -174,12 +173,12 @@ class Scheduler:
 
     def _admit_prompts(self, batch: ScheduledBatch, budget: int, only_whole: bool) -> int:
         """Starts waiting requests, and returns the budget that is left."""
-        if not (self.waiting and self._free_rows):
-            return budget
-        for sequence in list(self.waiting.values()):
+        num_admitted = len(batch.new_requests)
+        for sequence in self.waiting:
             if budget <= 0 or not self._free_rows:
                 break
-            if only_whole and len(sequence.tokens) > budget:
+            num_affordable = budget // _token_cost(batch, len(sequence.tokens))
+            if only_whole and not self.kv_cache.has_all_but(sequence, num_affordable):
                 continue
             if should_wait_for_prefix(sequence, self._prefilling, self.config):
                 continue
@@ -187,6 +186,8 @@ class Scheduler:
                 break
             budget -= sequence.num_biases // _BIASES_PER_TOKEN
             budget = self._schedule_chunk(batch, request, budget)
+        for new_request in batch.new_requests[num_admitted:]:
+            self.waiting.remove(new_request.id)
         return max(budget, 0)
 
     def _schedule_chunk(self, batch: ScheduledBatch, request: RunningRequest, budget: int) -> int:
@@ -197,8 +198,10 @@ class Scheduler:
         request.length_bound, request.last_step = end, batch.step
         request.num_outputs_in_flight += request.is_decoding
         tokens = request.sequence.tokens
-        next_token = None if request.is_decoding else tokens[end]
-        batch.prefills[request] = Chunk(request.row, start, tokens[start:end], next_token)
+        next_token = request.sequence.forced_token if request.is_decoding else tokens[end]
+        is_forced = request.is_decoding and next_token is not None
+        chunk = Chunk(request.row, start, tokens[start:end], next_token, is_forced)
+        batch.prefills[request] = chunk
         return budget - (end - start) * _token_cost(batch, start) if request.is_decoding else 0
 
     def _chunk_end(self, batch: ScheduledBatch, request: RunningRequest, budget: int) -> int:
@@ -206,15 +209,17 @@ class Scheduler:
         return min(start + max(budget // _token_cost(batch, start), 1), request.prefill_end)
 
     def _admit(self, batch: ScheduledBatch, sequence: SequenceState) -> RunningRequest | None:
-        """Starts a waiting request, if there are enough pages."""
-        request_id = sequence.request.id
+        """Starts a waiting request, if there are enough pages. The caller dequeues it."""
         # Without some room for the others to grow, the new request would be preempted at once.
         headroom = len(self.running) * self.config.pages_for(batch.shape.lookahead)
         if not (request := self.kv_cache.admit(sequence, self._free_rows[-1], headroom)):
             return None
-        del self.waiting[request_id], self._free_rows[-1]
-        self.running[request_id] = request
-        self._prefilling.append(request)
+        self._free_rows.pop()
+        last = next(reversed(self.running.values()), request)
+        self.running[sequence.request.id] = request
+        if request.priority < last.priority:
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
+        insort(self._prefilling, request, key=lambda each: each.priority)
         self._features.add(sequence.request, 1)
         self._catch_up.on_admit(request)
         if sequence.num_cached_tokens is None:
@@ -223,12 +228,13 @@ class Scheduler:
         return request
 
     def _preempt(self, request: RunningRequest) -> RunningRequest:
-        self._stop_running(request)
-        request_id = request.sequence.request.id
-        self.waiting[request_id] = request.sequence
-        self.waiting.move_to_end(request_id, last=False)
+        self._requeue(request)
         self._num_preemptions += 1
         return request
+
+    def _requeue(self, request: RunningRequest) -> None:
+        self._stop_running(request)
+        self.waiting.add(request.sequence, goes_first=True)
 
     def _stop_running(self, request: RunningRequest) -> None:
         request.has_ended = True
@@ -249,6 +255,8 @@ class Scheduler:
             self._catch_up.on_cached(request, cached)
         if output.finish_reason:
             self.finish(output.id)
+        elif request.sequence.forced_token is not None:  # only a prefill can end with one
+            self._requeue(request)
         return output
 
     def _commit_logprobs_and_failures(

@@ -27,6 +27,7 @@ def should_wait_for_prefix(
         start, theirs = other.num_cached_pages * config.page_size, other.sequence.tokens
         will_cache = other.may_cache and start + size <= min(other.prefill_end, usable)
         parts = (slice(size), slice(start, start + size))
-        if will_cache and all(theirs[part] == tokens[part] for part in parts):
+        is_visible = other.sequence.request.cache_salt == sequence.request.cache_salt
+        if will_cache and is_visible and all(theirs[part] == tokens[part] for part in parts):
             return True
     return False

@@ -213,7 +213,7 @@ def test_a_stop_string_ends_the_request(target, head, plain):
         ({"input_ids": "ab"}, "must be a list"),
         ({"input_ids": [1] * 512}, "maximum context length is 512"),
         ({"prompt": "\ud800"}, "surrogate"),
-        ({"prompt": "a", "sampling_params": {"top_p": 0}}, "top_p"),
+        ({"prompt": "a", "sampling_params": {"top_p": -1}}, "top_p"),
         ({"prompt": "a", "sampling_params": {"temprature": 1}}, "temprature"),
         ({"prompt": ["a", "b"], "sampling_params": [{}]}, "2 prompts came with 1"),
     ],

@@ -77,7 +77,7 @@ class GrammarMasks:
         constrained = [row for row in plan.tree_rows if row in self._matchers]
         trees = dict(zip(constrained, readback.wait().tolist() if readback else (), strict=True))
         for chunk in plan.chunks:
-            if chunk.row in self._matchers and chunk.next_token is None:
+            if chunk.row in self._matchers and chunk.is_last:
                 trees[chunk.row] = [[0], [-1]]  # a prompt's end is a lone root
         if not trees:
             return None

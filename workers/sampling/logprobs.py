@@ -30,7 +30,7 @@ class PendingLogprobs:
     spans: list[tuple[int, LogprobParams, int]]  # a row, its params, and its number of tokens
     token_ids: list[int]  # whose logprobs were asked for
     logprobs: Readback  # [num_tokens, 1 + num_token_ids + num_top]: the next token's comes first
-    top_tokens: Readback  # [num_tokens, num_top]
+    top_tokens: Readback  # [num_tokens, 1 + num_top]: the next token's rank comes first
     hidden: Readback  # [num_tokens, hidden_size or 0] float32
 
     def read(self) -> dict[int, list[TokenLogprobs]]:
@@ -44,7 +44,8 @@ class PendingLogprobs:
             for values, tokens, hidden in islice(by_token, count):
                 yield TokenLogprobs(
                     float(values[0]),
-                    tokens[: params.num_top].tobytes(),
+                    int(tokens[0]),
+                    tokens[1 : 1 + params.num_top].tobytes(),
                     values[1 + len(columns) :][: params.num_top].tobytes(),
                     values[asked].tobytes(),
                     hidden.tobytes() * params.with_hidden,
@@ -110,7 +111,7 @@ class LogprobsComputer:
     def _compute_block(
         self, hidden: Tensor, columns: Tensor, num_top: int
     ) -> tuple[Tensor, Tensor]:
-        """Returns the logprobs of `columns` and of the top tokens, and the top tokens' ids."""
+        """Returns `PendingLogprobs.logprobs` and `top_tokens`. The next token is column 0."""
         lm_head = self._lm_head
         logits = lm_head.group.gather_columns(lm_head.logits(hidden), lm_head.vocab_size).float()
         if lm_head.batch_invariant:  # torch sums a row in an order that depends on its alignment
@@ -120,7 +121,10 @@ class LogprobsComputer:
             top = _stable_topk(logprobs, num_top)
         else:
             top = logprobs.topk(num_top).indices
-        return logprobs.gather(1, torch.cat([columns, top], dim=1)), top
+        values = logprobs.gather(1, torch.cat([columns, top], dim=1))
+        # In place, and summed as floats, since a sum of booleans copies them all to int64.
+        ranks = 1 + logprobs.gt_(values[:, :1]).sum(1, keepdim=True).long()
+        return values, torch.cat([ranks, top], dim=1)
 
 
 def _stable_topk(logprobs: Tensor, count: int) -> Tensor:

@@ -94,6 +94,6 @@ class LogitsProcessor:
             cells = rows[:, None] * marks.shape[1] + output.accepted_tokens[indices]
             marks.view(-1).index_add_(0, cells.flatten(), is_new.flatten().int() * ONE_OUTPUT.value)
         for index, chunk in enumerate(plan.chunks):
-            if chunk.row in self._active_rows and chunk.next_token is None:
+            if chunk.row in self._active_rows and chunk.is_last:
                 token = output.after_chunks[index : index + 1]
                 marks[chunk.row].index_add_(0, token, torch.full_like(token, ONE_OUTPUT.value))

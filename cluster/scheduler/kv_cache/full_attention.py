@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.cluster.scheduler.kv_cache.group import CacheGroup
+from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.workers.messages import NewPages
 
@@ -10,18 +10,18 @@ from outrider.workers.messages import NewPages
 class FullAttentionGroup(CacheGroup):
     """It takes a whole prompt's pages at once, so that a prefill never waits for them halfway."""
 
-    def match(self, hashes: Sequence[bytes]) -> int:
-        return len(self.pool.prefix_cache.match(hashes))
+    def match(self, hashes: Sequence[bytes]) -> CacheHit:
+        pages = self.pool.prefix_cache.match(hashes)
+        return CacheHit(len(pages), pages)
 
-    def can_admit(self, sequence: SequenceState, num_hit_pages: int, headroom: int) -> bool:
-        hit = self.pool.prefix_cache.match(sequence.page_hashes[:num_hit_pages])
-        return self.pool.has_room(hit, self._pages_to_start(sequence) - len(hit) + headroom)
+    def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
+        num_new = self._pages_to_start(sequence) - hit.num_pages
+        return self.pool.has_room(hit.pages, num_new + headroom)
 
-    def admit(self, request: RunningRequest) -> None:
-        sequence = request.sequence
-        hit = self.pool.prefix_cache.match(sequence.page_hashes[: request.num_cached_pages])
-        self.pool.acquire(hit)
-        request.pages = hit + self.pool.allocate(self._pages_to_start(sequence) - len(hit))
+    def admit(self, request: RunningRequest, hit: CacheHit) -> None:
+        self.pool.acquire(hit.pages)
+        num_new = self._pages_to_start(request.sequence) - hit.num_pages
+        request.pages = hit.pages + self.pool.allocate(num_new)
         self.new_pages.append(NewPages(request.row, 0, list(request.pages)))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:

@@ -5,11 +5,19 @@ A prefix is named by its page hashes, and lengths that are called `num_pages` co
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.workers.messages import NewPages
+
+
+class CacheHit(NamedTuple):
+    """A prefix that a group can resume from."""
+
+    num_pages: int
+    pages: list[int]  # the cached pages that resuming needs, up to the prefix's end
 
 
 class CacheGroup(ABC):
@@ -18,15 +26,15 @@ class CacheGroup(ABC):
         self.new_pages: list[NewPages] = []  # updates to the ranks' page table, not yet sent
 
     @abstractmethod
-    def match(self, hashes: Sequence[bytes]) -> int:
-        """The longest prefix of `hashes` that this group can resume from, in pages."""
+    def match(self, hashes: Sequence[bytes]) -> CacheHit:
+        """The longest prefix of `hashes` that this group can resume from."""
 
     @abstractmethod
-    def can_admit(self, sequence: SequenceState, num_hit_pages: int, headroom: int) -> bool:
+    def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
         """Whether the sequence can start, and leave `headroom` pages for others to grow into."""
 
     @abstractmethod
-    def admit(self, request: RunningRequest) -> None:
+    def admit(self, request: RunningRequest, hit: CacheHit) -> None:
         """Takes the pages of its cache hit, and any that it needs to start."""
 
     @abstractmethod

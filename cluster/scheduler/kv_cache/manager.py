@@ -3,13 +3,13 @@
 It does everything for all of the model's cache groups at once, so the scheduler knows none of them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from outrider.cluster.ipc.stats import PageCounts
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.kv_cache.full_attention import FullAttentionGroup
-from outrider.cluster.scheduler.kv_cache.group import CacheGroup
-from outrider.cluster.scheduler.kv_cache.prefix_cache import extend_page_hashes
+from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
+from outrider.cluster.scheduler.kv_cache.prefix_cache import further_page_hashes
 from outrider.cluster.scheduler.kv_cache.recurrent import RecurrentGroup
 from outrider.cluster.scheduler.kv_cache.sliding_window import SlidingWindowGroup
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
@@ -34,19 +34,36 @@ class KVCacheManager:
 
     def admit(self, sequence: SequenceState, row: int, headroom: int) -> RunningRequest | None:
         """Starts a sequence, unless a group would have fewer than `headroom` pages left."""
-        page_size, groups = self._config.page_size, self.groups.values()
+        page_size = self._config.page_size
         if self._config.enable_prefix_cache:
-            extend_page_hashes(sequence.page_hashes, sequence.tokens, page_size)
-        hashes = sequence.page_hashes[: sequence.max_cached_tokens // page_size]
-        num_hit = self._match(hashes)
-        if not all(group.can_admit(sequence, num_hit, headroom) for group in groups):
+            sequence.page_hashes += self._further_hashes(sequence)
+        hits, num_hit, num_seen = self._match(sequence)
+        if not all(group.can_admit(sequence, hit, headroom) for group, hit in hits.items()):
             return None
-        num_seen = max(group.match(hashes) for group in groups) * page_size
         lengths = (len(sequence.tokens), num_hit * page_size)
-        request = RunningRequest(sequence, row, *lengths, num_hit, num_seen)
-        for group in groups:
-            group.admit(request)
+        request = RunningRequest(sequence, row, *lengths, num_hit, num_seen * page_size)
+        for group, hit in hits.items():
+            group.admit(request, hit)
         return request
+
+    def has_all_but(self, sequence: SequenceState, num_tokens: int) -> bool:
+        """Whether the prefix cache leaves at most `num_tokens` of a sequence to compute.
+
+        It is asked of every waiting request in a step, so most are ruled out by one look-up.
+        """
+        num_pages = self._config.pages_for(len(sequence.tokens) - num_tokens)
+        if num_pages <= 0:
+            return True
+        hashes, cached = sequence.page_hashes, self.groups[CacheKind.FULL].pool.prefix_cache
+        further = self._further_hashes(sequence)
+        while len(hashes) < num_pages:  # it hashes no further than the first miss
+            if (hashes and hashes[-1] not in cached) or not (page_hash := next(further, None)):
+                return False
+            hashes.append(page_hash)
+        if hashes[num_pages - 1] not in cached:
+            return False
+        hashes += further
+        return self._match(sequence)[1] >= num_pages
 
     def allocate(self, request: RunningRequest, num_slots: int) -> bool:
         """Grows a request to `num_slots`. False, with nothing taken, if a pool is too full."""
@@ -65,7 +82,7 @@ class KVCacheManager:
         config, sequence, full_pages = self._config, request.sequence, _NO_PAGES
         num_full = num_tokens // config.page_size
         if num_full > request.num_cached_pages and config.enable_prefix_cache and request.may_cache:
-            extend_page_hashes(sequence.page_hashes, sequence.tokens, config.page_size)
+            sequence.page_hashes += self._further_hashes(sequence)
             full_pages = range(request.num_cached_pages, num_full)
             request.num_cached_pages = num_full
         for group in self.groups.values():
@@ -89,11 +106,20 @@ class KVCacheManager:
             self.groups[kind].new_pages = []
         return updates
 
-    def _match(self, hashes: Sequence[bytes]) -> int:
-        """The longest prefix that every group can resume from.
+    def _further_hashes(self, sequence: SequenceState) -> Iterator[bytes]:
+        page_size, salt = self._config.page_size, sequence.request.cache_salt
+        return further_page_hashes(sequence.page_hashes, sequence.tokens, page_size, salt)
+
+    def _match(self, sequence: SequenceState) -> tuple[dict[CacheGroup, CacheHit], int, int]:
+        """The hits for the longest prefix that all groups have, its length, and any group's best.
 
         A group that can resume from one length may be unable to from a shorter one, so it repeats.
         """
-        while (length := min(g.match(hashes) for g in self.groups.values())) < len(hashes):
-            hashes = hashes[:length]
-        return length
+        hashes = sequence.page_hashes[: sequence.max_cached_tokens // self._config.page_size]
+        hits = {group: group.match(hashes) for group in self.groups.values()}
+        num_seen = max(hit.num_pages for hit in hits.values())
+        while True:
+            num_hit = min(hit.num_pages for hit in hits.values())
+            if not (longer := [group for group, hit in hits.items() if hit.num_pages > num_hit]):
+                return hits, num_hit, num_seen
+            hits |= {group: group.match(hashes[:num_hit]) for group in longer}

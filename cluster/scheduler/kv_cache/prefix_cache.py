@@ -2,26 +2,32 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 
-def extend_page_hashes(hashes: list[bytes], tokens: Sequence[int], page_size: int) -> None:
-    """Appends the hash of every further page that `tokens` determines.
+def further_page_hashes(
+    known: Sequence[bytes], tokens: Sequence[int], page_size: int, salt: bytes
+) -> Iterator[bytes]:
+    """The hash of every page after the `known` ones that `tokens` determines.
 
     A hash covers the page's whole prefix and the token after the page, because the drafter's KV at
     position i depends on token i + 1. That also leaves a prompt at least one token to compute.
     """
-    for start in range(len(hashes) * page_size, len(tokens) - page_size, page_size):
+    page_hash = known[-1] if known else salt
+    for start in range(len(known) * page_size, len(tokens) - page_size, page_size):
         content = array("i", tokens[start : start + page_size + 1]).tobytes()
-        parent = hashes[-1] if hashes else b""
-        hashes.append(hashlib.blake2b(parent + content, digest_size=16).digest())
+        page_hash = hashlib.blake2b(page_hash + content, digest_size=16).digest()
+        yield page_hash
 
 
 class PrefixCache:
     def __init__(self) -> None:
         self.page_by_hash: dict[bytes, int] = {}
         self.hash_by_page: dict[int, bytes] = {}
+
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self.page_by_hash
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from outrider.cluster.scheduler.config import SchedulerConfig
-from outrider.cluster.scheduler.kv_cache.group import CacheGroup
+from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.configs.cache_kind import num_reserved_states
 from outrider.workers.messages import SCRATCH_PAGE, NewPages
@@ -52,25 +52,25 @@ class RecurrentGroup(CacheGroup):
         self._num_reserved = num_reserved_states(num_pages, config.enable_prefix_cache)
         self._forks: list[bytes] = []  # the hashes in the reserved slots, least recently used first
 
-    def match(self, hashes: Sequence[bytes]) -> int:
+    def match(self, hashes: Sequence[bytes]) -> CacheHit:
         ends = range(len(hashes) // self._stride * self._stride, 0, -self._stride)
-        return next((n for n in ends if hashes[n - 1] in self.pool.prefix_cache.page_by_hash), 0)
+        cached = self.pool.prefix_cache.page_by_hash
+        hits = (CacheHit(n, [cached[hashes[n - 1]]]) for n in ends if hashes[n - 1] in cached)
+        return next(hits, CacheHit(0, []))
 
-    def can_admit(self, sequence: SequenceState, num_hit_pages: int, headroom: int) -> bool:
+    def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
         has_room = len(self.held) + self._num_reserved < self.pool.counts().total
         return has_room and self._has_slot_beside_forks()  # a state never grows: no headroom
 
-    def admit(self, request: RunningRequest) -> None:
-        num_hit = request.num_cached_pages
-        last_hash = request.sequence.page_hashes[num_hit - 1 : num_hit]
-        hit = self.pool.prefix_cache.match(last_hash)
-        if hit and last_hash[0] in self._forks:
-            self._keep_fork(last_hash[0])
+    def admit(self, request: RunningRequest, hit: CacheHit) -> None:
+        hashes = request.sequence.page_hashes
+        if hit.pages and hashes[hit.num_pages - 1] in self._forks:
+            self._keep_fork(hashes[hit.num_pages - 1])
         # The hit may be evicted at once, but its copy comes before any other use of its slot.
-        self.pool.touch(hit)
+        self.pool.touch(hit.pages)
         live = self._take_slot()
-        self.held[request] = _HeldSlots(live, num_hit // self._stride + 1)
-        self.new_pages.append(NewPages(request.row, 0, [live], *hit))
+        self.held[request] = _HeldSlots(live, hit.num_pages // self._stride + 1)
+        self.new_pages.append(NewPages(request.row, 0, [live], *hit.pages))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:
         return True  # a snapshot that finds no slot is skipped

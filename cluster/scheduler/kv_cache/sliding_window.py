@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.cluster.scheduler.config import SchedulerConfig
-from outrider.cluster.scheduler.kv_cache.group import CacheGroup
+from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.workers.messages import NewPages
 
@@ -30,29 +30,28 @@ class SlidingWindowGroup(CacheGroup):
         self._window_size = config.window
         self.windows: dict[RunningRequest, _Window] = {}
 
-    def match(self, hashes: Sequence[bytes]) -> int:
+    def match(self, hashes: Sequence[bytes]) -> CacheHit:
         num_pages = first_cached = 0
         for end, page_hash in enumerate(hashes, 1):
             if page_hash not in self.pool.prefix_cache.page_by_hash:
                 first_cached = end
             if first_cached <= self._first_page(end * self.config.page_size):
                 num_pages = end
-        return num_pages
+        window = hashes[self._first_page(num_pages * self.config.page_size) : num_pages]
+        return CacheHit(num_pages, self.pool.prefix_cache.match(window))
 
-    def can_admit(self, sequence: SequenceState, num_hit_pages: int, headroom: int) -> bool:
+    def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
         config = self.config
-        chunk_end = num_hit_pages * config.page_size + config.chunked_prefill_size
+        chunk_end = hit.num_pages * config.page_size + config.chunked_prefill_size
         num_pages = config.pages_for(min(chunk_end, len(sequence.tokens)) + config.max_lookahead)
-        hit = self._cached_window(sequence, num_hit_pages)
-        return self.pool.has_room(hit.pages, num_pages - num_hit_pages + headroom)
+        return self.pool.has_room(hit.pages, num_pages - hit.num_pages + headroom)
 
-    def admit(self, request: RunningRequest) -> None:
-        self.windows[request] = hit = self._cached_window(
-            request.sequence, request.num_cached_pages
-        )
+    def admit(self, request: RunningRequest, hit: CacheHit) -> None:
+        start = hit.num_pages - len(hit.pages)
+        self.windows[request] = _Window(start, list(hit.pages))
         if hit.pages:
             self.pool.acquire(hit.pages)
-            self.new_pages.append(NewPages(request.row, hit.start, list(hit.pages)))
+            self.new_pages.append(NewPages(request.row, start, hit.pages))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:
         num_missing = self.config.pages_for(num_slots) - self.windows[request].end
@@ -77,11 +76,6 @@ class SlidingWindowGroup(CacheGroup):
 
     def free(self, request: RunningRequest) -> None:
         self.pool.release(self.windows.pop(request).pages)
-
-    def _cached_window(self, sequence: SequenceState, num_hit_pages: int) -> _Window:
-        start = self._first_page(num_hit_pages * self.config.page_size)
-        hashes = sequence.page_hashes[start:num_hit_pages]
-        return _Window(start, self.pool.prefix_cache.match(hashes))
 
     def _first_page(self, position: int) -> int:
         """The first page that a token at `position` attends to."""

@@ -38,3 +38,11 @@ def test_conversations_return_to_their_replica_under_a_long_system_prompt():
         homes[index], running = replica, [*running[-63:], replica]  # 64 requests at a time
     assert sum(returns) >= 0.95 * len(returns)
     assert all(list(homes.values()).count(name) >= 12 for name in "abcd")
+
+
+def test_a_prefix_draws_only_prompts_of_the_same_salt():
+    affinity = PrefixAffinity()
+    assert affinity.choose(DOCUMENT, {"a": 0, "b": 1}, b"one") == "a"
+    assert affinity.choose(DOCUMENT, {"a": 1, "b": 0}, b"one") == "a"
+    assert affinity.choose(DOCUMENT, {"a": 1, "b": 0}, b"two") == "b"
+    assert affinity.choose(DOCUMENT, {"a": 1, "b": 0}) == "b"

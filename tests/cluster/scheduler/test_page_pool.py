@@ -3,13 +3,11 @@ import random
 import pytest
 
 from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
-from outrider.cluster.scheduler.kv_cache.prefix_cache import extend_page_hashes
+from outrider.cluster.scheduler.kv_cache.prefix_cache import further_page_hashes
 
 
 def hashes_of(tokens, page_size=2):
-    keys = []
-    extend_page_hashes(keys, tokens, page_size)
-    return keys
+    return list(further_page_hashes([], tokens, page_size, b""))
 
 
 def test_a_hash_covers_the_prefix_and_the_token_after_its_page():

@@ -18,7 +18,10 @@ BUDGET = 4096
 
 
 def serve(arrivals, kind=CacheKind.FULL, pool_size=20_000, answer_length=9):
-    """Returns each step's chunks as (request, length), and the most pages that were held."""
+    """Returns each step's chunks as (request, length), and the most pages that were held.
+
+    An arrival is its step, its prompt, and perhaps a dict of more fields.
+    """
     num_pages = {CacheKind.FULL: 20_000, kind: pool_size}
     config = SchedulerConfig(num_pages, 16, 64, BUDGET, True, 1, window=512, snapshot_interval=64)
     tuner = TreeShapeTuner(TreeShapeSet({NO_SPECULATION: 64}), [])
@@ -26,9 +29,10 @@ def serve(arrivals, kind=CacheKind.FULL, pool_size=20_000, answer_length=9):
     arrivals, steps, results, most_held = deque(enumerate(arrivals)), [], deque(), 0
     while arrivals or not coordinator.is_idle:
         while arrivals and arrivals[0][1][0] <= len(steps):
-            name, (_, prompt) = arrivals.popleft()
+            name, (_, prompt, *more) = arrivals.popleft()
+            length, fields = len(prompt) + answer_length, dict(*more)
             coordinator.add(
-                EngineCoreRequest(str(name), prompt, SamplerParams(0), len(prompt) + answer_length)
+                EngineCoreRequest(str(name), prompt, SamplerParams(0), length, **fields)
             )
         if not (plans := coordinator.schedule()):
             coordinator.commit([results.popleft()])
@@ -81,3 +85,25 @@ def test_short_prompts_leave_a_long_one_half_of_the_budget():
     steps, _ = serve([(0, [0] * 8000), *((1, [n] * 500) for n in range(1, 40))])
     assert dict(steps[1])[0] >= BUDGET // 2
     assert len(steps[1]) == 5
+
+
+@pytest.mark.parametrize("kind", CacheKind)
+def test_a_prompt_is_short_if_little_of_it_is_uncached(kind):
+    chat = list(range(6000))
+    later = [(6, [*chat, *[1] * 3000]), (6, [*chat, *[2] * 100]), (6, chat, {"cache_salt": b"x"})]
+    steps, _ = serve([(0, chat), (3, [3] * 100_000), *later], kind)
+    assert dict(steps[6]).keys() == {1, 3}
+    assert dict(steps[6])[3] <= 100 + 64
+
+
+def test_lower_priorities_go_first_and_equals_in_order():
+    priorities = [5, 0, -7, 0, 5, -7]
+    steps, _ = serve([(0, [n] * 3000, {"priority": p}) for n, p in enumerate(priorities)])
+    assert list(dict(chunk for chunks in steps for chunk in chunks)) == [2, 5, 1, 3, 0, 4]
+
+
+def test_a_request_neither_waits_for_nor_shares_a_prefix_of_another_salt():
+    prompt = list(range(1000))
+    steps, _ = serve([(0, prompt, {"cache_salt": salt}) for salt in (b"", b"a", b"b", b"a")])
+    assert steps[0] == [(0, 1000), (1, 1000), (2, 1000)]
+    assert num_prefilled(steps) == 3000 + 8

@@ -3,11 +3,13 @@
 import random
 from collections import ChainMap, Counter, deque
 from dataclasses import replace
+from itertools import dropwhile
 
+import msgspec
 import pytest
 
 from outrider.cluster.core.coordinator import Coordinator
-from outrider.cluster.ipc.messages import EngineCoreRequest
+from outrider.cluster.ipc.messages import EngineCoreRequest, ResumeState, ThinkingBudget
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.grammar_queue import GrammarQueue
 from outrider.cluster.scheduler.request import SequenceState
@@ -25,7 +27,8 @@ from outrider.workers.messages import (
 )
 
 FULL, WINDOW, RECURRENT = CacheKind
-STOP = 0
+STOP, THINK, END_THINK = 0, 1, 2
+BLANKS = frozenset(range(3, 38))  # many, or few outputs would begin to think
 PLAIN = TreeShapeTuner(TreeShapeSet({NO_SPECULATION: 4}), [])
 SHAPES = [NO_SPECULATION, TreeShape(3, 1, 4), TreeShape(2, 4, 12), TreeShape(5, 4, 8)]
 
@@ -34,10 +37,19 @@ def next_token(text, seed):
     return hash((*text, seed % 2)) % 40
 
 
+def is_out_of_budget(budget, output):
+    if budget.start_token:
+        opening, *output = [*dropwhile(BLANKS.__contains__, output)] or [None]
+        if opening != THINK:
+            return False
+    return len(output) == budget.num_tokens and END_THINK not in output
+
+
 def solo_run(request):
-    text = list(request.prompt)
+    text, budget = list(request.prompt), request.thinking_budget
     while len(text) < request.max_length:
-        text.append(next_token(text, request.sampling.seed))
+        is_forced = budget and is_out_of_budget(budget, text[len(request.prompt) :])
+        text.append(END_THINK if is_forced else next_token(text, request.sampling.seed))
         if text[-1] in request.stop_token_ids:
             break
     return text[len(request.prompt) :]
@@ -53,6 +65,7 @@ class ModelRank:
         self.window_slots, self.window_tables = {}, {}
         self.states, self.state_tables, self.num_state_hits = {}, {}, 0
         self.grammars, self.compiling = {}, []
+        self.salts, self.slot_salts = {}, {}  # by request id or row, and by slot
 
     def run(self, plan):
         self.shape = plan.shape
@@ -68,7 +81,7 @@ class ModelRank:
                 assert (self.grammars[new.id], new.logits_params.grammar) == (f"of {new.id}", None)
             self.seeds[new.row], self.tables[new.row] = new.sampling.seed, []
             self.texts[new.row], self.filters[new.row] = None, new.sampling.filters
-            self.window_tables[new.row] = {}
+            self.window_tables[new.row], self.salts[new.row] = {}, self.salts[new.id]
         for kind in plan.new_pages.keys() & {FULL, WINDOW}:
             pages = (page for new_pages in plan.new_pages[kind] for page in new_pages.pages)
             assert all(SCRATCH_PAGE < page <= self.config.num_pages[kind] for page in pages)
@@ -109,6 +122,7 @@ class ModelRank:
             text = self.texts[row]
             for index in range(len(text) - 1):
                 assert self.slots[self._slot(row, index)] == text[: index + 2]
+                assert self.slot_salts[self._slot(row, index)] == self.salts[row]
             self.has_stale_draft[row] = not self._is_drafted(row, len(text) - 1)
         return result
 
@@ -161,6 +175,7 @@ class ModelRank:
     def _write(self, row, start, text, lookahead):
         self.texts[row] = text
         for index in range(start, start + lookahead):
+            self.slot_salts[self._slot(row, index)] = self.salts[row]
             self.slots[self._slot(row, index)] = (
                 text[: index + 2] if index < len(text) - 1 else None
             )
@@ -215,6 +230,20 @@ def check_pages(scheduler):
         assert counts.held == len(slots) == len(set(slots))
 
 
+def schedule_by_priority(coordinator, events):
+    """Schedules a step, and checks that no request loses its pages to a less urgent decode."""
+    before = [list(scheduler.running.values()) for scheduler in coordinator.schedulers]
+    plans = coordinator.schedule()
+    for scheduler, was_running in zip(coordinator.schedulers, before, strict=True):
+        kept = [request.priority for request in was_running if not request.has_ended]
+        for victim in (r for r in was_running if r.has_ended and r.is_decoding):
+            assert all(victim.priority >= priority for priority in kept)
+            events.update(["less urgent preempted"] * (victim.priority > min(kept, default=9)))
+        waiting = [sequence.request.priority for sequence in scheduler.waiting]
+        assert waiting == sorted(waiting)
+    return plans
+
+
 def one_requests_share(config):
     in_flight = 2 * max(config.chunked_prefill_size, config.max_lookahead)
     return config.pages_for(config.window + in_flight) + 1
@@ -260,9 +289,19 @@ def simulate(seed):
             request = EngineCoreRequest(
                 str(unsent), prompt, sampling, rng.randint(len(prompt) + 1, 60), stops, logits
             )
-            history.append(prompt + solo_run(request))
-            open_requests[request.id], received[request.id] = request, []
-            coordinator.add(request)
+            budget = ThinkingBudget(rng.randrange(9), END_THINK, rng.choice([None, THINK]), BLANKS)
+            request = msgspec.structs.replace(
+                request,
+                priority=rng.choice([0, 0, -1, 3]),
+                cache_salt=rng.choice([b"", b"", b"salt"]),
+                thinking_budget=budget if rng.random() < 0.3 else None,
+            )
+            history.append(prompt + (answer := solo_run(request)))
+            resumed = answer[: rng.randrange(len(answer))] if rng.random() < 0.1 else []
+            open_requests[request.id], received[request.id] = request, resumed
+            for rank in ranks:
+                rank.salts[request.id] = request.cache_salt
+            coordinator.add(msgspec.structs.replace(request, resume=ResumeState(tuple(resumed))))
         if received and rng.random() < 0.15:
             victim = rng.choice(list(received))  # it may have finished already
             if open_requests.pop(victim, None):
@@ -277,7 +316,8 @@ def simulate(seed):
                     else "prefill"
                 ] += 1
             coordinator.abort(victim)
-        if plans := coordinator.schedule():
+        if plans := schedule_by_priority(coordinator, events):
+            events.update("forced" for plan in plans for chunk in plan.chunks if chunk.is_forced)
             results.append([rank.run(plan) for rank, plan in zip(ranks, plans, strict=True)])
             for rank, batch in zip(ranks, coordinator.in_flight[-1], strict=True):
                 assert rank.stale_rows <= batch.unmeasured_rows
@@ -325,6 +365,8 @@ def test_random_traffic(seeds, monkeypatch):
         "preempted",
         "catch-up",
         "stale draft",
+        "forced",
+        "less urgent preempted",
     }
 
 
@@ -356,12 +398,13 @@ def test_microbatches_take_turns_with_a_dedicated_draft(count, turns):
 
 def test_grammars_past_the_ranks_capacity_wait_their_turn():
     queue = GrammarQueue(capacity=2)
-    for name in "abcd":
-        queue.add(SequenceState.of(EngineCoreRequest(name, [1], SamplerParams(0), 9)), name * 2)
+    for name, priority in zip("abced", [0, 0, 0, 0, -1], strict=True):
+        fields = {"logits_params": LogitsParams(grammar=name * 2), "priority": priority}
+        queue.add(SequenceState.of(EngineCoreRequest(name, [1], SamplerParams(0), 9, **fields)))
     assert queue.take_updates() == ({"a": "aa", "b": "bb"}, [])
-    assert list(queue.pop_compiling()) == ["a", "b"]
+    assert [sequence.request.id for sequence in queue.pop_compiling()] == ["a", "b"]
     queue.finish("c")
-    assert (len(queue), queue.take_updates()) == (1, ({}, []))
+    assert (len(queue), queue.take_updates()) == (2, ({}, []))
     queue.finish("a")
     assert queue.take_updates() == ({"d": "dd"}, ["a"])
 

@@ -324,3 +324,29 @@ def test_the_grammars_of_an_interrupted_batch_are_forgotten(target):
     client.reset()
     engine.generate("a", GREEDY)
     assert not worker_of(engine)._host_sampler._grammars._grammars
+
+
+def test_prompt_logprobs_have_vllms_form(speculating, oracle):
+    prompt = PROMPTS[1]
+    with torch.no_grad():
+        expected = oracle(torch.tensor([prompt])).logits[0].log_softmax(1)
+    asked = {"prompt_logprobs": 3, "return_logprob": True, "top_logprobs_num": 1}
+    for _cold_then_cached in range(2):
+        info = speculating.generate(None, GREEDY, prompt, **asked)["meta_info"]
+        first, *items = info["prompt_logprobs"]
+        assert first is None
+        assert {len(top) for top in info["output_top_logprobs"]} == {1}
+        for token, item, logprobs in zip(prompt[1:], items, expected[:-1], strict=True):
+            order = logprobs.argsort(descending=True).tolist()
+            assert set(map(int, item)) == {token, *order[:3]}
+            for id_, fields in item.items():
+                assert fields["logprob"] == pytest.approx(logprobs[int(id_)].item(), abs=1e-3)
+                assert fields["rank"] == order.index(int(id_)) + 1
+
+
+def test_a_cached_prefix_serves_only_its_own_salt(speculating):
+    def num_cached(salt):
+        params = {"max_new_tokens": 1, "cache_salt": salt}
+        return speculating.generate("salted" * 4, params)["meta_info"]["cached_tokens"]
+
+    assert list(map(num_cached, ["a", "b", None, "a", "\ud800", None])) == [0, 0, 0, 20, 0, 20]
