@@ -1,5 +1,6 @@
 """Request fields that are accepted and ignored: clients send them, and they change no output."""
 
+from collections.abc import Container
 from typing import Any
 
 _MAX_FIELDS = 256  # pydantic would build an error for each unknown one
@@ -14,6 +15,10 @@ _BOOKKEEPING = {
     "prompt_cache_retention",
     "request_id",
     "log_metrics",
+    "client_metadata",
+    "prompt_cache_options",
+    "cache_control",
+    "verbosity",
 }
 # Features that are not served, with the values that leave them off.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -23,6 +28,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True, False),
     "stream_reasoning": (True,),
     "priority": (0,),
+    "background": (False,),
+    "mcp_servers": ([],),
     "echo": (False,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
@@ -35,14 +42,20 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def drop_ignored_fields(fields: Any, nullable: str | None = None) -> Any:
-    """Drops nulls and ignored fields, so that any other unknown field can be an error."""
+def drop_ignored_fields(
+    fields: Any, nullable: str | None = None, declared: Container[str] = ()
+) -> Any:
+    """Drops nulls and ignored fields, so that any other unknown field can be an error.
+
+    A field that one route ignores may mean something on another, which has `declared` it.
+    """
     if not isinstance(fields, dict):
         return fields
     if len(fields) > _MAX_FIELDS:
         raise ValueError(f"it has {len(fields)} fields, and most are unknown")
-    return {k: v for k, v in fields.items() if k == nullable or not _is_ignored(k, v)}
+    return {k: v for k, v in fields.items() if k == nullable or not _is_ignored(k, v, declared)}
 
 
-def _is_ignored(name: str, value: Any) -> bool:
-    return value is None or name in _BOOKKEEPING or value in _NEUTRAL_VALUES.get(name, ())
+def _is_ignored(name: str, value: Any, declared: Container[str]) -> bool:
+    is_harmless = name in _BOOKKEEPING or value in _NEUTRAL_VALUES.get(name, ())
+    return value is None or (is_harmless and name not in declared)

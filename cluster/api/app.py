@@ -4,17 +4,21 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from outrider.cluster.api.admin import admin_routes
+from outrider.cluster.api.anthropic.routes import anthropic_routes
 from outrider.cluster.api.http.errors import error_response
 from outrider.cluster.api.http.middleware import add_middleware
 from outrider.cluster.api.openai.routes import openai_routes
+from outrider.cluster.api.responses.routes import responses_routes
 from outrider.cluster.api.sglang import sglang_routes
 from outrider.cluster.api.state import ApiState
+from outrider.cluster.api.tokenize import tokenize_routes
 
 
 def create_app(api: ApiState) -> FastAPI:
     # FastAPI's documentation pages would make a browser load scripts from elsewhere.
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
-    for routes in (openai_routes, sglang_routes, admin_routes):
+    protocols = (openai_routes, responses_routes, anthropic_routes, sglang_routes)
+    for routes in (*protocols, tokenize_routes, admin_routes):
         app.include_router(routes(api))
     add_middleware(app, api.config.settings, api.client.stats)
 

@@ -1,11 +1,10 @@
-"""SGLang's native routes: `/generate`, `/abort_request` and `/flush_cache`."""
+"""SGLang's native routes: `/generate` and `/abort_request`."""
 
 import asyncio
 from collections.abc import Iterator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
 from pydantic import StrictInt
 
 from outrider.cluster.api.http.body import Body, Json, RequestId
@@ -21,6 +20,7 @@ from outrider.configs.sampling_params import ReturnParams
 # Each event repeats everything so far, and Serve buffers those that a client has not read. So one
 # is sent only when the output has grown by this fraction, which keeps their total size linear.
 _MIN_GROWTH = 1 / 64
+_OUTER_PARAMS = {"priority", "cache_salt"}  # SGLang has them outside `sampling_params`
 
 
 class GenerateBody(Body):
@@ -35,11 +35,15 @@ class GenerateBody(Body):
     token_ids_logprob: Items[StrictInt] | Items[Items[StrictInt] | None] = []  # noqa: RUF012
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Items[bool] = False
+    priority: int | None = None
+    cache_salt: str | None = None
 
     def args(self, prompts: list[Any], is_batch: bool) -> GenerateArgs:
         names = self.model_fields_set & ReturnParams.model_fields.keys()
         return_params = {name: getattr(self, name) for name in names}
-        return GenerateArgs.parse(prompts, is_batch, self.sampling_params, return_params)
+        outer, own = self.model_dump(include=_OUTER_PARAMS, exclude_none=True), self.sampling_params
+        params = [outer | each for each in own] if isinstance(own, list) else outer | (own or {})
+        return GenerateArgs.parse(prompts, is_batch, params, return_params)
 
 
 class AbortBody(Body):
@@ -84,12 +88,6 @@ def sglang_routes(api: ApiState) -> APIRouter:
             raise RequestError("give rid, or set abort_all")
         api.client.abort(None if body.abort_all else body.rid)
         return Response()
-
-    @routes.get("/flush_cache")
-    @routes.post("/flush_cache")
-    async def flush_cache() -> Response:
-        await api.client.flush_cache()
-        return PlainTextResponse("Cache flushed.\n")
 
     return routes
 

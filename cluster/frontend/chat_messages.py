@@ -15,8 +15,12 @@ def _as_text(content: Any) -> Any:
         return "" if content is None else content
     for part in content:
         if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            raise ValueError("only parts of type text are supported")
+            given = f", not {part['type']!r}" if isinstance(part, dict) and "type" in part else ""
+            raise ValueError(f"only parts of type text are supported{given}")
     return "".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]  # a string, or a list of text parts
 
 
 class _Open(BaseModel):
@@ -34,7 +38,7 @@ class _Call(_Open):
 
 class _Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    content: Text = ""
     tool_calls: Items[_Call] | None = None
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from outrider.cluster.api.chat.prompt import encode_chat
 from outrider.cluster.api.chat.reply import ChatReply
 from outrider.cluster.api.chat.request import ChatRequest, Function
 from outrider.cluster.frontend.input_processor import InputProcessor, OutputFormat
@@ -31,7 +32,11 @@ class ChatPreprocessor:
             processor.tokenizer,
             self._callable_functions(),
         )
-        prompt, params, choice = self._encode(processor), request.params, request.tool_choice
+        prompt, params, choice = (
+            encode_chat(processor, request),
+            request.params,
+            request.tool_choice,
+        )
         tags, constraint = list[str](), None
         if functions:
             name = self.config.settings.tool_call_parser
@@ -55,7 +60,9 @@ class ChatPreprocessor:
         if request.continue_final_message and self._reasoning == "possible":
             self._reasoning = "off"
         # Content that must have a format cannot hold the reasoning too.
-        self._separates = request.separate_reasoning and (has_parser or has_format)
+        self._separates = request.always_separates or (
+            request.separate_reasoning and (has_parser or has_format)
+        )
         tags += [THINK, END_THINK] if self._reasoning != "off" else []
         tag_ids = frozenset(t for t in map(tokenizer.added_token, tags) if t is not None)
         output = OutputFormat(self._reasoning, self._separates, constraint, tag_ids)
@@ -70,7 +77,8 @@ class ChatPreprocessor:
 
     def _template_reasons(self, tokenizer: Tokenizer, has_format: bool, has_strict: bool) -> bool:
         """Without a reasoning parser, whether a grammar or the calls must allow for a thought."""
-        if not (self.request.separate_reasoning if has_format else self._tools):
+        is_read = self.request.separate_reasoning if has_format else self._tools
+        if not (is_read or self.request.always_separates):
             return False
         has_tokens = None not in map(tokenizer.added_token, (THINK, END_THINK))
         is_in_template = any(tag in tokenizer.tool_template for tag in (THINK, END_THINK))
@@ -87,24 +95,6 @@ class ChatPreprocessor:
         ):
             raise RequestError("tool_choice asks for a tool that is not among the tools")
         return [] if choice.mode == "none" else functions
-
-    def _encode(self, processor: InputProcessor) -> list[int]:
-        request = self.request
-        if len(request.messages) > processor.max_length:  # rendering them all would take long
-            raise RequestError(
-                f"the messages are over the maximum context length, {processor.max_length} tokens"
-            )
-        tools = [
-            {"type": "function", "function": tool.model_dump(exclude_unset=True)}
-            for tool in request.tools
-        ]
-        return processor.encode_chat(
-            request.messages,
-            add_generation_prompt=request.add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-            tools=tools if tools and request.tool_choice.mode != "none" else None,
-            template_kwargs=request.template_kwargs,
-        )
 
 
 def _argument_schema(function: Function, is_enforced: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.frontend.parsers.message import MessageParser
 from outrider.cluster.frontend.parsers.tool_calls import Delta
+from outrider.configs.errors import RequestError
 
 
 @dataclass
@@ -43,6 +44,8 @@ class ChatReply:
 
     def feed(self, text: str) -> list[Event]:
         """The events for the output's new text. Once the request has finished, they end it."""
+        if self.state.failure:
+            raise RequestError(self.state.failure)
         reason, parts = self.state.finish_reason, self.parts
         events: list[Event] = []
         if self._parser:

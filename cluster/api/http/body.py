@@ -1,10 +1,10 @@
 """Request bodies. A field is honoured, or ignored as harmless, or refused by name."""
 
 import asyncio
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from outrider.configs.client_json import load_json
 from outrider.configs.errors import RequestError, explain
@@ -18,6 +18,7 @@ _MAX_INLINE_BYTES = 2**16  # a larger body is parsed in a thread
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()  # besides those that every body ignores
 
     @classmethod
     async def read(cls, request: Request) -> Self:
@@ -45,7 +46,30 @@ class Body(BaseModel):
     def _drop_ignored(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("Input should be an object")
-        return drop_ignored_fields(fields)
+        kept = drop_ignored_fields(fields, declared=cls.model_fields)
+        return {name: value for name, value in kept.items() if name not in cls.ignored_fields}
+
+
+class OpenBody(Body):
+    """A part of a history or a tool. Clients send these back with whatever they have attached."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def only_types(*types: str) -> BeforeValidator:
+    """Refuses an object of another `type`, such as an image or a built-in tool, by that name."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and (given := value.get("type")) not in (None, *types):
+            raise ValueError(f"the type {given!r} is not supported, only {', '.join(types)}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def text_or_list(key: str, **fields: str) -> BeforeValidator:
+    """Reads a string as a list of one object, which has it under `key`."""
+    return BeforeValidator(lambda v: [{key: v, **fields}] if isinstance(v, str) else v)
 
 
 def _resolve_refs(schema: Any, definitions: dict[str, Any]) -> Any:
@@ -55,4 +79,5 @@ def _resolve_refs(schema: Any, definitions: dict[str, Any]) -> Any:
         return schema
     if "$ref" in schema:
         return _resolve_refs(definitions[schema["$ref"].rpartition("/")[2]], definitions)
-    return {key: _resolve_refs(value, definitions) for key, value in schema.items()}
+    keys = [key for key in schema if key != "discriminator"]  # which holds references too
+    return {key: _resolve_refs(schema[key], definitions) for key in keys}

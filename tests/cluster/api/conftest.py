@@ -3,6 +3,7 @@ import transformers
 
 from tests.support import tiny
 from tests.support.engines import make_engine
+from tests.support.scripted_api import ScriptedApi
 from tests.support.servers import Server
 
 CONTEXT = 32768
@@ -52,6 +53,12 @@ def server(start_server):
     """Two replicas behind a key, for every file in the xdist group "api"."""
     with start_server(f"{LIMITS} --device cpu --dp-size 2 --max-running-requests 32") as server:
         yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="package")
+def scripted(thinker):
+    """The routes in this process, with a model that writes what each test tells it to."""
+    return ScriptedApi(thinker, speculative_algorithm="NGRAM")
 
 
 @pytest.fixture(scope="package")

@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from outrider.cluster.api.anthropic.protocol import MessagesBody
 from outrider.cluster.api.openai.protocol import ChatBody, CompletionBody
+from outrider.cluster.api.responses.protocol import ResponsesBody
 from outrider.cluster.api.sglang import GenerateBody
+from outrider.cluster.api.tokenize import DetokenizeBody, TokenizeBody
 from outrider.configs.sampling_params import ReturnParams, SamplingParams
 from tests.cluster.api.test_features import HELLO, events
 from tests.support.servers import wait_until
@@ -38,9 +41,11 @@ def unbounded_collections(schema, path=""):
             yield from unbounded_collections(item, f"{path}/{key}")
 
 
-@pytest.mark.parametrize(
-    "model", [ChatBody, CompletionBody, GenerateBody, SamplingParams, ReturnParams]
-)
+BODIES = [ChatBody, CompletionBody, GenerateBody, ResponsesBody, MessagesBody]
+BODIES += [TokenizeBody, DetokenizeBody]
+
+
+@pytest.mark.parametrize("model", [*BODIES, SamplingParams, ReturnParams])
 def test_validation_stops_at_a_collections_first_wrong_item(model):
     assert list(unbounded_collections(model.__pydantic_core_schema__)) == []
 

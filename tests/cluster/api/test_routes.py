@@ -138,7 +138,7 @@ BAD_REQUESTS = [
     ("/v1/completions", {"prompt": "a", "top_p": 1.5}, 400, "top_p"),
     ("/v1/completions", {"prompt": "a", "top_k": 2**40}, 400, "top_k"),
     ("/v1/completions", {"prompt": "a", "seed": 2**70}, 400, "seed"),
-    ("/v1/completions", {"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
+    ("/v1/completions", {"prompt": "a", "max_tokens": -2}, 400, "max_tokens"),
     ("/v1/completions", {"prompt": "a", "stop_token_ids": [2**70]}, 400, "stop_token_ids"),
     ("/v1/completions", {"prompt": "a", "logprobs": 129}, 400, "logprobs"),
     ("/v1/completions", {"prompt": "a", "presence_penalty": 2.5}, 400, "presence_penalty"),

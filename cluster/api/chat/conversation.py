@@ -1,0 +1,46 @@
+"""Turns a list of items or content blocks into messages that any chat template takes.
+
+Coding agents send several system messages, some in mid-conversation, and several user messages in a
+row. Many templates refuse those.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from outrider.cluster.frontend.chat_messages import Message
+
+
+def call_message(call_id: str, name: str, arguments: Any) -> Message:
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+def merge_turns(messages: Iterable[Message]) -> list[Message]:
+    """Makes one message of each run that has one role, except of tools' results."""
+    turns: list[Message] = []
+    for role, group in groupby(_system_only_first(messages), itemgetter("role")):
+        run = list(group)
+        if role == "tool":
+            turns += run
+            continue
+        turn = {
+            name: "\n\n".join(message[name] for message in run if message.get(name))
+            for name in ("content", "reasoning_content")
+        }
+        calls = [call for message in run for call in message.get("tool_calls", ())]
+        turn = {name: text for name, text in turn.items() if text}
+        turns.append({"role": role, "content": "", **turn, "tool_calls": calls})
+    return turns
+
+
+def _system_only_first(messages: Iterable[Message]) -> Iterator[Message]:
+    """A later system message becomes the user's. Moved to the top, it would undo prefix caching."""
+    has_begun = False
+    for message in messages:
+        if message["role"] in ("system", "developer"):
+            yield message | {"role": "user" if has_begun else "system"}
+        else:
+            has_begun = True
+            yield message

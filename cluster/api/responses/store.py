@@ -1,0 +1,91 @@
+"""The finished responses, in the API server's memory, for later requests to refer to."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import msgspec
+from fastapi import HTTPException
+
+from outrider.cluster.api.http.body import Json
+from outrider.cluster.api.responses.items import Item, ItemReference
+from outrider.cluster.frontend.chat_messages import Message
+from outrider.configs.errors import RequestError
+
+
+class _Entry(NamedTuple):
+    """All in JSON, whose size is known and which the garbage collector does not walk."""
+
+    response: bytes
+    history: bytes  # every message before the output, so that no entry needs an older one
+    output: tuple[bytes, ...]  # a message for each output item
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.history) + sum(map(len, self.output))
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """An output item's id says where the store has it."""
+    return f"{prefix}_{response_id}_{index}"
+
+
+class ResponseStore:
+    """Drops the oldest responses to stay within `max_bytes`. Only the event loop changes it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._max_bytes, self._num_bytes = max_bytes, 0
+
+    def add(self, response: Json, history: list[Message], output: list[Message]) -> None:
+        encode = msgspec.json.encode
+        entry = _Entry(encode(response), encode(history), tuple(map(encode, output)))
+        if response["id"] in self._entries:  # a client has used its `rid` again
+            self.delete(response["id"])
+        if entry.size > self._max_bytes:
+            return
+        self._entries[response["id"]] = entry
+        self._num_bytes += entry.size
+        while self._num_bytes > self._max_bytes:
+            self.delete(next(iter(self._entries)))
+
+    def response(self, response_id: str) -> bytes:
+        return self._entry(response_id).response
+
+    def delete(self, response_id: str) -> None:
+        self._num_bytes -= self._entry(response_id).size
+        del self._entries[response_id]
+
+    def history(self, previous_id: str | None, items: list[Item]) -> list[Message]:
+        """The conversation up to and including a stored response, and then `items`."""
+        references = [item.id for item in items if isinstance(item, ItemReference)]
+        if len(set(references)) < len(references):  # a small body could stand for gigabytes
+            raise RequestError("input: two item references have the same id")
+        messages = []
+        if previous_id is not None:
+            entry = self._entry(previous_id)
+            messages = [
+                *msgspec.json.decode(entry.history),
+                *map(msgspec.json.decode, entry.output),
+            ]
+        return messages + [
+            self._item(item.id) if isinstance(item, ItemReference) else item.message()
+            for item in items
+        ]
+
+    def _item(self, id_: str) -> Message:
+        response_id, _, index = id_.partition("_")[2].rpartition("_")
+        entry = self._entries.get(response_id)
+        by_index = {str(n): message for n, message in enumerate(entry.output if entry else ())}
+        if index not in by_index:
+            raise self._not_found("item", id_)
+        return msgspec.json.decode(by_index[index])
+
+    def _entry(self, response_id: str) -> _Entry:
+        if (entry := self._entries.get(response_id)) is None:
+            raise self._not_found("response", response_id)
+        return entry
+
+    def _not_found(self, kind: str, id_: str) -> HTTPException:
+        message = f"the {kind} {id_!r} is not found: the server keeps the latest {self._max_bytes} "
+        message += "bytes of responses (--max-stored-response-bytes), until it restarts"
+        return HTTPException(404, message)
