@@ -207,3 +207,18 @@ def test_spec_bench(load, target, head, questions, tmp_path, capsys):
     script.cases = lambda _: cases
     script.run(questions, eagle)
     assert len(capsys.readouterr().out.splitlines()) == 1 + len(cases)
+
+
+def test_launch_lines(tmp_path, capsys, load):
+    lines = ["m -tp 2  # two GPUs", "m -O3", "m -pp 2", "m -pp 2 --prot 1", "m --port", "m 'a"]
+    (path := tmp_path / "lines.jsonl").write_text(
+        "".join(json.dumps({"line": line}) + "\n" for line in lines)
+    )
+    load("launch_lines").run(path)
+    assert capsys.readouterr().out.splitlines()[-5:] == [
+        "   1 need pipeline parallelism",
+        "",
+        "   2 of 6 pass",
+        "   1 of 6 refused for a missing feature",
+        "   3 of 6 fail otherwise",
+    ]
