@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.configs.drafter_registry import NONE
+from outrider.configs.engine import check_kv_cache_dtype
 from outrider.configs.errors import ConfigError, as_flag
 from outrider.configs.models.model_config import find_family, text_fields
 from outrider.configs.models.quantization import parse_quantization, quantization_fields
@@ -23,6 +24,7 @@ _FILE_FIELDS = ("chat_template", "ssl_certfile", "ssl_keyfile")
 
 def describe_launch(settings: Settings) -> str:
     """The line in Outrider's own flags, without its keys, and then what it would start."""
+    check_kv_cache_dtype(settings, settings.dtype)
     has_draft = settings.speculative_algorithm not in (NONE, "NGRAM")
     scheme = "https" if settings.ssl_certfile else "http"
     rows = {

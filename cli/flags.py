@@ -119,10 +119,12 @@ def _override(values: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 def _arities(settings: type[CommonSettings]) -> dict[str, Arity]:
     arities: dict[str, Arity] = {}
     for name, field in settings.model_fields.items():
-        is_list = list in map(get_origin, _kinds(field)) and name in Settings.model_fields
+        is_list = any(get_origin(kind) is list for kind in _kinds(field))
+        is_list &= name in Settings.model_fields  # a benchmark's lists are one word each
         arities[name] = "switch" if field.annotation is bool else "several" if is_list else "one"
     if settings.takes_peer_flags:
-        arities |= dict.fromkeys(sorted(KEYED_FLAGS), "one") | PEER_FLAGS
+        arities.update(dict.fromkeys(sorted(KEYED_FLAGS), "one"))
+        arities.update(PEER_FLAGS)
     return arities
 
 

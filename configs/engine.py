@@ -12,7 +12,7 @@ from outrider.configs.cache_kind import RECURRENT_BLOCK, CacheKind
 from outrider.configs.checkpoint import hub
 from outrider.configs.checkpoint.weight_files import fetch_weights
 from outrider.configs.drafter_registry import NONE
-from outrider.configs.errors import ConfigError
+from outrider.configs.errors import ConfigError, UnsupportedError
 from outrider.configs.models.model_config import ModelConfig, read_model_config
 from outrider.configs.models.overrides import new_fields, without_field
 from outrider.configs.models.schema import read_fields
@@ -163,6 +163,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
             f"but the model has {model.max_position_embeddings}"
         )
 
+    dtype = _choose_dtype(settings, model, on_gpu, hardware)
+    check_kv_cache_dtype(settings, dtype)
     if settings.enable_deterministic_inference:
         _check_can_be_deterministic(model, on_gpu)
     draft = find_draft(settings, model, folder, tokenizer_folder)
@@ -193,7 +195,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         draft=draft,
         tree_shapes=tree_shapes,
         device=device,
-        dtype=_choose_dtype(settings, model, on_gpu, hardware),
+        dtype=dtype,
         context_length=context_length,
         topology=topology,
         max_running_requests=max_running,
@@ -217,6 +219,14 @@ def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
         return replace(config, tokenizer_folder=folder)
     folder = hub.fetch(config.tokenizer_origin, patterns, settings.download_dir)
     return replace(config, tokenizer_origin=hub.Origin(str(folder)), tokenizer_folder=folder)
+
+
+def check_kv_cache_dtype(settings: Settings, dtype: str) -> None:
+    if dtype != "auto" and settings.kv_cache_dtype not in ("auto", dtype):
+        raise UnsupportedError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported with --dtype {dtype}: "
+            "Outrider has no KV cache in another type than the weights"
+        )
 
 
 def _default_max_running(model: ModelConfig, topology: Topology, on_gpu: bool) -> int:

@@ -64,7 +64,8 @@ IGNORED = read_table(
             --enable-metrics --enable-cache-report --enable-prompt-tokens-details
             --enable-request-id-headers --enable-auto-tool-choice --enable-reasoning
             --enable-prefix-caching --enable-chunked-prefill --language-model-only
-            --enable-return-hidden-states --enable-tokenizer-info-endpoint
+            --enable-return-hidden-states --enable-tokenizer-info-endpoint --scheduling-policy=
+            --schedule-low-priority-values-first
         """,
         "the image encoder, which is not loaded": """
             --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-attention-backend=

@@ -1,7 +1,8 @@
 """The notation of the tables of other engines' flags.
 
 `--a` is a switch, `--b=` takes a value, and `--c=...` takes several. `--d=1|2` takes a value, and
-lists those that ask for what Outrider does anyway.
+lists those that ask for what Outrider does anyway. In `--e=a|b/c|d`, the other values that it has
+follow the slash, and any but those four is a mistake.
 """
 
 from typing import Literal, NamedTuple
@@ -15,6 +16,7 @@ class PeerFlag(NamedTuple):
     heading: str  # what its table lists it under
     arity: Arity
     harmless: tuple[str, ...]
+    others: tuple[str, ...]
 
 
 def read_table(table: dict[str, str]) -> dict[str, PeerFlag]:
@@ -23,6 +25,10 @@ def read_table(table: dict[str, str]) -> dict[str, PeerFlag]:
         for word in words.split():
             flag, takes_value, values = word.partition("=")
             arity: Arity = "several" if values == "..." else "one" if takes_value else "switch"
-            harmless = tuple(values.split("|")) if values and arity == "one" else ()
-            flags[spelling(flag)] = PeerFlag(heading, arity, harmless)
+            harmless, _, others = values.removeprefix("...").partition("/")
+            flags[spelling(flag)] = PeerFlag(heading, arity, _choices(harmless), _choices(others))
     return flags
+
+
+def _choices(text: str) -> tuple[str, ...]:
+    return tuple(text.split("|")) if text else ()

@@ -39,8 +39,11 @@ class Translation:
         self.missing_features: dict[str, list[str]] = defaultdict(list)  # with their flags
 
     def read(self, flags: Mapping[str, Any]) -> None:
-        for key, value in flags.items():
-            self._add(spelling(key), value)
+        flags = {spelling(key): value for key, value in flags.items()}
+        if flags.get("schedule_low_priority_values_first"):  # which is Outrider's order
+            flags.pop("enable_priority_scheduling", None)
+        for given, value in flags.items():
+            self._add(given, value)
         try:
             if self._peer_flags:
                 vllm.finish(self.values, self.spellings)
@@ -135,4 +138,6 @@ def _is_harmless(name: str, value: Any) -> bool:
         limits = read_scalar(value)
         return isinstance(limits, dict) and not any(limits.values())
     text = value if isinstance(value, str) else json.dumps(value, default=str)
+    if flag.others and text.lower() not in flag.harmless + flag.others:
+        raise ValueError(f"must be {' or '.join(flag.harmless)}")
     return text.lower() in flag.harmless

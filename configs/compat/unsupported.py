@@ -13,21 +13,22 @@ UNSUPPORTED = read_table(
             --mm-process-config= --enable-mm-embeds --video-pruning-rate=
         """,
         "embedding, reranking or classification": """
-            --runner=auto|generate --task=auto|generate --convert=auto|none --is-embedding
-            --pooler-config=
+            --runner=auto|generate/pooling --convert=auto|none/embed|classify|reward --is-embedding
+            --task=auto|generate/embed|embedding|classify|score|reward --pooler-config=
         """,
         "diffusion language models": "--dllm-algorithm= --dllm-algorithm-config=",
         "LoRA adapters (merge the adapter into a copy of the model)": """
             --enable-lora --lora-paths=... --lora-modules=... --lora-target-modules=...
             --max-loras= --max-cpu-loras= --max-lora-rank= --max-loras-per-batch= --lora-backend=
         """,
-        "way to run transformers' model code": "--model-impl=auto|vllm|sglang",
-        _MISTRAL_FORMAT: "--config-format=auto|hf",
+        "way to run transformers' model code": "--model-impl=auto|vllm|sglang/transformers",
+        _MISTRAL_FORMAT: "--config-format=auto|hf/mistral",
         "tokenizer modes besides transformers' tokenizer and a Jinja template": """
-            --tokenizer-mode=auto|hf|slow --skip-tokenizer-init
+            --tokenizer-mode=auto|hf|slow/mistral|deepseek_v32|deepseek_v4|grok2|inkling|custom
+            --skip-tokenizer-init
         """,
         "way to give a template a message's content as a list": """
-            --chat-template-content-format=auto|string
+            --chat-template-content-format=auto|string/openai
         """,
         "assistant role under another name": "--response-role=assistant",
         "revision for a tokenizer's code alone (use --tokenizer-revision)": "--code-revision=main",
@@ -35,7 +36,9 @@ UNSUPPORTED = read_table(
         "parser plugins": "--tool-parser-plugin= --reasoning-parser-plugin=",
         "built-in tools": "--tool-server=",
         "custom logits processors": "--logits-processors=... --enable-custom-logit-processor",
-        "logprobs but those of the raw logits": "--logprobs-mode=raw_logprobs",
+        "logprobs but those of the raw logits": """
+            --logprobs-mode=raw_logprobs/raw_logits|processed_logprobs|processed_logits
+        """,
         "server-wide defaults for these request fields": """
             --allow-auto-truncate --enable-force-include-usage --return-tokens-as-token-ids
         """,
@@ -48,16 +51,16 @@ UNSUPPORTED = read_table(
         """,
         "relaxed acceptance of draft tokens (widen the tree instead)": """
             --speculative-accept-threshold-single=1|1.0 --speculative-accept-threshold-acc=1|1.0
-            --speculative-config.rejection-sample-method=standard|strict|probabilistic
+            --speculative-config.rejection-sample-method=standard|strict|probabilistic/synthetic
             --speculative-config.synthetic-acceptance-rates=
             --speculative-config.synthetic-acceptance-length=
         """,
         "parallel drafting (P-EAGLE)": "--speculative-config.parallel-drafting=false",
         "recurrent states in any type but float32": """
-            --mamba-ssm-dtype=auto|float32 --mamba-ssm-cache-dtype=auto|float32
-            --mamba-cache-dtype=auto
+            --mamba-ssm-dtype=auto|float32/bfloat16|float16
+            --mamba-ssm-cache-dtype=auto|float32/bfloat16|float16
         """,
-        "quantized KV cache": "--kv-cache-dtype=auto",
+        "setting for the type of convolution states": "--mamba-cache-dtype=auto/float16|float32",
         "calibration of KV scales": "--calculate-kv-scales --quantization-param-path=",
         "sparse attention": "--attention-config.use-fp4-indexer-cache=false",
         "float32 LM head in a 16-bit model": "--enable-fp32-lm-head",
@@ -70,6 +73,7 @@ UNSUPPORTED = read_table(
             --enable-hierarchical-cache --hicache-ratio= --hicache-size= --hicache-write-policy=
             --hicache-io-backend= --hicache-mem-layout= --hicache-storage-backend= --enable-lmcache
         """,
+        "scheduling of the highest priority value first": "--enable-priority-scheduling",
         "sleep mode": "--enable-sleep-mode --enable-memory-saver",
         "pipeline parallelism": "--pipeline-parallel-size=1",
         "context parallelism": """
@@ -77,8 +81,9 @@ UNSUPPORTED = read_table(
             --enable-nsa-prefill-context-parallel
         """,
         "prefill-decode disaggregation": """
-            --kv-transfer-config= --disaggregation-mode=null --disaggregation-transfer-backend=
-            --disaggregation-bootstrap-port= --disaggregation-ib-device=
+            --kv-transfer-config= --disaggregation-mode=null/prefill|decode
+            --disaggregation-transfer-backend= --disaggregation-bootstrap-port=
+            --disaggregation-ib-device=
         """,
         "stream of KV cache events": "--kv-events-config=",
         "data-parallel ranks that are started one by one (use --nnodes and --node-rank)": """
@@ -111,6 +116,9 @@ _UNSUPPORTED_VALUES = {
             w4afp8 w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4
         """,
         "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8",
+    },
+    "kv_cache_dtype": {
+        "quantized KV cache": "fp8 fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 nvfp4"
     },
     "load_format": {
         _MISTRAL_FORMAT: "mistral",

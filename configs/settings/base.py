@@ -65,5 +65,8 @@ def _report(problem: ErrorDetails, line: Translation) -> None:
     flag = as_flag(line.spellings.get(field, field))
     if feature := feature_of_value(field, value):
         line.missing_features[feature].append(f"{flag} {value}")
+    elif problem["type"] == "literal_error":
+        choices = problem["ctx"]["expected"].replace("'", "")
+        line.mistakes.append(f"{flag} is not supported with this value: it must be {choices}")
     else:
         line.mistakes.append(f"{flag}: {message}")

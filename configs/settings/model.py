@@ -8,7 +8,11 @@ from outrider.configs.flag_values import JsonObject
 from outrider.configs.settings.base import FlagGroup
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
+
+
+def _resolve_dtype_alias(name: Any) -> Any:
+    return _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name
 
 
 class ModelSettings(FlagGroup):
@@ -28,10 +32,7 @@ class ModelSettings(FlagGroup):
         None, description="quantize the weights on load; an FP8 checkpoint needs no flag"
     )
 
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _resolve_dtype_alias(cls, name: Any) -> Any:
-        return _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name
+    _resolve_dtype = field_validator("dtype", mode="before")(_resolve_dtype_alias)
 
 
 class LoadSettings(FlagGroup):
@@ -42,10 +43,17 @@ class LoadSettings(FlagGroup):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy uses random weights, for benchmarks"
     )
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="must agree with --dtype, which sets the type of the KV cache"
+    )
     hf_overrides: JsonObject = Field(
         default_factory=dict, description="fields that replace those of the model's config.json"
     )
     tokenizer_path: str | None = Field(
         None, min_length=1, description="tokenizer's folder or repository (default: the model's)"
     )
-    tokenizer_revision: str | None = Field(None, description="branch, tag or commit of that")
+    tokenizer_revision: str | None = Field(
+        None, description="branch, tag or commit of its repository"
+    )
+
+    _resolve_kv_dtype = field_validator("kv_cache_dtype", mode="before")(_resolve_dtype_alias)

@@ -54,6 +54,8 @@ def test_it_opens_no_socket_and_loads_no_torch(target):
         ("--tp 2 --dp 4 --enable-dp-attention", "cannot be split into 4 attention groups"),
         ("--num-speculative-tokens 64", "the tree would have 65 nodes"),
         ("--chat-template chatml", "no template's name"),
+        ("--dtype half --kv-cache-dtype bf16", "no KV cache in another type than the weights"),
+        ("--kv-cache-dtype fp8_e4m3", "no quantized KV cache"),
         ("--api-key=", "is blank"),
     ],
 )

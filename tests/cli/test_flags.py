@@ -85,6 +85,7 @@ def given(line):
             {"default_chat_template_kwargs": {"enable_thinking": False}},
         ),
         ("""-pp 1 --runner generate --limit-mm-per-prompt '{"image": 0}' """, {}),
+        ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
         ("--limit-mm-per-prompt.image 0 --no-enable-lora", {}),
     ],
 )
@@ -125,7 +126,9 @@ def test_missing_features_are_named_all_at_once():
         ("""-sc '{"methd": "mtp"}'""", "(did you mean --speculative-config.method?)"),
         ("--tool-call-parser qwen3coder", "(did you mean qwen3_coder?)"),
         ("-sc.method eagel", "--speculative-config.method: eagel is not a known algorithm"),
-        ("-q awk", "--quantization: Input should be 'fp8'"),
+        ("-q awk", "--quantization is not supported with this value: it must be fp8"),
+        ("--kv-cache-dtype fp9", "must be auto, bfloat16"),
+        ("--runner genrate", "must be auto or generate"),
         ("-sc {method:mtp}", "must be a JSON object, in single quotes"),
         ("--hf-overrides [1]", "must be a JSON object"),
         ("--max-model-len 32kb", "--max-model-len: Input should be a valid integer"),

@@ -76,3 +76,9 @@ def test_ranks_get_the_engines_settings_and_not_the_servers(target, monkeypatch)
     assert config.for_ranks().effective_settings() == config.effective_settings() | {"port": 30000}
     # A CPU's KV cache is sized by whether --mem-fraction-static was given.
     assert "mem_fraction_static" not in config.for_ranks().settings.model_fields_set
+
+
+def test_a_kv_cache_dtype_must_be_the_one_that_is_used(target):
+    assert resolved(model=target, kv_cache_dtype="float32").dtype == "float32"
+    with pytest.raises(ConfigError, match="bfloat16 is not supported with --dtype float32"):
+        resolved(model=target, kv_cache_dtype="bfloat16")

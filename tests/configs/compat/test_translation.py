@@ -17,7 +17,8 @@ VALUES = {"switch": "", "one": "0.5", "several": "0.5 2"}
 
 
 def line_of(table):
-    return " ".join(["m", *(f"{as_flag(name)} {VALUES[f.arity]}" for name, f in table.items())])
+    values = (flag.others[0] if flag.others else VALUES[flag.arity] for flag in table.values())
+    return " ".join(["m", *map("{} {}".format, map(as_flag, table), values)])
 
 
 def test_no_name_has_two_meanings():
