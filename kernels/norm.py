@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.dispatch import Op
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 
 def _add_rms_norm_torch(
@@ -41,11 +41,12 @@ def _add_rms_norm_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     weight = tl.load(weight_ptr + columns, inside)
+    pdl_wait(USE_PDL)
     x = tl.load(x_ptr + offsets, inside, other=0.0)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offsets, inside, other=0.0)
@@ -101,7 +102,7 @@ def _concat_norms_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     token, side = tl.program_id(0).to(tl.int64), tl.program_id(1)
     x_ptr, weight_ptr = left_ptr, left_weight_ptr
     if side == 1:
@@ -109,6 +110,7 @@ def _concat_norms_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
     weight = tl.load(weight_ptr + columns, inside)
+    pdl_wait(USE_PDL)
     x = tl.load(x_ptr + token * SIZE + columns, inside, other=0.0).to(tl.float32)
     normed = rms_normalize(x, tl.rsqrt(tl.sum(x * x) / SIZE + eps), weight)
     tl.store(out_ptr + (2 * token + side) * SIZE + columns, normed, inside)

@@ -22,6 +22,31 @@ class ChosenExperts(NamedTuple):
     has_row_each: bool = False  # x has a row for each choice, as for the down projection
 
 
+@triton.jit
+def _load_weights(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,  # [rows, 1]
+    start: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    VECTOR_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Returns a tile of weights, and the scale of each vector in it if blocks have scales."""
+    inputs = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+    pointers = weight_ptr + rows * NUM_INPUTS + inputs
+    weights = tl.load(pointers, inputs < NUM_INPUTS, 0.0, eviction_policy="evict_first")
+    scales = 1.0
+    if SCALE_BLOCK is not None:
+        # Flat, so that each thread gets the scales of its own vectors.
+        firsts = start + tl.arange(0, BLOCK_INPUTS // VECTOR_SIZE)[None, :] * VECTOR_SIZE
+        blocks = tl.minimum(firsts, NUM_INPUTS - 1) // SCALE_BLOCK
+        blocks += rows * tl.cdiv(NUM_INPUTS, SCALE_BLOCK)
+        scales = tl.load(scales_ptr + blocks.reshape(blocks.numel)).reshape(blocks.shape)
+    return weights, scales
+
+
 @triton.jit(do_not_specialize=["first_expert"])
 def _matvec_kernel(
     x_ptr: tl.tensor,
@@ -62,32 +87,29 @@ def _matvec_kernel(
 
     NUM_VECTORS: tl.constexpr = BLOCK_INPUTS // VECTOR_SIZE
     inputs = tl.broadcast_to(tl.arange(0, BLOCK_INPUTS)[None, :], BLOCK_ROWS, BLOCK_INPUTS)
-    weight_ptrs = weight_ptr + rows[:, None] * NUM_INPUTS + inputs
-    next_weights = tl.load(weight_ptrs, inputs < NUM_INPUTS, 0.0, eviction_policy="evict_first")
+    next_tile = _load_weights(
+        weight_ptr, scales_ptr, rows[:, None], 0, NUM_INPUTS, SCALE_BLOCK, BLOCK_INPUTS, VECTOR_SIZE
+    )
+    row_scales = 1.0
+    if scales_ptr is not None and SCALE_BLOCK is None:
+        row_scales = tl.load(scales_ptr + rows)
     pdl_wait(USE_PDL)
     pdl_trigger(USE_PDL)
 
     totals = tl.zeros([BLOCK_ROWS, NUM_VECTORS], tl.float32)
     # Unrolled: a loop would carry FP8 weights as a register each.
     for start in tl.static_range(0, NUM_INPUTS, BLOCK_INPUTS):
-        weights, ahead = next_weights, start + BLOCK_INPUTS
+        weights, scales = next_tile
         if start + BLOCK_INPUTS < NUM_INPUTS:
-            inside = inputs < NUM_INPUTS - ahead
-            next_weights = tl.load(weight_ptrs + ahead, inside, 0.0, eviction_policy="evict_first")
+            next_tile = _load_weights(
+                weight_ptr, scales_ptr, rows[:, None], start + BLOCK_INPUTS,
+                NUM_INPUTS, SCALE_BLOCK, BLOCK_INPUTS, VECTOR_SIZE,
+            )  # fmt: skip
         x = tl.load(x_ptr + start + inputs, inputs < NUM_INPUTS - start, 0.0)
         products = weights.to(tl.float32) * x.to(tl.float32)
-        sums = tl.sum(products.reshape(BLOCK_ROWS, NUM_VECTORS, VECTOR_SIZE), 2)
-        if SCALE_BLOCK is not None:
-            # Flat, so that each thread gets the scales of its own vectors.
-            firsts = start + tl.arange(0, NUM_VECTORS)[None, :] * VECTOR_SIZE
-            blocks = tl.minimum(firsts, NUM_INPUTS - 1) // SCALE_BLOCK
-            blocks += rows[:, None] * tl.cdiv(NUM_INPUTS, SCALE_BLOCK)
-            sums *= tl.load(scales_ptr + blocks.reshape(blocks.numel)).reshape(sums.shape)
-        totals += sums
+        totals += tl.sum(products.reshape(BLOCK_ROWS, NUM_VECTORS, VECTOR_SIZE), 2) * scales
 
-    out = tl.sum(totals, 1)
-    if scales_ptr is not None and SCALE_BLOCK is None:
-        out *= tl.load(scales_ptr + rows)
+    out = tl.sum(totals, 1) * row_scales
     if IS_GATED:
         gates, ups = out.to(x_ptr.dtype.element_ty).reshape(BLOCK_OUTPUTS, 2).split()
         out = silu_and_mul(gates, ups)

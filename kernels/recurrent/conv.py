@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata
 from outrider.kernels.dispatch import Op
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 from outrider.kernels.recurrent.state_slots import (
     StateSequence,
     load_sequence,
@@ -140,13 +140,11 @@ def _causal_conv_kernel(
     BLOCK_TOKENS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     head, first_token = tl.program_id(0), tl.program_id(1) * BLOCK_TOKENS
     start, count, prefix_length, slots_ptr = load_sequence(
         tl.program_id(2), pages_ptr, rows_ptr, cu_seqlens_ptr, prefix_lengths_ptr, max_pages
     )
-    if first_token >= count:
-        return
     dims = tl.arange(0, triton.next_power_of_2(KEY_DIM))[None, :]
     channels, tokens = head * KEY_DIM + dims, first_token + tl.arange(0, BLOCK_TOKENS)[:, None]
     is_channel = (dims < KEY_DIM) & (channels < NUM_CHANNELS)
@@ -155,13 +153,19 @@ def _causal_conv_kernel(
     x_ptrs, state_ptrs = x_ptr + start * x_stride + channels, states_ptr + channels
     sources = (x_ptrs, x_stride, state_ptrs + state_end, NUM_CHANNELS, prefix_length)
 
-    mixed, indices = tl.zeros(inside.shape, tl.float32), tokens
+    mixed, indices, taps = tl.zeros(inside.shape, tl.float32), tokens, ()
     if bias_ptr is not None:
         mixed += tl.load(bias_ptr + channels, is_channel, other=0.0)
     for age in tl.static_range(WIDTH):
+        tap_ptrs = taps_ptr + (WIDTH - 1 - age) * NUM_CHANNELS + channels
+        taps += (tl.load(tap_ptrs, is_channel, other=0.0),)
+    pdl_wait(USE_PDL)  # the slots are older than this forward pass
+    if first_token >= count:
+        return
+
+    for age in tl.static_range(WIDTH):
         x = _load_inputs(sources, indices, inside)
-        tap = tl.load(taps_ptr + (WIDTH - 1 - age) * NUM_CHANNELS + channels, is_channel, other=0.0)
-        mixed += x.to(tl.float32) * tap
+        mixed += x.to(tl.float32) * taps[age]
         if saved_ptr is None:
             indices -= 1
         else:

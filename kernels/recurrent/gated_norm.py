@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider.kernels.dispatch import Op
 from outrider.kernels.norm import add_rms_norm, rms_normalize
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _BLOCK = 1024
 
@@ -39,13 +39,14 @@ def _gated_rms_norm_kernel(
     BLOCK_GROUPS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
     dims = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
     columns, inside = groups * GROUP_SIZE + dims, (groups < NUM_GROUPS) & (dims < GROUP_SIZE)
     offsets = token * (NUM_GROUPS * GROUP_SIZE) + columns
     weight = tl.load(weight_ptr + columns, inside)
+    pdl_wait(USE_PDL)
     x = tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32)
     gates = tl.load(gates_ptr + token * gates_stride + columns, inside, other=0.0).to(tl.float32)
     factors = gates * tl.sigmoid(gates)

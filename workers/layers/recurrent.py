@@ -58,7 +58,8 @@ class RecurrentMixer(Mixer):
         self.cache_layout = StateLayout(1, conv_shape, state_shape, context.weights.dtype)
 
     def __call__(self, x: Tensor, forward_batch: ForwardBatch, cache: LayerStates) -> Tensor:
-        projected, *others = (in_proj(x) for in_proj in self.in_projs)
+        # The gates' small projection runs first, while the large one prefetches its weights.
+        *others, projected = (in_proj(x) for in_proj in reversed(self.in_projs))
         ends = [self.num_channels, self.num_channels + _length(self.values)]
         conv_inputs, output_gates, gates = projected.tensor_split(ends, dim=1)
         qkv = x.new_empty(conv_inputs.shape)
