@@ -25,7 +25,7 @@ class HostSampler:
         self, config: EngineConfig, lm_head: ParallelLMHead, requests: RequestTable
     ) -> None:
         vocab_size = config.model.vocab_size
-        ll_tokenizer = load_ll_tokenizer(config.folder, vocab_size, config.eos_token_ids)
+        ll_tokenizer = load_ll_tokenizer(config.tokenizer_folder, vocab_size, config.eos_token_ids)
         self._penalties = LogitsProcessor(requests, vocab_size, lm_head.shard.start)
         self._logprobs = LogprobsComputer(requests, lm_head)
         self._grammars = GrammarMasks(requests, ll_tokenizer) if ll_tokenizer else None
