@@ -13,7 +13,20 @@ class FlushCache(Struct, frozen=True, tag=True):
     """Empties the prefix cache."""
 
 
-Command = FlushCache
+class StartProfile(Struct, frozen=True, tag=True):
+    """Starts torch's profiler. With `num_steps`, it stops by itself after so many."""
+
+    folder: str
+    num_steps: int | None = None
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    """A rank that was profiling replies with the path of its trace."""
+
+
+Command = FlushCache | StartProfile | StopProfile
 
 
 # These two are dataclasses so that they travel as maps, which tells them from a step's arrays.

@@ -12,7 +12,7 @@ from outrider.configs.speculative.tree_shape import NO_SPECULATION
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.input_batch import InputBatch, pack
 from outrider.workers.batch.request_table import RequestTable, host_tensor
-from outrider.workers.control import Command, FlushCache
+from outrider.workers.control import Command, StartProfile, StopProfile
 from outrider.workers.distributed.draft_channel import DraftChannel, FeatureBuffer, TargetChannel
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
@@ -34,6 +34,7 @@ from outrider.workers.runner.model_runner import (
 )
 from outrider.workers.runner.split_step import EagerSplitStep, GraphSplitStep, SplitStep
 from outrider.workers.runner.step_timer import StepTimer
+from outrider.workers.runner.torch_profiler import TorchProfiler
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.start_up_log import phase
 
@@ -44,6 +45,7 @@ class Worker:
         """Every rank of a replica must be built at the same time, since they run steps together."""
         self._config, self.groups, self.device = config, groups, torch.device(config.device)
         self.step_timer = StepTimer(self.device)
+        self._profiler = TorchProfiler(groups.world.rank, self.device)
         free_bytes = sizing.free_bytes(self.device, local_world_size)
 
         is_first = groups.world.rank == 0
@@ -66,6 +68,19 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        with self._profiler.step(plan.step):
+            return self._launch(plan)
+
+    def control(self, command: Command) -> str | None:
+        """This rank's part of a control call. It has none in a flush, which is the scheduler's."""
+        match command:
+            case StartProfile():
+                self._profiler.start(command)
+            case StopProfile():
+                return self._profiler.stop()
+        return None
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
         size, graph = self._choose_size(plan)
         values = pack(plan.tree_rows, plan.chunks, size, self._requests.scratch_row)
         packed, rows = host_tensor(values, torch.int32, self.device), values[: size.num_rows]
@@ -81,12 +96,6 @@ class Worker:
         if self._channel:
             self._channel.after_step(size, rows, output)
         return launched
-
-    def control(self, command: Command) -> str | None:
-        """This rank's part of a control call."""
-        match command:
-            case FlushCache():  # only the scheduler knows which pages are cached
-                return None
 
     # The stages of start-up.
 
