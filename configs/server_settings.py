@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from outrider.configs.errors import ConfigError, as_flag
 
@@ -20,8 +20,6 @@ KEY_FIELDS = {
 _PROFILER_VARIABLES = ("SGLANG_TORCH_PROFILER_DIR", "VLLM_TORCH_PROFILER_DIR")
 _BLANK_KEY = "is blank: give it a key, or remove it to serve without one"
 _HOST = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?"
-
-LogFormat = Literal["text", "json"]
 
 
 def _first_set(variables: Sequence[str]) -> str | None:
@@ -37,8 +35,34 @@ def _profiler_dir_from_the_environment() -> str | None:
     return next(filter(None, map(os.getenv, _PROFILER_VARIABLES)), None)
 
 
-class ServerSettings(BaseModel):
+class MonitoringSettings(BaseModel):
+    model_config = ConfigDict(title="logs and traces")
+
+    log_format: Literal["text", "json"] = Field("text", description="json writes one object a line")
+    log_requests: bool = Field(False, description="log each request, with its prompt")
+    disable_access_log: bool = Field(False, description="do not log a line per HTTP request")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="OpenTelemetry collector: HOST:PORT for gRPC, or a URL with /v1/traces"
+    )
+    torch_profiler_dir: str | None = Field(
+        default_factory=_profiler_dir_from_the_environment,
+        min_length=1,
+        description="turn on /start_profile, and write its traces to this folder",
+    )
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_collector(cls, endpoint: str | None) -> str | None:
+        pattern = rf"(grpc://)?{_HOST}/?|https?://{_HOST}(/\S*)?"
+        if endpoint is not None and not re.fullmatch(pattern, endpoint):
+            raise ValueError("must be like localhost:4317 or http://localhost:4318/v1/traces")
+        return endpoint
+
+
+class ServerSettings(MonitoringSettings):
     """What only the HTTP server needs."""
+
+    model_config = ConfigDict(title="HTTP server")
 
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(30000, ge=1, le=65535, description="port to listen on")
@@ -72,18 +96,6 @@ class ServerSettings(BaseModel):
         600, ge=0, description="seconds that requests wait for a failed replica to be replaced"
     )
 
-    log_format: LogFormat = Field("text", description="json writes one object a line")
-    log_requests: bool = Field(False, description="log each request, with its prompt")
-    disable_access_log: bool = Field(False, description="do not log a line per HTTP request")
-    otlp_traces_endpoint: str | None = Field(
-        None, description="OpenTelemetry collector: HOST:PORT for gRPC, or a URL with /v1/traces"
-    )
-    torch_profiler_dir: str | None = Field(
-        default_factory=_profiler_dir_from_the_environment,
-        min_length=1,
-        description="turn on /start_profile, and write its traces to this folder",
-    )
-
     @property
     def served_model_names(self) -> list[str]:
         """Empty if none was given."""
@@ -103,21 +115,13 @@ class ServerSettings(BaseModel):
     @classmethod
     def _split_origins(cls, given: Any) -> list[str]:
         """Takes words, each an origin or, as in vLLM, a JSON list of them."""
-        origins = []
+        origins: list[str] = []
         for word in map(str, given if isinstance(given, list | tuple) else [given]):
             origins += map(str, json.loads(word)) if word.startswith("[") else [word]
         for origin in origins:
             if not re.fullmatch(rf"\*|[\w+.-]+://{_HOST}/?", origin):
                 raise ValueError(f"{origin!r} is neither * nor like https://example.com")
         return [origin.removesuffix("/").lower() for origin in origins]  # as a browser sends it
-
-    @field_validator("otlp_traces_endpoint")
-    @classmethod
-    def _check_collector(cls, endpoint: str | None) -> str | None:
-        pattern = rf"(grpc://)?{_HOST}/?|https?://{_HOST}(/\S*)?"
-        if endpoint is not None and not re.fullmatch(pattern, endpoint):
-            raise ValueError("must be like localhost:4317 or http://localhost:4318/v1/traces")
-        return endpoint
 
     @model_validator(mode="after")
     def _check_tls_flags(self) -> Self:

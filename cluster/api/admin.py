@@ -9,9 +9,10 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from outrider.cluster.api.http.body import Json
+from outrider.cluster.api.profiling import profiling_routes
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.ipc.stats import PageCounts, RankInfo, ReplicaReport, add_up
-from outrider.cluster.metrics.prometheus import MetricsCollector
+from outrider.cluster.metrics.prometheus import MetricsCollector, build_info
 from outrider.cluster.routing.client import UnavailableError
 from outrider.cluster.routing.control import call_every_rank
 from outrider.configs.cache_kind import CacheKind
@@ -29,7 +30,9 @@ PROCESS_GROUPS = ("world", "attention", "mlp", "peers", "features", "trees")  # 
 def admin_routes(api: ApiState) -> APIRouter:
     routes, config, client = APIRouter(), api.config, api.client
     html = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
-    checkpoint, timeout = read_json(config.folder / "config.json"), config.watchdog_timeout
+    checkpoint = read_json(config.folder / "config.json") | config.settings.hf_overrides
+    build, timeout = build_info(), config.watchdog_timeout
+    routes.include_router(profiling_routes(api))
 
     @routes.get("/", response_class=HTMLResponse)
     async def page() -> Response:
@@ -48,8 +51,7 @@ def admin_routes(api: ApiState) -> APIRouter:
         probe = api.input_processor.process([0], SamplingParams(max_new_tokens=1))
         try:
             async with asyncio.timeout(timeout):
-                async for _ in client.stream([probe], in_metrics=False):
-                    pass
+                await api.generate([probe], in_metrics=False)
         except TimeoutError:
             raise UnavailableError(f"no token came in {timeout:g} s") from None
         return Response()
@@ -57,9 +59,14 @@ def admin_routes(api: ApiState) -> APIRouter:
     @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         with contextlib.suppress(UnavailableError):  # the last reports stand
-            await client.poll()
-        text = generate_latest(MetricsCollector(client.stats, client.pool.ready_reports()))
+            await client.watcher.poll()
+        reports = client.pool.ready_reports()
+        text = generate_latest(MetricsCollector(client.stats, reports, config.model_name, build))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/version")
+    async def version() -> Json:
+        return {"version": build["version"]}
 
     @routes.get("/flush_cache")
     @routes.post("/flush_cache")
@@ -73,7 +80,7 @@ def admin_routes(api: ApiState) -> APIRouter:
     async def model_info() -> Json:
         return {
             "model_path": config.settings.model_path,
-            "tokenizer_path": config.settings.model_path,
+            "tokenizer_path": config.settings.tokenizer_path or config.settings.model_path,
             "is_generation": True,
             "model_type": checkpoint.get("model_type"),
             "architectures": checkpoint.get("architectures"),
@@ -85,7 +92,7 @@ def admin_routes(api: ApiState) -> APIRouter:
     @routes.get("/get_server_info", deprecated=True)
     @routes.get("/server_info")
     async def server_info() -> Json:
-        await client.poll()
+        await client.watcher.poll()
         reports = [r.report for _, r in sorted(client.pool.replicas.items()) if r.is_listed]
         if not reports:
             raise UnavailableError("no replica is ready")

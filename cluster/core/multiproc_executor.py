@@ -6,6 +6,7 @@ A pipe to each rank does what Ray does there: it starts the rank, and reports it
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,7 @@ import zmq
 
 from outrider.cluster.core.remote_executor import RemoteExecutor
 from outrider.cluster.ipc.transport import Channel, listen
+from outrider.cluster.metrics.log_format import configure_logging
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError, OutriderError
 from outrider.workers.control import ControlCall, ControlReply
@@ -62,8 +64,10 @@ class MultiprocExecutor(RemoteExecutor):
             pipe.close()
         try:
             self._store = open_store(_LOOPBACK)
+            level = logging.getLevelName(logging.getLogger("outrider").getEffectiveLevel())
+            log = (level, config.settings.log_format)
             for pipe, spec in zip(self._pipes, specs, strict=True):
-                pipe.send((config.for_ranks(), spec, (_LOOPBACK, self._store.port)))
+                pipe.send((config.for_ranks(), spec, (_LOOPBACK, self._store.port), log))
             endpoints, capacities, costs = zip(*self._read_pipes(), strict=True)
         except BaseException:
             end_ranks()
@@ -135,7 +139,8 @@ def _run_rank(descriptor: int, all_descriptors: list[int]) -> None:
     for other in set(all_descriptors) - {descriptor}:
         os.close(other)  # or another rank's death would not close its pipe
     pipe = Connection(descriptor)
-    config, spec, store = pipe.recv()
+    config, spec, store, log = pipe.recv()
+    configure_logging(f"rank {spec.rank}", *log)
     try:
         groups = init_distributed(spec, config.topology, store)
         worker = Worker(config, groups, spec.local_world_size)

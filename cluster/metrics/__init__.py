@@ -1,1 +1,1 @@
-"""Prometheus metrics and the periodic log line."""
+"""What an operator sees: Prometheus metrics, the log and traces."""

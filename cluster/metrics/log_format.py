@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 import sys
 from datetime import datetime
 from typing import Any
 
 _HANDLER_NAME = "outrider"
+_LINE_START = re.compile(r'\d{4}-\d\d-\d\dT\S+ [A-Z]+ \[|\t|\{"time": ')
 
 
 def configure_logging(process: str, level: str = "info", log_format: str = "text") -> None:
@@ -24,10 +26,18 @@ def with_fields(**fields: Any) -> dict[str, Any]:
     return {"fields": {name: value for name, value in fields.items() if value is not None}}
 
 
+def is_formatted(line: str) -> bool:
+    """Whether one of these formatters wrote the line."""
+    return bool(_LINE_START.match(line))
+
+
 class TextFormatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record).replace("\n", "\n\t")  # so only an entry starts a line
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={value}" for name, value in _fields(record).items())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from outrider.cluster.ipc.stats import EngineStats, ReplicaReport
-from outrider.cluster.metrics.request_stats import BUCKET_BOUNDS, LatencyHistogram, RequestStats
+from outrider.cluster.metrics.request_stats import Histogram, RequestStats
 from outrider.configs.cache_kind import CacheKind
 
 _POOLS = {
@@ -28,25 +29,46 @@ _FINISH_REASONS = ("stop", "length", "abort", "error")
 _STATUS_CODES = (200, 400, 401, 413, 429, 503)
 
 
+def build_info() -> dict[str, str]:
+    """The labels of `outrider_build_info`."""
+    libraries = {f"{name}_version": version(name) for name in ("torch", "triton", "ray")}
+    return {"version": version("outrider"), **libraries}
+
+
 @dataclass
 class MetricsCollector(Collector):
     stats: RequestStats
     reports: Sequence[ReplicaReport]
+    model_name: str
+    build: Mapping[str, str]
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._request_metrics()
-        yield from self._scheduler_metrics()
-        yield from self._speculation_metrics()
-        yield from self._rank_metrics()
+        for family in (
+            _family("build_info", "Versions", [*self.build], [([*self.build.values()], 1)]),
+            *self._histograms(),
+            *self._request_metrics(),
+            *self._scheduler_metrics(),
+            *self._speculation_metrics(),
+            *self._rank_metrics(),
+        ):
+            for sample in family.samples:
+                sample.labels["model_name"] = self.model_name
+            yield family
+
+    def _histograms(self) -> Iterator[Metric]:
+        stats, first_token = self.stats, self.stats.time_to_first_token
+        for name, meaning, histogram in (
+            ("request_queue_time_seconds", "From tokenization to the first step", stats.queue_time),
+            ("time_to_first_token_seconds", "From arrival to the first token", first_token),
+            ("inter_token_latency_seconds", "A step's time, per token", stats.inter_token),
+            ("request_latency_seconds", "From arrival to the end", stats.end_to_end),
+            ("request_prompt_tokens", "A prompt's length", stats.prompt_lengths),
+            ("request_generation_tokens", "An output's length", stats.output_lengths),
+        ):
+            yield _histogram(name, meaning, histogram)
 
     def _request_metrics(self) -> Iterator[Metric]:
         stats = self.stats
-        for name, meaning, histogram in (
-            ("time_to_first_token", "From arrival to the first token", stats.time_to_first_token),
-            ("inter_token_latency", "A step's time, shared among its tokens", stats.inter_token),
-            ("request_latency", "From arrival to the end", stats.end_to_end),
-        ):
-            yield _histogram(name, meaning, histogram)
         reasons = [((reason,), stats.finish_reasons[reason]) for reason in _FINISH_REASONS]
         yield _family("requests_total", "Choices that have ended", ["finish_reason"], reasons)
         codes = sorted({*_STATUS_CODES, *stats.status_codes})
@@ -154,6 +176,6 @@ def _family(
     return family
 
 
-def _histogram(name: str, meaning: str, histogram: LatencyHistogram) -> Metric:
-    buckets = zip([*map(str, BUCKET_BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
-    return HistogramMetricFamily(f"outrider_{name}_seconds", meaning, [*buckets], histogram.seconds)
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    buckets = zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True)
+    return HistogramMetricFamily(f"outrider_{name}", meaning, [*buckets], histogram.total)

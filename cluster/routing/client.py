@@ -4,25 +4,23 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.ipc.messages import Abort, EngineCoreOutput, EngineCoreOutputs
-from outrider.cluster.ipc.stats import ReplicaReport
+from outrider.cluster.metrics.log_format import with_fields
 from outrider.cluster.metrics.request_stats import RequestStats
-from outrider.cluster.routing.control import call_every_rank
 from outrider.cluster.routing.failover import FailoverPolicy
 from outrider.cluster.routing.replica_pool import ReplicaClient, ReplicaPool
+from outrider.cluster.routing.replica_watcher import FetchReports, ReplicaWatcher
 from outrider.cluster.routing.request import OutputCollector, RoutedRequest
 from outrider.cluster.routing.stream_interval import StreamInterval
 from outrider.configs.errors import OutriderError
-from outrider.workers.control import FlushCache
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
 _TURN_SECONDS = 0.02  # between the parts of a large batch
 
 
@@ -36,18 +34,19 @@ class EngineClient:
     def __init__(
         self,
         pool: ReplicaPool,
-        fetch_reports: Callable[[], Awaitable[list[ReplicaReport]]],
+        fetch_reports: FetchReports,
         stats: RequestStats,
         recovery_timeout: float,
     ) -> None:
         self.pool, self.stats = pool, stats
+        self.watcher = ReplicaWatcher(pool, fetch_reports, self)
         self.refusal: str | None = None  # why new requests are refused, once shutdown has begun
         self.requests: dict[str, RoutedRequest] = {}  # by the engine core's id
         self._collectors: set[OutputCollector] = set()  # one for each open HTTP request
         self._policy = FailoverPolicy(pool, self.requests.values())
         self._interval = StreamInterval()
         self._next_turn: asyncio.TimerHandle | None = None
-        self._fetch_reports, self._recovery_timeout = fetch_reports, recovery_timeout
+        self._recovery_timeout = recovery_timeout
         self._overdue = f"a replica is not back after --recovery-timeout {recovery_timeout:g} s"
 
     @property
@@ -99,6 +98,7 @@ class EngineClient:
             for index, state in enumerate(states)
         }
         self.requests.update(new)
+        stats.on_submit(states)
         try:
             self._send(self._policy.assign(new.values()))
             yield collector
@@ -118,16 +118,13 @@ class EngineClient:
         for collector in self._collectors:
             collector.fail(reason)
 
-    async def flush_cache(self) -> None:
-        self.check_accepting()
-        await call_every_rank(self.pool, FlushCache())
-
     def process_outputs(self, message: EngineCoreOutputs, abort: bool = False) -> None:
         """Detokenizes one step's outputs, and hands their text to the streams."""
         now = time.monotonic()
         for request_id in message.started:
             if request := self.requests.get(request_id):
                 request.has_started = True
+                request.collector.stats.on_start(request.state)
         for output in message.outputs:
             if request := self.requests.get(output.id):
                 try:
@@ -143,7 +140,10 @@ class EngineClient:
         if not self.refusal and (replica.is_listed or replica.report.failure):  # else it drained
             self.stats.num_restarts += 1
             load = sum(request.replica is replica for request in self.requests.values())
-            logger.warning("A replica with %d open requests has failed: %s", load, reason)
+            name = with_fields(replica=replica.report.name)
+            logger.warning(
+                "A replica with %d open requests has failed: %s", load, reason, extra=name
+            )
         if given_up := self._policy.fail_over(replica):
             cause = reason.partition("\n")[0].rstrip(":")
             failure = f"this request keeps making replicas fail, and is given up: {cause}"
@@ -159,37 +159,6 @@ class EngineClient:
         for request in self.requests.values():
             if not request.replica and (outage or request.waiting_since <= cutoff):
                 request.collector.fail(outage or self._overdue)
-
-    async def poll_forever(self) -> None:
-        while True:
-            try:
-                with contextlib.suppress(UnavailableError):  # the last reports stand
-                    await self.poll()
-                self.dispatch_waiting()
-            except Exception:  # without this loop, no replacement replica would ever be found
-                logger.exception("Polling the replicas has failed, and will be tried again")
-            await asyncio.sleep(_POLL_SECONDS if self.pool.replicas else _POLL_SECONDS / 4)
-
-    async def poll(self) -> None:
-        """Fetches the replicas' reports, connects to new replicas and drops dead ones."""
-        new, dead = self.pool.update(await self._fetch_reports())
-        for replica in new:
-            replica.tasks = [asyncio.create_task(run(replica)) for run in (self._read, self._watch)]
-        for replica in dead:
-            self.fail_over(replica, replica.report.failure or "the engine core died")
-
-    async def _read(self, replica: ReplicaClient) -> None:
-        try:
-            while True:
-                self.process_outputs(await replica.recv())
-        except Exception as error:
-            self.fail_over(replica, f"the API lost the engine core: {error!r}")
-
-    async def _watch(self, replica: ReplicaClient) -> None:
-        while await replica.next_connection_state():
-            self.pool.mark_connected(replica)
-            self.dispatch_waiting()
-        self.fail_over(replica, "the engine core died, perhaps for lack of memory, or hangs")
 
     def _process_output(
         self, request: RoutedRequest, output: EngineCoreOutput, now: float, abort: bool

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI
 from ray.exceptions import RayError
@@ -14,6 +14,7 @@ from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.cluster.ipc.stats import ReplicaReport
+from outrider.cluster.metrics.log_format import configure_logging
 from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.cluster.metrics.stats_logger import log_stats_forever
 from outrider.cluster.routing.client import EngineClient, UnavailableError
@@ -21,9 +22,11 @@ from outrider.cluster.routing.replica_pool import ReplicaPool
 from outrider.cluster.serve.bootstrap.env import WorkerEnv, apply_worker_env
 from outrider.cluster.serve.grpc_port import check_replica_port, patch_replica_port
 from outrider.cluster.serve.reply_batches import patch_reply_batches
-from outrider.cluster.serve.worker_actor import log_to_stderr
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import EngineConfig, localize
+
+if TYPE_CHECKING:
+    from outrider.cluster.metrics.tracing import Tracer
 
 _REPORT_TIMEOUT_SECONDS = 5
 _CONNECT_SECONDS = 3
@@ -31,6 +34,8 @@ _NUM_THREADS = 64  # so that requests whose grammars are slow leave some for the
 
 
 class ApiDeployment:
+    _tracer: "Tracer | None" = None
+
     async def __init__(  # type: ignore[misc]
         self, config: EngineConfig, worker_env: WorkerEnv, replicas: Any
     ) -> None:
@@ -40,15 +45,19 @@ class ApiDeployment:
         apply_worker_env(worker_env.variables)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
         settings, self._replicas = config.settings, replicas  # the `Router` deployment's handle
-        log_to_stderr(settings.log_level)
+        configure_logging("api", settings.log_level, settings.log_format)
         pool = ReplicaPool(config.identity, config.context_length)
-        stats = RequestStats(settings.log_requests)
+        if settings.otlp_traces_endpoint:
+            from outrider.cluster.metrics.tracing import Tracer
+
+            self._tracer = Tracer(settings.otlp_traces_endpoint, config.model_name)
+        stats = RequestStats(settings.log_requests, self._tracer)
         self._client = EngineClient(pool, self._fetch_reports, stats, settings.recovery_timeout)
         config = localize(config, with_weights=False)
         input_processor = InputProcessor(config, Tokenizer.of(config), pool)
         self._state = ApiState(config, input_processor, self._client)
         self._tasks = [
-            asyncio.create_task(self._client.poll_forever()),
+            asyncio.create_task(self._client.watcher.poll_forever()),
             asyncio.create_task(log_stats_forever(pool.ready_reports)),
         ]
         # In a redeploy, traffic comes as soon as this returns.
@@ -77,6 +86,14 @@ class ApiDeployment:
 
     async def fail_open_requests(self, reason: str) -> None:
         self._client.fail_open_requests(reason)
+
+    async def flush_traces(self) -> None:
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.flush)
+
+    async def __del__(self) -> None:
+        """Serve calls it in a redeploy, after the last request."""
+        await self.flush_traces()
 
     async def _fetch_reports(self) -> list[ReplicaReport]:
         try:

@@ -11,7 +11,7 @@ from outrider.cluster.serve.autoscaling import by_queue_depth
 from outrider.cluster.serve.bootstrap.env import WorkerEnv
 from outrider.cluster.serve.bootstrap.processes import DRAIN_SECONDS
 from outrider.cluster.serve.proxy_middleware import API_DEPLOYMENT
-from outrider.cluster.serve.ray_internals import HEAD_NODE_RESOURCE_NAME
+from outrider.cluster.serve.ray_internals import ADDRESS_OPTIONS, HEAD_NODE_RESOURCE_NAME
 from outrider.cluster.serve.replica_deployment import ReplicaDeployment
 from outrider.configs.engine import EngineConfig, Hardware, resolve
 from outrider.configs.errors import ConfigError
@@ -21,7 +21,7 @@ from outrider.configs.settings import Settings
 _MAX_ONGOING_REQUESTS = 16_384
 # The head node has Serve's proxy, and is the one node that an autoscaler never removes.
 _ON_HEAD_NODE = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE_NAME: 0.001}}
-_LAUNCH_ONLY_FLAGS = ("host", "port", "ray_address", "dist_init_addr", "node_rank")
+_LAUNCH_ONLY_FLAGS = (*ADDRESS_OPTIONS, "ray_address", "dist_init_addr", "node_rank")
 
 
 def serve_app(args: dict[str, Any]) -> serve.Application:

@@ -19,12 +19,13 @@ from outrider.cluster.serve.bootstrap.processes import DRAIN_SECONDS, record_sig
 from outrider.cluster.serve.bootstrap.ray_errors import without_traceback
 from outrider.cluster.serve.placement import device_shortfall
 from outrider.cluster.serve.ray_internals import (
+    ADDRESS_OPTIONS,
     START_FAILURE_TEXT,
     extend_proxy_timeout,
     running_serve_address,
 )
 from outrider.configs.engine import EngineConfig
-from outrider.configs.errors import ConfigError, OutriderError
+from outrider.configs.errors import ConfigError, OutriderError, as_flag
 from outrider.workers.start_up_log import phase
 
 logger = logging.getLogger(__name__)
@@ -62,14 +63,15 @@ def run_server(config: EngineConfig, worker_env: WorkerEnv) -> None:
 @contextlib.contextmanager
 def _serve_instance(config: EngineConfig) -> Iterator[None]:
     """Starts Serve unless it runs. On the user's cluster, exit removes only what we added."""
-    address = {"host": config.settings.host, "port": config.settings.port}
+    address = config.settings.model_dump(include=ADDRESS_OPTIONS)
     if running := running_serve_address():
         if _APP_NAME in serve.status().applications:
             raise ConfigError(f"this cluster already has a Serve application named {_APP_NAME}")
         if address != running:
+            flags = " ".join(f"{as_flag(name)} {value}" for name, value in running.items() if value)
+            tls = "" if running["ssl_certfile"] else ", and no --ssl-certfile"
             raise ConfigError(
-                "Serve is running on this cluster, and keeps its address: "
-                f"give --host {running['host']} --port {running['port']}"
+                f"Serve is running on this cluster, and keeps its address: give {flags}{tls}"
             )
     try:
         try:
@@ -120,6 +122,7 @@ async def _supervise(api: Any, config: EngineConfig, num_pages: int) -> None:
         await asyncio.sleep(0.25)
     await _call_api(api.fail_open_requests.remote("the server is shutting down"))
     await asyncio.sleep(_FLUSH_SECONDS)
+    await _call_api(api.flush_traces.remote())
 
 
 async def _log_start_failures() -> None:
@@ -157,4 +160,5 @@ def _summary(config: EngineConfig) -> str:
 
 
 def _url(config: EngineConfig) -> str:
-    return f"http://{host_and_port(config.settings.host, config.settings.port)}"
+    scheme = "https" if config.settings.ssl_certfile else "http"
+    return f"{scheme}://{host_and_port(config.settings.host, config.settings.port)}"

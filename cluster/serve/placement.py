@@ -14,7 +14,7 @@ from outrider.cluster.serve.ray_internals import available_resources_per_node
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
 
-logger = logging.getLogger("ray.serve")  # the only logger that reaches a Serve replica's log
+logger = logging.getLogger(__name__)
 
 _PREFERRED_NODES_SECONDS = 10  # one of them may be dead, which Ray takes a minute to notice
 

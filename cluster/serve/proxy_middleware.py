@@ -1,39 +1,56 @@
-"""Makes Serve's proxy answer 503 until the API server has started.
+"""Makes Serve's proxy answer 503 until the API server has started, and send one X-Request-Id.
 
 By itself the proxy answers 404 until it learns of the route, and then holds requests unanswered.
 It loads this file by RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which deploy/ray.env also sets.
 """
 
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider.cluster.api.http.errors import error_response
 from outrider.cluster.serve.ray_internals import proxy_router
 
 API_DEPLOYMENT = "Api"
 _PROXYS_OWN_PREFIX = "/-/"
+_REQUEST_ID = "x-request-id"
 
 
 def middleware() -> list[Middleware]:
-    return [Middleware(_UnavailableWhileStarting)]
+    return [Middleware(_ApiProxy)]
 
 
-class _UnavailableWhileStarting:
+class _ApiProxy:
+    """The proxy may serve other applications too, whose requests pass untouched."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._router = app, proxy_router(app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and self._is_starting(scope["path"]):
-            refusal = error_response(HTTPException(503, "the server is starting"))
+        if scope["type"] != "http" or _PROXYS_OWN_PREFIX in scope["path"]:
+            return await self._app(scope, receive, send)
+        path, is_starting = scope["path"], False
+        if not (route := self._router.match_route(path)):
+            is_starting = path == "/health" or not self._router.handles
+        elif (handle := route[1]).deployment_name == API_DEPLOYMENT:
+            is_starting = not handle.running_replicas_populated()
+            send = with_one_request_id(scope, send)
+        if is_starting:
+            refusal = error_response(HTTPException(503, "the server is starting"), path)
             return await refusal(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _is_starting(self, path: str) -> bool:
-        """The proxy may serve other applications too, whose requests must pass."""
-        if _PROXYS_OWN_PREFIX in path:
-            return False
-        if not (route := self._router.match_route(path)):
-            return path == "/health" or not self._router.handles
-        _, handle, _ = route
-        return handle.deployment_name == API_DEPLOYMENT and not handle.running_replicas_populated()
+
+def with_one_request_id(scope: Scope, send: Send) -> Send:
+    """Serve adds its header after the route's. This keeps the client's id, or else the first."""
+    given = Headers(scope=scope).get(_REQUEST_ID)
+
+    async def send_one(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            if request_id := given or headers.get(_REQUEST_ID):
+                headers[_REQUEST_ID] = request_id
+        await send(message)
+
+    return send_one

@@ -6,15 +6,16 @@ bootstrap/head.py also passes `ray.init` a private argument, and Ray refuses unk
 
 # ruff: noqa: F401
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
-from ray._private import parameter, services
+from ray._private import parameter, services, worker
 from ray._private.parameter import RayParams
 from ray._private.services import start_ray_process
 from ray._private.state import available_resources_per_node
+from ray._private.worker import print_to_stdstream, print_worker_logs
 from ray.serve._private import api as serve_api
 from ray.serve._private import client as serve_client
 from ray.serve._private import replica as serve_replica
@@ -24,12 +25,13 @@ from ray.serve.context import _get_global_client
 
 # The only sign, in a deployment's status, of a replica that could not start and is being retried.
 START_FAILURE_TEXT = "failed to start"
+ADDRESS_OPTIONS = {"host", "port", "ssl_certfile", "ssl_keyfile"}  # Serve's, and our flags too
 
 
 def running_serve_address() -> dict[str, object] | None:
-    """The host and port of the cluster's Serve proxy, or None if Serve is not running."""
+    """The `ADDRESS_OPTIONS` of the cluster's Serve proxy, or None if Serve is not running."""
     client = _get_global_client(raise_if_no_controller_running=False)
-    return client.http_config.model_dump(include={"host", "port"}) if client else None
+    return client.http_config.model_dump(include=ADDRESS_OPTIONS) if client else None
 
 
 def give_raylets_their_agents_port() -> None:
@@ -59,6 +61,11 @@ def extend_proxy_timeout(seconds: float) -> None:
     """Lets `serve.start` and `serve.run` wait so long for the proxy. Serve's limit is fixed."""
     for module in (serve_api, serve_client):
         vars(module)["HTTP_PROXY_TIMEOUT"] = max(seconds, HTTP_PROXY_TIMEOUT)
+
+
+def replace_log_printer(printer: Callable[[dict[str, Any], bool], None]) -> None:
+    """Replaces the function by which a driver prints other processes' output, and Ray's errors."""
+    vars(worker)["print_to_stdstream"] = printer
 
 
 def proxy_router(app: Any) -> Any:

@@ -14,10 +14,11 @@ from ray import serve
 from outrider.cluster.core.remote_executor import RemoteExecutor
 from outrider.cluster.core.server import EngineCoreServer
 from outrider.cluster.ipc.stats import ReplicaReport
+from outrider.cluster.metrics.log_format import configure_logging
 from outrider.cluster.serve.autoscaling import QUEUE_DEPTH
 from outrider.cluster.serve.bootstrap.env import WorkerEnv
 from outrider.cluster.serve.grpc_port import check_replica_port, patch_replica_port
-from outrider.cluster.serve.worker_actor import exit_with_parent, log_to_stderr
+from outrider.cluster.serve.worker_actor import exit_with_parent
 from outrider.cluster.serve.worker_group import start_workers
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import OutriderError
@@ -30,10 +31,12 @@ class ReplicaDeployment:
         """Returns when the ranks can take steps, so that Serve's rolling updates wait for that."""
         patch_replica_port()
         exit_with_parent()
-        log_to_stderr(config.settings.log_level)
         context = serve.get_replica_context()
         self._config, self._identity = config, config.identity
         self._name = context.replica_id.unique_id
+        configure_logging(
+            f"{self._name} core", config.settings.log_level, config.settings.log_format
+        )
         self._failure: str | None = None
         self._cleanup = contextlib.ExitStack()
         try:
@@ -43,7 +46,9 @@ class ReplicaDeployment:
             raise
 
     def _start(self, config: EngineConfig, worker_env: WorkerEnv, replica: int) -> None:
-        workers = start_workers(config, worker_env, replica, "the head node", self._cleanup)
+        workers = start_workers(
+            config, worker_env, replica, "the head node", self._cleanup, self._name
+        )
         actors = list(zip(workers.actors, workers.download(config), strict=True))
         loaded = workers.gather([actor.load_model.remote(local) for actor, local in actors])
         self._ranks, (self._capacity, *_), endpoints = map(list, zip(*loaded, strict=True))

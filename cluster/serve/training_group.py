@@ -34,7 +34,7 @@ def ray_training_group(config: EngineConfig, worker_env: WorkerEnv) -> Iterator[
     if not settings.ray_address and (shortfall := device_shortfall(layout)):
         raise ConfigError(shortfall)
     with ExitStack() as cleanup:
-        workers = start_workers(layout, worker_env, 0, "this node", cleanup)
+        workers = start_workers(layout, worker_env, 0, "this node", cleanup, "training")
         actors = zip(workers.actors, workers.download(config), strict=True)
         workers.gather([actor.load_for_training.remote(local) for actor, local in actors])
         yield RayTrainingGroup(workers)

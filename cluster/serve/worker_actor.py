@@ -1,8 +1,6 @@
 """A rank as a Ray actor. Its methods are the stages of start-up, in order."""
 
-import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +11,7 @@ import zmq
 
 from outrider.cluster.ipc.stats import RankInfo, WorkerStats
 from outrider.cluster.ipc.transport import Channel, Endpoint, listen, open_dealer
+from outrider.cluster.metrics.log_format import configure_logging
 from outrider.cluster.serve.bootstrap.env import apply_worker_env
 from outrider.cluster.serve.node_info import NodeInfo, inspect_node
 from outrider.configs.engine import EngineConfig, localize
@@ -26,9 +25,11 @@ from outrider.workers.messages import Capacity, Probe, RankSpec, StepCost, StepP
 class WorkerActor:
     """Each method imports what it needs, so that the engine core's process never loads torch."""
 
+    def configure_logging(self, process: str, level: str, log_format: str) -> None:
+        configure_logging(process, level, log_format)
+
     def start(self, variables: dict[str, str], device: str) -> NodeInfo:
         exit_with_parent()
-        log_to_stderr()
         apply_worker_env(variables)
         node_id, gpu_ids = ray.get_runtime_context().get_node_id(), map(str, ray.get_gpu_ids())
         self._node = inspect_node(node_id, ray.util.get_node_ip_address(), [*gpu_ids], device)
@@ -54,7 +55,6 @@ class WorkerActor:
     def load_model(self, config: EngineConfig) -> tuple[RankInfo, Capacity, Endpoint]:
         from outrider.workers.worker import Worker
 
-        log_to_stderr(config.settings.log_level)
         rank, node, groups = self._spec.rank, self._node, self._groups
         self._worker = Worker(config, groups, self._spec.local_world_size)
         socket, endpoint = listen(zmq.Context(), zmq.DEALER, node.address)
@@ -112,14 +112,6 @@ class WorkerActor:
         from outrider.workers.profiling.doctor_probe import probe
 
         return probe(self._groups.world, self._spec, download_dir)
-
-
-def log_to_stderr(level: str = "info") -> None:
-    """Sends an actor's log to standard error, which Ray forwards to the user's terminal."""
-    logger = logging.getLogger("outrider")
-    logger.handlers = [logging.StreamHandler(sys.__stderr__)]  # Serve replaces `sys.stderr`
-    logger.setLevel(level.upper())
-    logger.propagate = False
 
 
 def exit_with_parent() -> None:

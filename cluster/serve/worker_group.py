@@ -135,13 +135,24 @@ class WorkerGroup:
 
 
 def start_workers(
-    config: EngineConfig, worker_env: WorkerEnv, replica: int, this_node: str, cleanup: ExitStack
+    config: EngineConfig,
+    worker_env: WorkerEnv,
+    replica: int,
+    this_node: str,
+    cleanup: ExitStack,
+    name: str,
 ) -> WorkerGroup:
-    """Places, starts and connects a replica's ranks. They run until `cleanup` closes."""
+    """Places, starts and connects a replica's ranks. They run until `cleanup` closes.
+
+    `replica` is its index, and `name` is what the ranks' log calls it.
+    """
     topology, settings = config.topology, config.settings
     with phase("Placing the ranks"):
         workers = WorkerGroup(place_replica(config, replica, cleanup), settings.dist_timeout)
         cleanup.callback(workers.kill)
+        for rank, actor in enumerate(workers.actors):
+            process = f"{name} rank {rank}"
+            actor.configure_logging.remote(process, settings.log_level, settings.log_format)
         workers.start(worker_env, config.device)
     check_versions(workers.node_infos, this_node)
     replicas_per_node = math.ceil(topology.max_replicas * topology.num_nodes / settings.nnodes)

@@ -6,7 +6,7 @@ rule_files:
   - alerts.yaml
 scrape_configs:
   - job_name: outrider
-    # With --api-key:
+    # With --api-key, and without --public-metrics:
     # authorization:
     #   credentials_file: outrider.key
     static_configs:

@@ -91,7 +91,7 @@ def test_replicas_share_the_load_and_a_stalled_one_is_replaced(tmp_path, target)
         psutil.Process(victim["pid"]).suspend()
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
         assert (server.call("/health")[0], names()) == (200, {spared["replica"]})
-        assert "outrider_replica_restarts_total 1.0" in server.call("/metrics")[1]
+        assert re.search(r"_replica_restarts_total\S* 1.0\n", server.call("/metrics")[1])
         wait_until(lambda: len(names()) == 2, 120, pause=1)
         assert output_ids(server.call("/generate", body)[1]) == output_ids(cold)
 

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from outrider.cluster.api.http.access_log import AccessLogMiddleware
 from outrider.cluster.api.http.errors import error_response
 from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.configs.settings import Settings
@@ -32,6 +33,7 @@ def add_middleware(app: FastAPI, settings: Settings, stats: RequestStats) -> Non
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
+    app.add_middleware(AccessLogMiddleware, not settings.disable_access_log, stats.tracer)
 
 
 class AuthMiddleware:

@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 _DEAD_PROXY = f"http://{LOOPBACK}:9"
 _PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY")
 _SAVED_PREFIX = "OUTRIDER_SAVED_"
-_INHERITED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_ENDPOINT")
+_INHERITED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_ENDPOINT", "OTEL_")
 _PROXY_MIDDLEWARE = "outrider.cluster.serve.proxy_middleware.middleware"
 
 SERVE_TUNING = {

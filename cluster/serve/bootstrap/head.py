@@ -60,6 +60,9 @@ def _attach(address: str, seconds: float) -> Iterator[None]:
             wait_for_head(address, seconds)  # Ray would retry for many minutes
         import ray
 
+        from outrider.cluster.serve.forwarded_logs import take_over_rays_logs
+
+        take_over_rays_logs()
         try:
             ray.init(address, logging_level=logging.ERROR)
         except ray.exceptions.AuthenticationError:
@@ -105,8 +108,10 @@ def _start_head(settings: Settings, num_gpus: int, num_cpus: int) -> Iterator[No
 def _init_head(address: str, num_gpus: int, num_cpus: int, agent_ports: dict[str, int]) -> None:
     import ray
 
+    from outrider.cluster.serve.forwarded_logs import take_over_rays_logs
     from outrider.cluster.serve.ray_internals import give_raylets_their_agents_port, node_parameters
 
+    take_over_rays_logs()
     give_raylets_their_agents_port()
     try:
         with node_parameters(**agent_ports):

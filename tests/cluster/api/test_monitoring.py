@@ -4,12 +4,15 @@ import json
 import re
 import shutil
 import subprocess
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from outrider.cluster.metrics.log_format import is_formatted
 from tests.support import tiny
 from tests.support.servers import wait_until
 
@@ -59,12 +62,20 @@ def test_values_follow_known_traffic(server):
         "time_to_first_token_seconds_count": 7,
         "inter_token_latency_seconds_count": 7 * 29,
         "request_latency_seconds_count": 7,
+        "request_queue_time_seconds_count": 7,
+        "request_prompt_tokens_sum": 7 * 70,
+        "request_generation_tokens_sum": 7 * 30,
         "preemptions_total": 0,
         "replica_restarts_total": 0,
     }
     assert {name: grown(name) for name in expected} == expected
     assert grown("requests_total", finish_reason="length") == 7
     assert grown("http_responses_total", code="400") == 1
+    assert [grown("request_prompt_tokens_bucket", le=le) for le in ("50.0", "100.0")] == [0, 7]
+    assert 0 < grown("request_queue_time_seconds_sum") < grown("time_to_first_token_seconds_sum")
+    assert {sample.labels["model_name"] for sample in after} == {"tiny"}
+    assert server.call("/version")[1] == {"version": version("outrider")}
+    assert total(after, "build_info", version=version("outrider")) == 1
     assert grown("request_latency_seconds_sum") == pytest.approx(
         grown("time_to_first_token_seconds_sum") + grown("inter_token_latency_seconds_sum"), rel=0.2
     )
@@ -121,3 +132,19 @@ def test_the_log_has_a_status_line_one_notice_and_no_prompt(server):
     log = server.log.read_text()
     assert log.count("Ignoring --attention-backend, --cuda-graph-max-bs") == 1
     assert "private" not in log
+    assert all(map(is_formatted, log.splitlines())), log
+
+
+def test_a_response_has_one_id_and_the_clients_own_is_kept(server):
+    create = partial(server.client.completions.with_raw_response.create, model="tiny", prompt="a")
+    reply = create()
+    assert reply.headers.get_list("x-request-id") == [reply.parse().id]
+    reply = create(extra_headers={"X-Request-Id": "mine"})
+    assert reply.headers.get_list("x-request-id") == ["mine"]
+    line = rf"INFO \[api\] POST /v1/completions status=200 .*=mine response_id={reply.parse().id} "
+    wait_until(lambda: re.search(line, server.log.read_text()))
+
+
+def test_profiling_is_off_without_its_flag(server):
+    status, reply = server.call("/start_profile", b"")
+    assert (status, "--torch-profiler-dir" in reply["error"]["message"]) == (400, True)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from outrider.cluster.routing import client as client_module
+from outrider.cluster.routing import replica_watcher
 from outrider.cluster.routing.client import UnavailableError
 from outrider.cluster.routing.stream_interval import StreamInterval
 from tests.support.replicas import Cluster, new_state
@@ -55,12 +55,12 @@ def test_an_output_that_cannot_be_detokenized_fails_only_its_request():
 
 
 def test_polling_outlives_an_unexpected_error(monkeypatch, caplog):
-    client = Cluster(1, 0).client
+    watcher = Cluster(1, 0).client.watcher
     poll = mock.AsyncMock(side_effect=[RuntimeError("odd"), None, asyncio.CancelledError])
-    monkeypatch.setattr(client, "poll", poll)
-    monkeypatch.setattr(client_module, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(watcher, "poll", poll)
+    monkeypatch.setattr(replica_watcher, "_POLL_SECONDS", 0)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(client.poll_forever())
+        asyncio.run(watcher.poll_forever())
     assert "RuntimeError: odd" in caplog.text
 
 

@@ -21,6 +21,8 @@ from outrider.cluster.serve import ray_internals
         "ray._private.parameter.RayParams",
         "ray._private.services.start_ray_process",
         "ray._private.state.available_resources_per_node",
+        "ray._private.worker.print_to_stdstream",
+        "ray._private.worker.print_worker_logs",
         "ray.serve._private.replica.MessageQueue",
         "ray.serve._private.replica.add_port_to_grpc_server",
         "ray.serve._private.constants.HTTP_PROXY_TIMEOUT",

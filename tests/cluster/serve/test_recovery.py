@@ -177,7 +177,7 @@ def test_a_rank_that_is_stuck_in_a_collective_is_replaced_too(tmp_path, monkeypa
             assert_same(results, expected)
             # Not counted: the nodes share a log folder, so each forwards every line.
             assert num_failovers(server)
-            assert "outrider_replica_restarts_total 1.0" in server.call("/metrics")[1]
+            assert re.search(r"_replica_restarts_total\S* 1.0\n", server.call("/metrics")[1])
             wait_until(lambda: not any(rank.is_running() for rank in ranks), 30)
 
 
