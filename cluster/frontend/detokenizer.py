@@ -5,19 +5,23 @@ from collections.abc import Sequence
 
 from outrider.cluster.frontend.parsers.reasoning import ReasoningSplitter, ReasoningState
 from outrider.cluster.frontend.parsers.scanner import partial_match_start
-from outrider.configs.text.tool_formats import END_THINK
+from outrider.configs.text.reasoning_formats import THINK_TAGS, ReasoningFormat
 
 
 class IncrementalDetokenizer:
     """Holds back only an unfinished character, and whatever could be the start of a stop string."""
 
     def __init__(
-        self, stops: Sequence[str], keeps_stop: bool = False, reasoning: ReasoningState = "off"
+        self,
+        stops: Sequence[str],
+        keeps_stop: bool = False,
+        reasoning: ReasoningState = "off",
+        fmt: ReasoningFormat = THINK_TAGS,
     ) -> None:
         """Stop strings apply to the answer after any `reasoning`, unless one names its end."""
         self._stops, self._keeps_stop = stops, keeps_stop
-        spares_reasoning = reasoning != "off" and not any(END_THINK in stop for stop in stops)
-        self._splitter = ReasoningSplitter(reasoning) if spares_reasoning else None
+        spares_reasoning = reasoning != "off" and not any(fmt.end in stop for stop in stops)
+        self._splitter = ReasoningSplitter(reasoning, fmt) if spares_reasoning else None
         self._partial_character = b""
         self._held = ""
         self._partial_matches = [""] * len(stops)  # the end of `_held` that begins each stop

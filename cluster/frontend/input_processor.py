@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-import secrets
+import random
 import uuid
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,14 +13,15 @@ from typing import Any, Protocol
 
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.output_processor import DEFAULT_RETURN_PARAMS, RequestState
-from outrider.cluster.frontend.parsers.reasoning import ReasoningState
+from outrider.cluster.frontend.parsers.reasoning import ReasoningState, reasoning_state_after
+from outrider.cluster.frontend.reasoning_tokens import thinking_budget
 from outrider.cluster.frontend.structured_output.grammar import GrammarBuilder, ToolCallConstraint
 from outrider.cluster.frontend.tokenizer import PromptTooLongError, Tokenizer
 from outrider.cluster.ipc.messages import EngineCoreRequest, ThinkingBudget
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import ReturnParams, SamplingParams
-from outrider.configs.text.tool_formats import END_THINK, THINK
+from outrider.configs.text.reasoning_formats import ReasoningFormat
 from outrider.workers.messages import MAX_PREDICTION, LogitsParams, LogprobParams, SamplerParams
 
 Prompt = str | Sequence[int]
@@ -28,7 +29,6 @@ _MIN_TEMPERATURE = 1e-6  # anything colder is greedy, and would overflow when di
 _MAX_RETURNED = 2**24  # logprobs and hidden-state values, for one prompt
 _MAX_TOKENIZED = 2**20  # tokens of a prompt that need not fit the context
 _MAX_PREDICTED_CHARACTERS = 16 * MAX_PREDICTION
-_BLANKS = (" ", "\n", "\n\n", "\n\n\n", "\n\n\n\n")  # that models write before they think
 _DEFAULT_PARAMS = SamplingParams()
 _DEFAULT_LOGITS_PARAMS = LogitsParams()
 
@@ -55,13 +55,18 @@ class InputProcessor:
         self.tokenizer, self._limit = tokenizer, limit
         self._config, self._vocab_size = config, config.model.vocab_size
         self._eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
+        self._seeds = random.Random(config.settings.seed)
         self._grammars = GrammarBuilder(
-            config.folder, self._vocab_size, config.eos_token_ids, tokenizer
+            config.tokenizer_folder, self._vocab_size, config.eos_token_ids, tokenizer
         )
 
     @property
     def max_length(self) -> int:
         return self._limit.max_length
+
+    @property
+    def reasoning_format(self) -> ReasoningFormat:
+        return self.tokenizer.reasoning_format
 
     def encode(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
         """The prompt's tokens, truncated if `params` ask for that. They leave room to answer."""
@@ -100,10 +105,7 @@ class InputProcessor:
 
     def reasoning_state(self, prompt: Sequence[int]) -> ReasoningState:
         """Reads the prompt's end: a template may open reasoning, or close it to switch it off."""
-        ending = b"".join(map(self.tokenizer.token_bytes, prompt[-16:])).rstrip()
-        if ending.endswith(THINK.encode()):
-            return "open"
-        return "off" if ending.endswith(END_THINK.encode()) else "possible"
+        return reasoning_state_after(self.tokenizer.decode(prompt[-16:]), self.reasoning_format)
 
     def process(self, prompt: Prompt, params: SamplingParams) -> RequestState:
         (state,) = self.process_choices(prompt, params)
@@ -147,7 +149,7 @@ class InputProcessor:
             prediction=self._prediction(params),
         )
         requests = (
-            new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice))
+            new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice, self._seeds))
             for choice in params.choices()
         )
         parsing = (output.tag_ids, reasoning, output.stops_spare_reasoning and is_parsed)
@@ -185,18 +187,14 @@ class InputProcessor:
         self, params: SamplingParams, reasoning: ReasoningState, is_expected: bool, room: int
     ) -> ThinkingBudget | None:
         """None if the output cannot reach it, or if nothing shows that the model thinks."""
-        budget, tokenizer = params.thinking_token_budget, self.tokenizer
-        if budget is None or budget >= room or reasoning == "off":
+        num_tokens = params.thinking_token_budget
+        if num_tokens is None or num_tokens >= room or reasoning == "off":
             return None
-        start, end = map(tokenizer.added_token, (THINK, END_THINK))
-        if start is None or end is None:
-            if is_expected:
-                raise RequestError(f"a thinking budget needs {THINK} and {END_THINK} as tokens")
-            return None
-        if reasoning == "open":
-            return ThinkingBudget(budget, end)
-        blanks = (t for text in _BLANKS for t in tokenizer.encode(text, add_special_tokens=False))
-        return ThinkingBudget(budget, end, start, frozenset(blanks))
+        budget = thinking_budget(num_tokens, reasoning == "open", self.tokenizer)
+        if is_expected and not budget:
+            tags = f"{self.reasoning_format.tags[0]} and {self.reasoning_format.end}"
+            raise RequestError(f"a thinking budget needs {tags} as tokens")
+        return budget
 
     def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
         """Empty unless an n-gram branch will read it."""
@@ -205,9 +203,8 @@ class InputProcessor:
             text = prediction[:_MAX_PREDICTED_CHARACTERS].encode(errors="replace").decode()
             prediction = tuple(self.tokenizer.encode(text, add_special_tokens=False))
         tokens = self._check_tokens("prediction", prediction[:MAX_PREDICTION])
-        is_read = draft and (
-            draft.algorithm == "NGRAM" or self._config.tree_shapes.largest.ngram_depth
-        )
+        shape = self._config.tree_shapes.largest
+        is_read = shape.depth if draft and draft.algorithm == "NGRAM" else shape.ngram_depth
         return tuple(tokens) if is_read and params.speculative else ()
 
     def _raw_output_format(self, prompt: Sequence[int]) -> OutputFormat:
@@ -282,9 +279,9 @@ def _hash_salt(salt: str | None) -> bytes:
     return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
 
 
-def _sampler_params(params: SamplingParams) -> SamplerParams:
+def _sampler_params(params: SamplingParams, seeds: random.Random) -> SamplerParams:
     # Every request gets a seed, so that recomputing it after preemption draws the same tokens.
-    seed = secrets.randbits(63) if params.sampling_seed is None else params.sampling_seed
+    seed = seeds.getrandbits(63) if params.sampling_seed is None else params.sampling_seed
     seed = (seed + 2**63) % 2**64 - 2**63
     if params.temperature < _MIN_TEMPERATURE or params.top_k == 1 or params.top_p == 0:
         return SamplerParams(seed)

@@ -48,9 +48,10 @@ class RequestState:
         self.num_cached_tokens = 0
         self.num_verify_steps = 0
         self._min_tokens = params.min_new_tokens
-        self._reasoning_counter = ReasoningCounter(reasoning, tokenizer.token_bytes)
+        fmt = tokenizer.reasoning_format
+        self._reasoning_counter = ReasoningCounter(reasoning, fmt, tokenizer.token_bytes)
         spared = reasoning if stops_spare_reasoning else "off"
-        self._detokenizer = IncrementalDetokenizer(params.stop, params.no_stop_trim, spared)
+        self._detokenizer = IncrementalDetokenizer(params.stop, params.no_stop_trim, spared, fmt)
         self._skipped_ids = (
             tokenizer.special_ids - tag_ids if params.skip_special_tokens else frozenset[int]()
         )

@@ -1,5 +1,6 @@
 """The model's tokenizer: text and chats to token ids, and token ids to bytes."""
 
+import inspect
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -11,11 +12,15 @@ from outrider.cluster.frontend.chat_messages import Message, normalize
 from outrider.cluster.frontend.chat_template import ChatTemplate
 from outrider.cluster.frontend.special_tokens import SpecialTokenEscaper
 from outrider.cluster.frontend.tokenizer_loader import load_tokenizer
+from outrider.configs.checkpoint.hub import TOKENIZER_FILES
 from outrider.configs.engine import EngineConfig
-from outrider.configs.errors import RequestError
-from outrider.configs.text.tool_formats import END_THINK, THINK
+from outrider.configs.errors import ConfigError, RequestError
+from outrider.configs.text.reasoning_formats import (
+    THINK_TAGS,
+    ReasoningFormat,
+    find_reasoning_format,
+)
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CUT_SLACK = 64  # tokens: cutting a text may split its last word differently
 _LONG_TOKEN = 8  # characters
@@ -36,13 +41,22 @@ class PromptTooLongError(RequestError):
 class Tokenizer:
     """Wraps transformers' tokenizer. A model without one serves token ids, whose text is empty."""
 
-    def __init__(self, folder: Path, trust_remote_code: bool, template: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        trust_remote_code: bool,
+        template: str | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self._template_defaults = dict(template_defaults or {})
+        self._reasoning_parser = reasoning_parser
         self._backend: Any = None
         self._added: dict[str, int] = {}
         self._bytes: dict[int, bytes] = {}
         self.special_ids: frozenset[int] = frozenset()
         self.eos_token_ids: frozenset[int] = frozenset()
-        if any((folder / name).exists() for name in _TOKENIZER_FILES):
+        if any((folder / name).exists() for name in TOKENIZER_FILES):
             self._backend = backend = load_tokenizer(folder, trust_remote_code)
             added = (id_ for id_, token in backend.added_tokens_decoder.items() if token.special)
             self.special_ids = frozenset([*backend.all_special_ids, *added])
@@ -50,10 +64,20 @@ class Tokenizer:
             self._added = backend.get_added_vocab()
             backend.chat_template = template or backend.chat_template
             self._template = ChatTemplate(backend)
+            # They share the template's namespace, and every chat would be refused.
+            reserved = inspect.signature(backend.apply_chat_template).parameters
+            if taken := ", ".join(name for name in self._template_defaults if name in reserved):
+                raise ConfigError(f"--default-chat-template-kwargs cannot set {taken}")
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Tokenizer":
-        return cls(config.folder, config.settings.trust_remote_code, config.chat_template)
+        settings = config.settings
+        chat = (
+            config.chat_template,
+            settings.default_chat_template_kwargs,
+            settings.reasoning_parser,
+        )
+        return cls(config.tokenizer_folder, settings.trust_remote_code, *chat)
 
     @property
     def has_vocabulary(self) -> bool:
@@ -67,6 +91,10 @@ class Tokenizer:
     def tool_template(self) -> str:
         """The source of the template that renders a conversation with tools."""
         return self._backend.get_chat_template(tools=[{}]) if self.has_chat_template else ""
+
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat:
+        return find_reasoning_format(self._reasoning_parser, self.tool_template)
 
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
@@ -103,7 +131,7 @@ class Tokenizer:
         return self._template.render(
             messages,
             tools,
-            template_kwargs or {},
+            {**self._template_defaults, **(template_kwargs or {})},
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
@@ -161,7 +189,7 @@ class Tokenizer:
     def _escaper(self) -> SpecialTokenEscaper:
         """DeepSeek's tokens for the roles are not marked as special, so the template tells."""
         markers = set(self.encode(self._template.plain_sample, add_special_tokens=False))
-        markers -= {self.added_token(THINK), self.added_token(END_THINK)}
+        markers -= set(map(self.added_token, THINK_TAGS.tags))
         markers &= {id_ for text, id_ in self._added.items() if re.search(r"[^\w\s]", text)}
         return SpecialTokenEscaper(self._backend, self.special_ids | markers)
 

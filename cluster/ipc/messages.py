@@ -23,8 +23,8 @@ class ThinkingBudget(Struct, frozen=True, array_like=True):
 
     num_tokens: int
     end_token: int
-    start_token: int | None = None  # None if the prompt has opened the reasoning
-    blank_tokens: frozenset[int] = frozenset()  # white space, which may come before it
+    start_tokens: tuple[int, ...] = ()  # that open the reasoning; none if the prompt has opened it
+    blank_tokens: frozenset[int] = frozenset()  # white space, which may come before them
 
 
 class EngineCoreRequest(Struct, frozen=True, array_like=True, tag="request"):

@@ -13,25 +13,26 @@ from outrider.cluster.ipc.messages import ThinkingBudget
 class ThinkingTracker:
     def __init__(self, budget: ThinkingBudget) -> None:
         self._budget, self._num_left = budget, budget.num_tokens
-        self._is_thinking = budget.start_token is None
+        self._awaited = budget.start_tokens  # what is left of the opening tag
         self._is_answering = False
 
     @property
     def forced_token(self) -> int | None:
         """The token that must come next, if the budget is used up."""
-        return self._budget.end_token if self._is_thinking and not self._num_left else None
+        is_thinking = not (self._awaited or self._is_answering)
+        return self._budget.end_token if is_thinking and not self._num_left else None
 
     def advance(self, tokens: Sequence[int]) -> int:
         """Takes the output's next tokens, and returns how many of them the budget allows."""
-        budget = self._budget
         for index, token in enumerate(tokens):
             if self._is_answering:
                 break
-            if not self._is_thinking:
-                self._is_thinking = token == budget.start_token
-                self._is_answering = not (self._is_thinking or token in budget.blank_tokens)
-            elif token == budget.end_token:
-                self._is_thinking, self._is_answering = False, True
+            if self._awaited and token == self._awaited[0]:
+                self._awaited = self._awaited[1:]
+            elif self._awaited:
+                self._is_answering = token not in self._budget.blank_tokens
+            elif token == self._budget.end_token:
+                self._is_answering = True
             elif self._num_left:
                 self._num_left -= 1
             else:

@@ -15,6 +15,7 @@ from outrider.configs.engine import resolve
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.settings import Settings
+from outrider.configs.text.reasoning_formats import THINK_TAGS
 from outrider.workers.model_loader import detect_hardware
 from tests.support import tiny
 
@@ -150,7 +151,7 @@ def test_a_budget_without_tokens_for_the_tags_is_refused_only_if_reasoning_is_pa
 )
 def test_reasoning_tokens_are_counted_with_their_tags(state, tokens, count):
     tokens = tokens.split("|")
-    whole, streamed = (ReasoningCounter(state, str.encode) for _ in range(2))
+    whole, streamed = (ReasoningCounter(state, THINK_TAGS, str.encode) for _ in range(2))
     counts = [streamed.count(tokens[:end]) for end in range(len(tokens) + 1)]
     assert whole.count(tokens) == counts[-1] == max(counts) == count
 

@@ -38,7 +38,7 @@ def next_token(text, seed):
 
 
 def is_out_of_budget(budget, output):
-    if budget.start_token:
+    if budget.start_tokens:
         opening, *output = [*dropwhile(BLANKS.__contains__, output)] or [None]
         if opening != THINK:
             return False
@@ -289,7 +289,7 @@ def simulate(seed):
             request = EngineCoreRequest(
                 str(unsent), prompt, sampling, rng.randint(len(prompt) + 1, 60), stops, logits
             )
-            budget = ThinkingBudget(rng.randrange(9), END_THINK, rng.choice([None, THINK]), BLANKS)
+            budget = ThinkingBudget(rng.randrange(9), END_THINK, rng.choice([(), (THINK,)]), BLANKS)
             request = msgspec.structs.replace(
                 request,
                 priority=rng.choice([0, 0, -1, 3]),

@@ -6,6 +6,8 @@ import pytest
 import transformers
 
 from outrider.cluster.frontend.input_processor import OutputFormat
+from outrider.cluster.ipc.messages import ThinkingBudget
+from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
 from outrider.configs.sampling_params import SamplingParams
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, client_of, coordinator_of, make_engine, output_ids
@@ -126,3 +128,18 @@ def test_a_request_resumes_at_any_point_after_a_failover(crowded):
     whole = finish([])
     assert whole[4] == END_THINK
     assert [finish(whole[:count]) for count in range(2, 7)] == [whole] * 5
+
+
+@pytest.mark.parametrize(
+    ("output", "num_kept", "forced"),
+    [
+        ([0, 1, 2, 5, 5, 5], 5, 9),
+        ([1, 2, 5, 5], 4, 9),
+        ([1, 2, 5, 5, 9, 5], 6, None),  # it ended its thought just in time
+        ([1, 3, 5, 5, 5, 5], 6, None),  # another channel
+        ([5, 1, 2, 5, 5, 5], 6, None),  # an answer that quotes the tag
+    ],
+)
+def test_an_opening_tag_of_several_tokens(output, num_kept, forced):
+    tracker = ThinkingTracker(ThinkingBudget(2, 9, (1, 2), frozenset([0])))
+    assert (tracker.advance(output), tracker.forced_token) == (num_kept, forced)
