@@ -117,6 +117,7 @@ class InputProcessor:
         params: SamplingParams,
         return_params: ReturnParams = DEFAULT_RETURN_PARAMS,
         output: OutputFormat | None = None,
+        is_strict: bool = False,  # refuses a schema that cannot be enforced whole
     ) -> list[RequestState]:
         """Builds one request for each of the `params.n` choices."""
         tokens, params = (
@@ -129,7 +130,9 @@ class InputProcessor:
         if not params.ignore_eos:
             stops |= self._eos_token_ids
         output = output or self._raw_output_format(tokens)
-        grammar = self._grammars.build(params, output.tool_constraint, output.reasoning)
+        grammar, not_enforced = self._grammars.grammar(
+            params, output.tool_constraint, output.reasoning, self.reasoning_format, is_strict
+        )
         reasoning = output.reasoning
         is_parsed = reasoning != "off"
         if not (is_parsed or grammar):  # it is counted and limited even where no parser reads it
@@ -152,7 +155,12 @@ class InputProcessor:
             new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice, self._seeds))
             for choice in params.choices()
         )
-        parsing = (output.tag_ids, reasoning, output.stops_spare_reasoning and is_parsed)
+        parsing = (
+            output.tag_ids,
+            reasoning,
+            output.stops_spare_reasoning and is_parsed,
+            not_enforced,
+        )
         return [RequestState(r, params, self.tokenizer, return_params, *parsing) for r in requests]
 
     @contextmanager

@@ -30,6 +30,7 @@ def generate_result(state: RequestState, collect: Collect = list) -> dict[str, A
             "spec_verify_ct": state.num_verify_steps,
             "spec_accept_length": len(state.tokens) / max(state.num_verify_steps, 1),
             **_prediction_counts(state),
+            **({"not_enforced": list(state.not_enforced)} if state.not_enforced else {}),
             **_optional_fields(state, collect),
         },
     }

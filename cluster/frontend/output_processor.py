@@ -33,9 +33,11 @@ class RequestState:
         tag_ids: frozenset[int] = frozenset(),  # special tokens that a parser must see
         reasoning: ReasoningState = "off",
         stops_spare_reasoning: bool = False,
+        not_enforced: tuple[str, ...] = (),  # what its grammar leaves out of its schemas
     ) -> None:
         self.request, self.return_params, self.tokenizer = request, return_params, tokenizer
         self.id = request.id  # the public id, which a request's choices share
+        self.not_enforced = not_enforced
         self.arrival_time = time.monotonic()
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []  # by position, from `logprob_params.start` on

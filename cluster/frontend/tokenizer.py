@@ -160,6 +160,17 @@ class Tokenizer:
         """What `add_special_tokens` puts before a text, which is the BOS token or nothing."""
         return list(takewhile(self.special_ids.__contains__, self.encode("a")))
 
+    def token_names(self, tokens: list[int]) -> list[str]:
+        """Each token as the vocabulary spells it."""
+        return self._backend.convert_ids_to_tokens(tokens)
+
+    def info(self) -> dict[str, Any]:
+        """What a client needs to build prompts by itself, under `tokenizer_config.json`'s names."""
+        if (backend := self._backend) is None:
+            raise RequestError("this model has no tokenizer")
+        names = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
+        return {"tokenizer_class": type(backend).__name__} | {n: getattr(backend, n) for n in names}
+
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 

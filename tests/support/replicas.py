@@ -12,9 +12,12 @@ from outrider.cluster.routing import replica_pool
 from outrider.cluster.routing.client import EngineClient
 from outrider.cluster.scheduler.request import SequenceState
 from outrider.configs.sampling_params import SamplingParams
+from outrider.configs.text.reasoning_formats import THINK_TAGS
 from outrider.workers.messages import SamplerParams
 
-TOKENIZER = SimpleNamespace(special_ids=frozenset(), token_bytes=lambda _: b"x")
+TOKENIZER = SimpleNamespace(
+    special_ids=frozenset(), reasoning_format=THINK_TAGS, token_bytes=lambda _: b"x"
+)
 
 
 def new_state(name, length=60, prompt=(0,)):
