@@ -7,8 +7,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from outrider.cluster.frontend.chat_messages import Message, normalize
-from outrider.cluster.frontend.tool_history import ToolHistoryFormat
+from outrider.cluster.frontend.tool_history import ToolHistoryFormat, render_with_dropped_content
+from outrider.cluster.frontend.tool_prompt import with_calls_as_text, with_tools_described
 from outrider.configs.errors import RequestError
+from outrider.configs.text.chat_template import without_list_changes
+from outrider.configs.text.tool_formats import detect_tool_format, find_tool_format, reads_tools
+
+Tools = list[dict[str, Any]] | None
 
 # Sample inputs, for finding out once how a template treats tools.
 _FUNCTION = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -19,29 +24,33 @@ _SYSTEM, _USER = {"role": "system", "content": "a"}, {"role": "user", "content":
 class ChatTemplate:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
+        if isinstance(backend.chat_template, str):
+            backend.chat_template = without_list_changes(backend.chat_template)
         # A template's variables share these keywords, and one of them would replace the template.
         self._reserved = inspect.signature(backend.apply_chat_template).parameters.keys()
 
     def render(
         self,
         messages: list[Message],
-        tools: list[dict[str, Any]] | None,
+        tools: Tools,
         template_kwargs: Mapping[str, Any],
         **options: Any,
     ) -> str:
-        messages = self._history_format.apply(normalize(messages))
+        messages, tools = self._adapt(normalize(messages), tools)
         if taken := template_kwargs.keys() & self._reserved:
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
-        render = partial(self._apply, messages, **options, **template_kwargs)
+        render = partial(self._render, messages, options | dict(template_kwargs))
         # Only a request like the samples is spared a second rendering, without its tools.
         is_usual = not template_kwargs and any(m["role"] == "user" for m in messages)
         try:
-            text = render(tools=tools)
+            text = render(tools)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from None
         drops_tools = False
         with contextlib.suppress(Exception):  # Hermes's template for tools raises without them
-            drops_tools = bool(tools) and not (is_usual and self._shows_tools) and text == render()
+            drops_tools = (
+                bool(tools) and not (is_usual and self._shows_tools) and text == render(None)
+            )
         if drops_tools:
             raise RequestError(
                 "tools: this model's chat template leaves them out of the prompt; "
@@ -55,6 +64,39 @@ class ChatTemplate:
         turns = [_USER, {"role": "assistant", "content": "a"}, _USER]
         return self._try([_SYSTEM, *turns], None) or self._try(turns, None) or ""
 
+    def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Brings normalized messages and their tools into a form that this template shows."""
+        if tools and not reads_tools(self._source):
+            fmt = find_tool_format(None, self._source)
+            assert fmt
+            if not (self._history_format.shows_calls and fmt is detect_tool_format(self._source)):
+                messages = list(with_calls_as_text(messages, fmt))
+            role = "system" if self._takes_system else "user"
+            messages, tools = with_tools_described(messages, tools, fmt, role), None
+        elif tools and self._needs_descriptions:
+            tools = [t | {"function": {"description": ""} | t.get("function", {})} for t in tools]
+        return self._history_format.apply(messages), tools
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], tools: Tools) -> str:
+        render = partial(self._apply, tools=tools, **variables)
+        if self._history_format.drops_content and (fmt := detect_tool_format(self._source)):
+            return render_with_dropped_content(render, messages, fmt.start)
+        return render(messages)
+
+    @cached_property
+    def _source(self) -> str:
+        return self._backend.get_chat_template(tools=_TOOLS)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return "gamma" in (self._try([_SYSTEM | {"content": "gamma"}, _USER], None) or "")
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        """A tool need not have one, but gpt-oss's template raises without it."""
+        function = {name: value for name, value in _FUNCTION.items() if name != "description"}
+        return self._try([_USER], [{"type": "function", "function": function}]) is None
+
     @cached_property
     def _shows_tools(self) -> bool:
         """Whether tools reach the prompt, both with and without a system message."""
@@ -67,14 +109,12 @@ class ChatTemplate:
     def _history_format(self) -> ToolHistoryFormat:
         return ToolHistoryFormat.detect(partial(self._try, tools=_TOOLS))
 
-    def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str | None:
+    def _try(self, messages: list[Message], tools: Tools) -> str | None:
         with contextlib.suppress(Exception):
             return self._apply(messages, tools=tools, add_generation_prompt=True)
         return None
 
-    def _apply(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None = None, **variables: Any
-    ) -> str:
+    def _apply(self, messages: list[Message], tools: Tools = None, **variables: Any) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         backend = self._backend

@@ -8,9 +8,10 @@ import contextlib
 import hashlib
 import itertools
 import json
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.configs.client_json import load_json
@@ -21,11 +22,15 @@ _SHORT_ID_LENGTH = 9
 
 @dataclass(frozen=True)
 class ToolHistoryFormat:
-    short_ids: bool = False  # Mistral's takes only ids of nine letters and digits
+    # Mistral's takes only ids of nine letters and digits. Kimi's shows an id in place of the name.
+    ids: Literal["given", "short", "named"] = "given"
     null_content: bool = False  # R1-Distill's shows calls only beside a content of null
     arguments_as_text: bool = False  # DeepSeek's takes JSON text, and most take the object
     one_call_a_message: bool = False  # Llama 3's refuses parallel calls
     content_apart: bool = False  # text beside calls must be a message of its own
+    drops_content: bool = False  # or else, as in Mistral's, be put into the rendered text
+    one_preamble: bool = False  # gpt-oss's takes either `thinking` or text before a call
+    shows_calls: bool = True
 
     @classmethod
     def detect(cls, render: Callable[[list[Message]], str | None]) -> "ToolHistoryFormat":
@@ -35,27 +40,35 @@ class ToolHistoryFormat:
             text = render(fmt.apply(_sample(names, content))) or ""
             return all(word in text for word in [*names, content])
 
-        candidates = (cls(*flags) for flags in itertools.product((False, True), repeat=3))
+        flags = (False, True)
+        choices = itertools.product(("given", "short", "named"), flags, flags)
+        candidates = (cls(*choice) for choice in choices)  # type: ignore[arg-type]
         fmt = next((fmt for fmt in candidates if shows(fmt, ["alpha"])), None)
         if fmt is None:
-            return cls()  # the template knows no calls
+            return cls(shows_calls=False)
         # Mistral's drops text beside calls too, but counts a message for that text as a turn.
         answered = [*_sample(["alpha"], "gamma"), {"role": "assistant", "content": "a"}]
         takes_text_apart = render(replace(fmt, content_apart=True).apply(answered)) is not None
+        drops_text = not shows(fmt, ["alpha"], "gamma")
+        user, call, result = fmt.apply(_sample(["alpha"], "gamma"))
         return replace(
             fmt,
             one_call_a_message=not shows(fmt, ["alpha", "omega"]),
-            content_apart=takes_text_apart and not shows(fmt, ["alpha"], "gamma"),
+            content_apart=drops_text and takes_text_apart,
+            drops_content=drops_text and not takes_text_apart,
+            one_preamble=not drops_text and not render([user, call | {"thinking": "a"}, result]),
         )
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """Takes normalized messages, and leaves them unchanged."""
         if self.one_call_a_message:
             messages = list(_one_call_a_message(messages))
+        if self.ids == "named":
+            messages = list(_with_named_ids(messages))
         return [part for message in messages for part in self._convert(message)]
 
     def _convert(self, message: Message) -> Iterator[Message]:
-        if self.short_ids and "tool_call_id" in message:
+        if self.ids == "short" and "tool_call_id" in message:
             message = message | {"tool_call_id": _short_id(message["tool_call_id"])}
         if "tool_calls" in message:
             if self.content_apart and message["content"]:
@@ -67,6 +80,9 @@ class ToolHistoryFormat:
                     "tool_calls": message["tool_calls"],
                 }
             message = message | {"tool_calls": list(map(self._convert_call, message["tool_calls"]))}
+            if self.one_preamble and "reasoning_content" in message:
+                parts = filter(None, [str(message["reasoning_content"]), message["content"]])
+                message |= {"thinking": "\n\n".join(parts), "content": ""}
             if self.null_content:
                 message["content"] = message["content"] or None
         yield message
@@ -75,7 +91,7 @@ class ToolHistoryFormat:
         arguments = arguments_as_object(call["function"].get("arguments"))
         text = self.arguments_as_text and json.dumps(arguments, ensure_ascii=False)
         call = call | {"function": call["function"] | {"arguments": text or arguments}}
-        return call | {"id": _short_id(call.get("id"))} if self.short_ids else call
+        return call | {"id": _short_id(call.get("id"))} if self.ids == "short" else call
 
 
 def arguments_as_object(arguments: Any) -> dict[str, Any]:
@@ -108,6 +124,40 @@ def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:
             yield message | {"tool_calls": [call]}
             yield from own_results
             message = {"role": message["role"], "content": ""}
+
+
+def _with_named_ids(messages: list[Message]) -> Iterator[Message]:
+    """Gives the calls the ids that Kimi writes, which count through the conversation."""
+    numbers, new_ids = itertools.count(), dict[str, str]()
+    for message in messages:
+        calls = list[dict[str, Any]]()
+        for call in message.get("tool_calls", ()):
+            calls.append(call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"})
+            new_ids[str(call.get("id"))] = calls[-1]["id"]
+        if calls:
+            message = message | {"tool_calls": calls}
+        if new_id := new_ids.get(str(message.get("tool_call_id", ""))):
+            message = message | {"tool_call_id": new_id}
+        yield message
+
+
+def render_with_dropped_content(
+    render: Callable[[list[Message]], str], messages: list[Message], start_tag: str
+) -> str:
+    """Puts each message's text before its calls, which a secret mark in a name shows the way to."""
+    mark, marked, contents = secrets.token_hex(8), list[Message](), list[str]()
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            contents.append(message["content"])
+            first, *others = message["tool_calls"]
+            function = first["function"] | {"name": mark + first["function"]["name"]}
+            message = message | {"tool_calls": [first | {"function": function}, *others]}
+        marked.append(message)
+    *pieces, last = render(marked).split(mark)
+    for index, content in enumerate(contents if len(contents) == len(pieces) else ()):
+        before, tag, after = pieces[index].rpartition(start_tag)
+        pieces[index] = before + content + tag + after if tag else after
+    return "".join([*pieces, last])
 
 
 def _short_id(given: Any) -> str:

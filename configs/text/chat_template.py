@@ -1,4 +1,4 @@
-"""Reads and checks the value of `--chat-template`."""
+"""Reads and checks the value of `--chat-template`, and mends a template that cannot run."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from outrider.configs.errors import ConfigError
 
 _JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
+_APPEND = re.compile(r"\bset _ = (\w+\.\w+)\.append\((\w+)\)")
+_POP_FIRST = re.compile(r"\bset (\w+) = (\w+\.\w+)\.pop\(0\)")
 
 
 def read_chat_template(given: str) -> str:
@@ -32,6 +34,12 @@ def read_chat_template(given: str) -> str:
         "--chat-template is JSON with no chat_template: give a Jinja file, such as the "
         "chat_template.jinja beside a tokenizer_config.json"
     )
+
+
+def without_list_changes(template: str) -> str:
+    """Kimi-K2's template keeps a queue in a list, which Jinja's sandbox lets nothing change."""
+    template = _APPEND.sub(r"set \1 = \1 + [\2]", template)
+    return _POP_FIRST.sub(r"set \1 = \2[0] %}{% set \2 = \2[1:]", template)
 
 
 def _read_file(name: str) -> str:
