@@ -5,12 +5,7 @@ import json
 
 from outrider.cluster.frontend.parsers.json_arguments import escaping, quoted
 from outrider.cluster.frontend.parsers.scanner import Parser, Scanner, Sink
-from outrider.cluster.frontend.tool_parameters import (
-    Schema,
-    alternatives,
-    json_type,
-    parameter_schemas,
-)
+from outrider.cluster.frontend.tool_parameters import Schema, json_type, parameter_types
 from outrider.configs.text.tool_formats import ParameterTags
 
 
@@ -22,7 +17,7 @@ def tagged_arguments(
     while name := (yield from _key(scanner, tags)):
         sink(f"{separator}{quoted(name)}: ")
         separator = ", "
-        types = {each["type"] for each in alternatives(parameter_schemas(tool).get(name), tool)}
+        types = parameter_types(name, tool)
         if types == {"string"}:  # it may be a whole file, so it is not held back
             sink('"')
             if not (yield from _value(scanner, tags, call_end, escaping(sink))):

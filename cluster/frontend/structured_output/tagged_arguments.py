@@ -1,72 +1,72 @@
 """The grammar of arguments that are written as tags: strings as raw text, and the rest as JSON."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from outrider.cluster.frontend.tool_parameters import Schema, alternatives, parameter_schemas
-from outrider.configs.errors import RequestError
+from outrider.cluster.frontend.structured_output.arguments import ArgumentGrammar, counts, repeated
+from outrider.cluster.frontend.structured_output.lark import ANY_TEXT, Lark
+from outrider.cluster.frontend.structured_output.raw_text import string_terminal, without
+from outrider.cluster.frontend.tool_parameters import KEYWORDS, Alternative, Schema
 from outrider.configs.text.tool_formats import ParameterTags
 
-# The JSON grammar enforces these on a quoted string, and raw text has no such grammar.
-_STRING_LIMITS = ("format", "maxLength", "minLength", "pattern")
-# These relate a tool's parameters to each other, and the grammar takes them one at a time.
-_OBJECT_LIMITS = (
-    *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas"),
-    *("minProperties", "maxProperties", "patternProperties", "propertyNames"),
-)
+_SCALARS = {
+    "null": '"null"',
+    "boolean": '"true" | "false"',
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/",
+}
 
 
-class TaggedArguments:
-    """Builds each tool's Lark. It collects the JSON schemas that this refers to by name."""
+class TaggedArguments(ArgumentGrammar):
+    def __init__(self, lark: Lark, tool: Schema, tags: ParameterTags) -> None:
+        super().__init__(lark, tool)
+        self._tags = tags
 
-    def __init__(self, tags: ParameterTags, literal: Callable[[str], str]) -> None:
-        self._tags, self._literal = tags, literal
-        self.json_schemas: dict[str, Schema] = {}
+    def rule(self) -> str:
+        return f"({' | '.join(map(self._object, self._alternatives(self._tool, '')))})"
 
-    @property
-    def rules(self) -> str:
-        """`raw_value` is any text, up to and including the closing tag."""
-        closing_tag = self._literal(self._tags.after_value.strip())
-        is_token = not closing_tag.startswith('"')
-        # The lazy rule wins as soon as it matches.
-        return f"\nraw_value{'' if is_token else '[lazy]'}: /(?s:.*)/ {closing_tag}"
-
-    def of_tool(self, name: str, tool: Schema) -> str:
+    def _object(self, arguments: Alternative) -> str:
         """Its parameters in the schema's order, of which the optional ones may be left out."""
-        tags, literal = self._tags, self._literal
-        if keyword := next((word for word in _OBJECT_LIMITS if word in tool), None):
-            raise RequestError(
-                f"tools: {keyword} of {name} cannot be enforced, because this model does not write "
-                "its arguments as one JSON object. List them under properties"
+        tags, literal = self._tags, self._lark.literal
+        if members := self._members(arguments, ""):
+            return " ".join(
+                f"({literal(tags.before_key + key + tags.after_key)} "
+                f"{self._value(schema, f'/properties/{key}')}){'' if is_required else '?'}"
+                for key, schema, is_required in members
             )
-        required = tool.get("required") or []
-        schemas = parameter_schemas(tool)
-        schemas = schemas | {key: {} for key in required if key not in schemas}
-        if not schemas and tool.get("additionalProperties") is not False:
-            key = f"{literal(tags.before_key)} /[^<>\\n]+/ {literal(tags.after_key)}"
-            return f"({key} {self._value(name, '', tool.get('additionalProperties'), tool)})*"
-        return " ".join(
-            f"({literal(tags.before_key + key + tags.after_key)} "
-            f"{self._value(name, key, schema, tool)}){'' if key in required else '?'}"
-            for key, schema in schemas.items()
+        free = " | ".join(
+            f"{literal(tags.before_key)} {key} {literal(tags.after_key)} {self._value(schema, '')}"
+            for key, schema in self._free_members(arguments, "")
         )
+        return (free and repeated(free, *counts(arguments, "Properties"))) or '""'
 
-    def _value(self, name: str, key: str, schema: Any, tool: Schema) -> str:
-        after_value, literal = self._tags.after_value, self._literal
-        options = alternatives(schema, tool)
-        texts = [o for o in options if o["type"] in ("string", None) and "const" not in o]
-        if any(option.keys().isdisjoint(_STRING_LIMITS) for option in texts):
-            return f"raw_value {literal(after_value[len(after_value.rstrip()) :])}"
-        if texts:
-            keyword = next(word for word in _STRING_LIMITS if word in texts[0])
-            raise RequestError(
-                f"tools: {keyword} of {name}'s {key} cannot be enforced, because this model "
-                "writes strings as raw text. Remove it, or use an enum"
-            )
-        choices = [literal(o["const"] + after_value) for o in options if o["type"] == "string"]
-        if others := [option for option in options if option["type"] != "string"]:
-            part = f"value{len(self.json_schemas)}"
-            definitions = {k: v for k, v in tool.items() if k in ("$defs", "definitions")}
-            self.json_schemas[part] = {"anyOf": others, **definitions}
-            choices.append(f"@{part} {literal(after_value)}")
+    def _value(self, schema: Any, place: str) -> str:
+        values = self._alternatives(schema, place)
+        if any(each.type is None for each in values):
+            return self._text(ANY_TEXT)
+        report = partial(self._report, place)
+        strings = [each for each in values if each.type == "string"]
+        texts = [string_terminal(each, report) for each in strings]
+        in_json = [each for each in values if each.type != "string"]
+        has_free_text = any(each.constants is None for each in strings)
+        if has_free_text:
+            # The lexer could not tell such a value from a text, so the text's terminal has it.
+            for each in (each for each in in_json if each.type in _SCALARS):
+                texts.append(_SCALARS[str(each.type)])
+                for name in filter(each.all, ("enum", "const", *KEYWORDS.get(str(each.type), ()))):
+                    report(name)
+            in_json = [each for each in in_json if each.type not in _SCALARS]
+        text = ANY_TEXT if ANY_TEXT in texts else " | ".join(texts)
+        if has_free_text and in_json:  # the parser reads such a text as a list or an object
+            text = rf"({text}) & ~/\s*[\[{{](?s:.*)/"
+        choices = [self._text(text)] if texts else []
+        if in_json:
+            choices.append(f"{self._json(in_json)} {self._lark.literal(self._tags.after_value)}")
         return f"({' | '.join(choices)})"
+
+    def _text(self, terminal: str) -> str:
+        closing_tag = self._tags.after_value.strip()
+        before, _, after = self._tags.after_value.partition(closing_tag)
+        padding = "" if terminal == ANY_TEXT else before
+        rule = self._lark.text_until(closing_tag, without(terminal, closing_tag), padding)
+        return f"{rule} {self._lark.literal(after)}"

@@ -22,6 +22,8 @@ from outrider.configs.text.llguidance import compile_grammar, load_ll_tokenizer
 _CPU_SECONDS = 3  # of processor time, so that a busy machine refuses nothing more
 _MEMORY_BYTES = 4 * 2**30
 _STACK_BYTES = 2**20  # less than any thread of a rank has
+TOO_SLOW = f"it takes over {_CPU_SECONDS} s to compile"
+TOO_LARGE = "it is nested too deeply, or too large to compile"
 
 
 class GrammarValidator:
@@ -43,9 +45,7 @@ class GrammarValidator:
             if answer := process.stdout.readline():
                 return json.loads(answer)
             self._end()
-            if process.returncode == -signal.SIGPROF:
-                return f"it takes over {_CPU_SECONDS} s to compile"
-            return "it is nested too deeply, or too large to compile"
+            return TOO_SLOW if process.returncode == -signal.SIGPROF else TOO_LARGE
 
     def _start(self) -> "subprocess.Popen[str]":
         process = subprocess.Popen(

@@ -1,70 +1,30 @@
 """Grammars for tools and reasoning, followed by a model that writes whatever they allow."""
 
-import json
 import random
-from itertools import groupby
-from operator import itemgetter
 
 import jsonschema
 import pytest
 import transformers
 
-from outrider.cluster.frontend.parsers.message import MessageParser
-from outrider.cluster.frontend.parsers.tool_calls import ToolParserConfig
 from outrider.cluster.frontend.structured_output.grammar import (
-    GrammarBuilder,
-    ToolCallConstraint,
     any_of,
 )
-from outrider.cluster.frontend.tokenizer import Tokenizer
+from outrider.cluster.frontend.structured_output.tool_calls import ToolCallConstraint
 from outrider.configs.errors import RequestError
-from outrider.configs.sampling_params import SamplingParams
-from outrider.configs.text.llguidance import compile_grammar, load_ll_tokenizer
-from outrider.configs.text.tool_formats import END_THINK, HERMES, LLAMA3, THINK, TOOL_FORMATS
+from outrider.configs.text.llguidance import load_ll_tokenizer
+from outrider.configs.text.reasoning_formats import REASONING_FORMATS
+from outrider.configs.text.tool_formats import HARMONY, HERMES, LLAMA3
 from tests.support import tiny
-from tests.support.tool_calls import written_call
+from tests.support.grammars import TAGS, Grammars
+from tests.support.tool_calls import FORMATS, parsed_calls, written_call
 
-FORMATS = {
-    name: TOOL_FORMATS[name]
-    for name in ("hermes", "llama3", "deepseekv3", "deepseekv31", "qwen3_coder", "glm45", "glm47")
-}
 DIGIT = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 SCHEMAS = {"f": DIGIT | {"type": "object"}, "f2": {"type": "object", "additionalProperties": False}}
 
 
-class Grammars:
-    def __init__(self, folder, tags):
-        tiny.save_tokenizer(folder)
-        backend = transformers.AutoTokenizer.from_pretrained(folder)
-        backend.add_tokens([THINK, END_THINK])
-        backend.add_tokens(tags, special_tokens=True)
-        backend.save_pretrained(folder)
-        self.tokenizer = Tokenizer(folder, False)
-        self.ll_tokenizer = load_ll_tokenizer(folder, 280, frozenset({tiny.EOS}))
-        self.builder = GrammarBuilder(folder, 280, frozenset({tiny.EOS}), self.tokenizer)
-
-    def matcher(self, tools=None, reasoning="off", **params):
-        grammar = self.builder.build(SamplingParams(**params), tools, reasoning)
-        return compile_grammar(self.ll_tokenizer, grammar)
-
-    def allows(self, matcher, text):
-        tokens, matcher = self.tokenizer.encode(text), matcher.deep_copy()
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-    def sample(self, matcher, rng):
-        matcher, data = matcher.deep_copy(), b""
-        while True:
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-            if (token := rng.choice(allowed)) == tiny.EOS:
-                return data.decode()
-            matcher.consume_token(token)
-            data += self.tokenizer.token_bytes(token)
-
-
 @pytest.fixture(scope="module", params=["tags as tokens", "tags as text"])
 def grammars(request, tmp_path_factory):
-    tags = sorted({tag for fmt in FORMATS.values() for tag in fmt.tags})
-    return Grammars(tmp_path_factory.mktemp("grammars"), tags * ("tokens" in request.param))
+    return Grammars(tmp_path_factory.mktemp("grammars"), TAGS * ("tokens" in request.param))
 
 
 @pytest.mark.parametrize("allows_parallel", [False, True])
@@ -73,18 +33,12 @@ def test_whatever_a_required_call_allows_is_parsed_as_calls(grammars, fmt, allow
     matcher = grammars.matcher(ToolCallConstraint(fmt, SCHEMAS, True, allows_parallel))
     rng, counts = random.Random(0), set()
     for _ in range(20):
-        deltas = MessageParser("off", ToolParserConfig(fmt, SCHEMAS)).feed(
-            grammars.sample(matcher, rng), True
-        )
-        deltas = [
-            (kind, "".join(d.text for d in run)) for kind, run in groupby(deltas, itemgetter(0))
-        ]
-        assert [kind for kind, _ in deltas] == ["call", "arguments"] * (len(deltas) // 2)
-        for (_, name), (_, arguments) in zip(deltas[::2], deltas[1::2], strict=True):
-            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
-        counts.add(len(deltas) // 2)
+        calls = parsed_calls(fmt, SCHEMAS, grammars.sample(matcher, rng))
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+        counts.add(len(calls))
     assert min(counts) == 1
-    assert (max(counts) > 1) == allows_parallel
+    assert (max(counts) > 1) == (allows_parallel and fmt is not HARMONY)
 
 
 @pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
@@ -92,8 +46,10 @@ def test_strict_tools_leave_text_free(grammars, fmt):
     def call(n):
         return written_call(fmt, "f", n=n)
 
+    if fmt is HARMONY and not grammars.tokenizer.added_token(fmt.start):
+        pytest.skip("harmony's tags are always tokens")
     tools = ToolCallConstraint(fmt, SCHEMAS, False, True)
-    matcher, lead = grammars.matcher(tools), "" if fmt is LLAMA3 else "I will <look>.\n"
+    matcher, lead = grammars.matcher(tools), "" if fmt in (LLAMA3, HARMONY) else "I will <look>.\n"
     assert grammars.allows(matcher, "1 < 2, so {no} call.")
     assert grammars.allows(matcher, call(1))
     assert grammars.allows(matcher, lead + call(1))
@@ -131,8 +87,8 @@ def chain_of_references(length):
     [
         ({"json_schema": "{"}, "json_schema"),
         ({"json_schema": {"type": "nothing"}}, "nothing"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}, "is_strict": True}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}, "is_strict": True}, "other.json"),
         ({"json_schema": {"enum": list(range(10**5))}}, "too large"),
         ({"json_schema": "[" * 10**5}, "json_schema"),
         ({"json_schema": chain_of_references(5000)}, "nested too deeply"),
@@ -160,7 +116,7 @@ def test_a_bad_grammar_is_named(grammars, params, cause):
 
 
 def test_a_bad_tool_is_named(grammars):
-    with pytest.raises(RequestError, match=r"tools .*nothing"):
+    with pytest.raises(RequestError, match=r"tools.*nothing"):
         grammars.matcher(ToolCallConstraint(HERMES, {"f": {"type": "nothing"}}, True, True))
 
 
@@ -200,7 +156,7 @@ def test_white_space_around_a_thought(grammars, opening):
             assert grammars.allows(matcher, thought + call)
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47", "minimax_m2"])
 def test_tagged_arguments_follow_their_schemas(grammars, name):
     properties = {
         "code": {"type": "string", "description": "Any text"},
@@ -219,7 +175,37 @@ def test_tagged_arguments_follow_their_schemas(grammars, name):
     assert allows({"type": "object"}, anything="at all", more="1")
     for wrong in ({"mode": "3"}, {"code": "", "mode": "4"}, {"code": "", "point": '{"n": 3}'}):
         assert not allows(tool, **wrong)
-    with pytest.raises(RequestError, match="pattern of now's x cannot be enforced"):
-        allows({"properties": {"x": {"type": "string", "pattern": "a+"}}})
-    with pytest.raises(RequestError, match="oneOf of now cannot be enforced"):
-        allows({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]})
+    pattern = {"properties": {"x": {"type": "string", "pattern": "^a+$", "maxLength": 2}}}
+    assert [allows(pattern, x=x) for x in ("aa", "aaa", "b", "a\n")] == [True, False, False, False]
+    one_of = {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    assert [allows(one_of, **{key: "1"}) for key in "abc"] == [True, True, False]
+
+
+@pytest.mark.parametrize("grammars", ["tags as tokens"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "thought", "lead"),
+    [
+        ("mistral", "[THINK]{[/THINK]", ""),
+        ("gemma4", "<|channel>thought\n{\n<channel|>", ""),
+        (
+            "gpt-oss",
+            "<|channel|>analysis<|message|>{<|end|><|start|>assistant",
+            "<|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_a_grammar_after_each_kind_of_thought(grammars, name, thought, lead):
+    fmt, call = REASONING_FORMATS[name], written_call(FORMATS[name], "f", n=1)
+    texts = [f"{lead}yes", f"{lead}no", call, call.replace("1", "3")]
+    for is_required, params, expected in [
+        (None, {"regex": "yes"}, [True, False, False, False]),
+        (False, {"regex": "yes"}, [True, False, True, False]),
+        (False, {}, [True, True, True, False]),
+        (True, {}, [False, False, True, False]),
+    ]:
+        tools = ToolCallConstraint(FORMATS[name], SCHEMAS, is_required, True)
+        matcher = grammars.matcher(
+            None if is_required is None else tools, "possible", fmt, **params
+        )
+        for before in ("", thought):
+            assert [grammars.allows(matcher, before + text) for text in texts] == expected
