@@ -4,17 +4,6 @@ import re
 from dataclasses import dataclass, replace
 
 AUTO = "auto"  # as a parser's name: whichever the chat template shows
-THINK, END_THINK = "<think>", "</think>"
-# SGLang's and vLLM's names for `--reasoning-parser`. All of them mean those two tags.
-REASONING_PARSERS = (
-    "qwen3",
-    "qwen3-thinking",
-    "deepseek-r1",
-    "deepseek_r1",
-    "deepseek-v3",
-    "deepseek_v3",
-    "glm45",
-)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.text.llguidance import load_ll_tokenizer
-from outrider.configs.text.reasoning_formats import THINK_TAGS, ReasoningFormat
+from outrider.configs.text.reasoning_formats import ReasoningFormat
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 _VALIDATION_CACHE_SIZE = 128
@@ -47,9 +47,6 @@ class GrammarBuilder:
         self._enforceable = lru_cache(_SCHEMA_CACHE_SIZE)(
             lambda text: enforceable(json.loads(text), error_in)
         )
-
-    def build(self, params: SamplingParams, tools: Any, reasoning: ReasoningState) -> str | None:
-        return self.grammar(params, tools, reasoning, THINK_TAGS).text
 
     def grammar(
         self,
