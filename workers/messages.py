@@ -12,6 +12,7 @@ from outrider.configs.speculative.tree_shape import TreeShape
 
 SCRATCH_PAGE = 0  # padding writes here; no request ever holds it
 MAX_PREDICTION = 2**15  # tokens of a predicted output that the ranks keep, for each row
+PREDICTION_LEAD = 16  # the prompt's last tokens go before it, so that its first tokens match well
 
 
 class SamplerParams(Struct, frozen=True, array_like=True):
@@ -84,6 +85,7 @@ class NewRequest(Struct, frozen=True, array_like=True):
     output: Sequence[int] = ()  # from before a preemption, for penalties and grammars
     logprob_params: LogprobParams | None = None
     id: str = ""  # by which the ranks find its grammar
+    prediction: Sequence[int] = ()  # with its lead
 
 
 class NewPages(Struct, frozen=True, array_like=True):

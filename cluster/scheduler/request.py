@@ -6,7 +6,7 @@ from msgspec.structs import astuple, replace
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest, FinishReason
 from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
-from outrider.workers.messages import NewRequest, TokenLogprobs
+from outrider.workers.messages import PREDICTION_LEAD, NewRequest, TokenLogprobs
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +55,9 @@ class SequenceState:
             logits = replace(logits, grammar=None)  # the ranks have it already
         if logprobs := request.logprob_params:
             logprobs = replace(logprobs, start=self.max_cached_tokens)
-        return NewRequest(row, request.sampling, logits, prompt, output, logprobs, request.id)
+        predicted = request.prediction and (*request.prompt[-PREDICTION_LEAD:], *request.prediction)
+        params = (request.sampling, logits, prompt, output, logprobs)
+        return NewRequest(row, *params, request.id, predicted)
 
     def commit(self, accepted: list[int]) -> EngineCoreOutput:
         """Turns a step's tokens into output, up to a stop token, the length limit or the budget."""

@@ -2,13 +2,15 @@
 
 One kernel finds earlier occurrences of the text's suffix. A second merges what followed each, as an
 n-gram branch, into the draft's candidates. A request's text lies in its own pages, one token for
-each KV slot, so the prefix cache keeps it too.
+each KV slot, so the prefix cache keeps it too. The same kernels search a request's predicted
+output, if it has one, and its matches compete for the same branches.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,8 +23,9 @@ from outrider.kernels.speculative.tree import Candidates
 MAX_MATCH = 16
 _BLOCK = 256
 _NUM_SPLITS = 16
-# A match is one integer, its length above the index of its end. So the longest and latest wins.
-_END_BITS = tl.constexpr(24)
+# A match is one integer, and the greatest wins: its length, above a flag for being in the
+# prediction, above its order among equals. In the text that is its end's index, so the latest wins.
+_PREDICTED, _LENGTH_SHIFT = tl.constexpr(1 << 24), tl.constexpr(25)
 
 
 class Texts(NamedTuple):
@@ -34,11 +37,20 @@ class Texts(NamedTuple):
     lengths: Tensor  # [num_rows] int32
 
 
+class Predictions(NamedTuple):
+    """Each row's predicted output. Of equal matches, the first after the row's cursor wins."""
+
+    tokens: Tensor  # [all rows, max_size] int32
+    sizes: Tensor  # [all rows] int32: 0 if it has none
+    cursors: Tensor  # [all rows] int32: the end of its last match of MAX_MATCH tokens
+
+
 def _merge_ngram_torch(
     tokens: Tensor,  # [num_rows, num_candidates]; with the next two, the fields of `Candidates`
     parents: Tensor,
     scores: Tensor,
     texts: Texts,
+    predictions: Predictions,  # its cursors move
     num_branches: int,
     depth: int,
     doubt: float,
@@ -54,9 +66,16 @@ def _merge_ngram_torch(
     for n, row in enumerate(texts.rows.tolist()):
         text = texts.tokens[texts.table.slots(row, torch.arange(lengths[n]))]
         own: Any = Candidates._make(column[n].numpy() for column in merged)  # quicker to index
-        for branch, (matched, end) in enumerate(_best_matches(text, num_branches)):
+        predicted = predictions.tokens[row, : predictions.sizes[row]]
+        cursor = int(predictions.cursors[row])
+        for branch, match in enumerate(_best_matches(text, predicted, cursor, num_branches)):
+            matched, end, source = match >> _LENGTH_SHIFT.value, match % _PREDICTED.value, text
+            if match & _PREDICTED.value:
+                end, source = (cursor - end) % len(predicted), predicted
+                if branch == 0 and matched == MAX_MATCH:
+                    predictions.cursors[row] = end
             parent, score = -1, 0.0
-            following = text[end + 1 : end + 1 + depth].tolist()
+            following = source[end + 1 : end + 1 + depth].tolist()
             for level in range(depth):
                 token = following[level % len(following)]  # a match near the end repeats
                 score -= math.log(1 + doubt / (matched + level) ** 2)
@@ -68,15 +87,21 @@ def _merge_ngram_torch(
     return merged
 
 
-def _best_matches(text: Tensor, count: int) -> list[tuple[int, int]]:
-    """The length and the last index of the best earlier occurrences of the text's suffix."""
-    if len(text) < 2:
-        return []
-    windows = torch.cat([text.new_full([MAX_MATCH - 1], -1), text]).unfold(0, MAX_MATCH, 1)
-    lengths = (windows[:-1] == windows[-1]).flip(1).cumprod(1).sum(1)
-    keys = (lengths << _END_BITS.value | torch.arange(len(lengths))).topk(min(count, len(lengths)))
-    matches = (divmod(key, 1 << _END_BITS.value) for key in keys.values.tolist())
-    return [match for match in matches if match[0]]
+def _best_matches(text: Tensor, predicted: Tensor, cursor: int, count: int) -> list[int]:
+    """The best occurrences of the text's suffix: earlier in the text, or in the prediction."""
+    suffix = F.pad(text[-MAX_MATCH:], (MAX_MATCH, 0), value=-2)[-MAX_MATCH:]
+
+    def search(source: Tensor, orders: Tensor) -> Tensor:
+        windows = F.pad(source, (MAX_MATCH, 0), value=-1).unfold(0, MAX_MATCH, 1)[1:-1]
+        lengths = (windows == suffix).flip(1).cumprod(1).sum(1)
+        return lengths << _LENGTH_SHIFT.value | orders[:-1]
+
+    matches = search(text, torch.arange(len(text)))
+    if size := len(predicted):
+        orders = _PREDICTED.value | (cursor - torch.arange(size)) % size
+        matches = torch.cat([matches, search(predicted, orders)])
+    best = matches.topk(min(count, len(matches))).values.tolist()
+    return [match for match in best if match >> _LENGTH_SHIFT.value]
 
 
 @triton.jit
@@ -90,14 +115,38 @@ def _load_text(
     return tl.load(text_ptr + load_slots(pages_ptr, indices, mask, PAGE_SIZE), mask, other=-1)
 
 
+@triton.jit
+def _keep_best(
+    best: tl.tensor,  # [BLOCK_COUNT] matches, of which the first COUNT are used
+    agrees: tl.tensor,  # [BLOCK, MAX_MATCH]: with the suffix, backwards from each end
+    orders: tl.tensor,  # [BLOCK]
+    MAX_MATCH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+) -> tl.tensor:
+    back, places = tl.arange(0, MAX_MATCH), tl.arange(0, BLOCK_COUNT)
+    lengths = tl.min(tl.where(agrees, MAX_MATCH, back[None, :]), 1)
+    found, earlier = tl.where(lengths > 0, lengths << _LENGTH_SHIFT | orders, 0), best
+    for place in range(COUNT):
+        match = tl.maximum(tl.max(found), tl.max(earlier))
+        best = tl.where(places == place, match, best)
+        found = tl.where(found == match, 0, found)
+        earlier = tl.where(earlier == match, 0, earlier)
+    return best
+
+
 @triton.jit(do_not_specialize=["rows_ptr", "lengths_ptr"])
 def _match_kernel(
     text_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    predicted_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
+    cursors_ptr: tl.tensor,
     matches_ptr: tl.tensor,
     max_pages: int,
+    max_size: int,
     PAGE_SIZE: tl.constexpr,
     MAX_MATCH: tl.constexpr,
     COUNT: tl.constexpr,
@@ -107,7 +156,10 @@ def _match_kernel(
 ) -> None:
     pdl_trigger_and_wait(USE_PDL)
     row, split, num_splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    pages_ptr += tl.load(rows_ptr + row) * max_pages
+    table_row = tl.load(rows_ptr + row)
+    pages_ptr += table_row * max_pages
+    predicted_ptr += table_row * max_size
+    size, cursor = tl.load(sizes_ptr + table_row), tl.load(cursors_ptr + table_row)
     last = tl.load(lengths_ptr + row) - 1
     back, places = tl.arange(0, MAX_MATCH), tl.arange(0, BLOCK_COUNT)
     suffix = _load_text(text_ptr, pages_ptr, last - back, back <= last, PAGE_SIZE)
@@ -118,13 +170,14 @@ def _match_kernel(
         indices = ends[:, None] - back[None, :]
         inside = (indices >= 0) & (ends[:, None] < last)
         agrees = inside & (_load_text(text_ptr, pages_ptr, indices, inside, PAGE_SIZE) == suffix)
-        lengths = tl.min(tl.where(agrees, MAX_MATCH, back[None, :]), 1)
-        found, earlier = tl.where(lengths > 0, lengths << _END_BITS | ends, 0), best
-        for place in range(COUNT):
-            match = tl.maximum(tl.max(found), tl.max(earlier))
-            best = tl.where(places == place, match, best)
-            found = tl.where(found == match, 0, found)
-            earlier = tl.where(earlier == match, 0, earlier)
+        best = _keep_best(best, agrees, ends, MAX_MATCH, COUNT, BLOCK_COUNT)
+    for start in range(split * BLOCK, size - 1, num_splits * BLOCK):
+        ends = start + tl.arange(0, BLOCK)
+        indices = ends[:, None] - back[None, :]
+        inside = (indices >= 0) & (ends[:, None] < size - 1)
+        agrees = inside & (tl.load(predicted_ptr + indices, inside, other=-1) == suffix)
+        orders = _PREDICTED | (cursor - ends + size) % size
+        best = _keep_best(best, agrees, orders, MAX_MATCH, COUNT, BLOCK_COUNT)
     tl.store(matches_ptr + (row * num_splits + split) * BLOCK_COUNT + places, best)
 
 
@@ -140,10 +193,15 @@ def _merge_ngram_kernel(
     pages_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    predicted_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
+    cursors_ptr: tl.tensor,
     matches_ptr: tl.tensor,
     max_pages: int,
+    max_size: int,
     doubt: float,
     PAGE_SIZE: tl.constexpr,
+    MAX_MATCH: tl.constexpr,
     NUM_MATCHES: tl.constexpr,
     NUM_OLD: tl.constexpr,
     NUM_BRANCHES: tl.constexpr,
@@ -154,7 +212,10 @@ def _merge_ngram_kernel(
 ) -> None:
     pdl_trigger_and_wait(USE_PDL)
     row = tl.program_id(0)
-    pages_ptr += tl.load(rows_ptr + row) * max_pages
+    table_row = tl.load(rows_ptr + row)
+    pages_ptr += table_row * max_pages
+    predicted_ptr += table_row * max_size
+    size, cursor = tl.load(sizes_ptr + table_row), tl.load(cursors_ptr + table_row)
     last = tl.load(lengths_ptr + row) - 1
     matches = tl.load(matches_ptr + row * NUM_MATCHES + tl.arange(0, NUM_MATCHES))
     nodes, levels = tl.arange(0, BLOCK_NODES), tl.arange(0, BLOCK_DEPTH)
@@ -166,10 +227,14 @@ def _merge_ngram_kernel(
         match = tl.max(matches)
         matches = tl.where(matches == match, 0, matches)
         if match > 0:
-            matched = match >> _END_BITS
-            end = match - (matched << _END_BITS)
-            indices = end + 1 + levels % (last - end)
-            following = _load_text(text_ptr, pages_ptr, indices, levels < DEPTH, PAGE_SIZE)
+            matched, end = match >> _LENGTH_SHIFT, match % _PREDICTED
+            if match & _PREDICTED > 0:
+                end = (cursor - end + size) % size
+                following = tl.load(predicted_ptr + end + 1 + levels % (size - 1 - end))
+                tl.store(cursors_ptr + table_row, end, (branch == 0) & (matched == MAX_MATCH))
+            else:
+                indices = end + 1 + levels % (last - end)
+                following = _load_text(text_ptr, pages_ptr, indices, levels < DEPTH, PAGE_SIZE)
             parent, score = tl.full([], -1, tl.int32), tl.zeros([], tl.float32)
             for level in range(DEPTH):
                 token = tl.max(tl.where(levels == level, following, 0))
@@ -193,6 +258,7 @@ def _merge_ngram_triton(
     parents: Tensor,
     scores: Tensor,
     texts: Texts,
+    predictions: Predictions,
     num_branches: int,
     depth: int,
     doubt: float,
@@ -200,7 +266,8 @@ def _merge_ngram_triton(
     (num_rows, num_old), table = tokens.shape, texts.table
     block_count, num_merged = triton.next_power_of_2(num_branches), num_old + num_branches * depth
     matches = tokens.new_empty(num_rows, _NUM_SPLITS * block_count)
-    search = (texts.tokens, table.pages, texts.rows, texts.lengths, matches, table.pages.shape[1])
+    widths = (table.pages.shape[1], predictions.tokens.shape[1])
+    search = (texts.tokens, table.pages, texts.rows, texts.lengths, *predictions, matches, *widths)
     _match_kernel[(num_rows, _NUM_SPLITS)](
         *search,
         table.page_size,
@@ -220,6 +287,7 @@ def _merge_ngram_triton(
         *search,
         float(doubt),
         table.page_size,
+        MAX_MATCH,
         matches.shape[1],
         num_old,
         num_branches,

@@ -32,7 +32,7 @@ from outrider.kernels.sampling.sample import best_tokens
 from outrider.kernels.sampling.topk_topp import SamplingTable, find_cutoffs
 from outrider.kernels.speculative.accept import Accepted, accept
 from outrider.kernels.speculative.compact_kv import compact
-from outrider.kernels.speculative.ngram import Texts, merge_ngram
+from outrider.kernels.speculative.ngram import Predictions, Texts, merge_ngram
 from outrider.kernels.speculative.tree import Candidates, Tree, grow, select
 
 VOCAB_SIZE = 128_256
@@ -146,7 +146,8 @@ def launch_speculation():
     frontier = grow(i32(1, 4), f32(1, 4), None, 0, candidates)
     grow(i32(4, 4), f32(4, 4), frontier, 1, candidates)
     texts = Texts(i32(4096), PageTable(i32(65, 256), 16), i32(1), i32(1))
-    tree = select(i32(1), merge_ngram(*candidates, texts, 1, 7, 20.0), 8)
+    predictions = Predictions(i32(65, 4112), i32(65), i32(65))
+    tree = select(i32(1), merge_ngram(*candidates, texts, predictions, 1, 7, 20.0), 8)
     compact(bf16(32, 2, 4096, 8, 128), i64(1, 8), accept(i32(1, 8), tree, 6))
 
 

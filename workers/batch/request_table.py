@@ -9,8 +9,16 @@ from torch import Tensor
 from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.attention.metadata import PageTable
 from outrider.kernels.sampling.topk_topp import SamplingTable
+from outrider.kernels.speculative.ngram import Predictions
 from outrider.kernels.speculative.tree import Tree
-from outrider.workers.messages import SCRATCH_PAGE, NewPages, NewRequest, StepPlan
+from outrider.workers.messages import (
+    MAX_PREDICTION,
+    PREDICTION_LEAD,
+    SCRATCH_PAGE,
+    NewPages,
+    NewRequest,
+    StepPlan,
+)
 
 
 def host_tensor(values: Sequence, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -54,6 +62,13 @@ class RequestTable:
             ancestors=column(1, torch.int64, tree_size),
         )
         self.pad_trees_from(1)
+        max_size = PREDICTION_LEAD + min(num_positions, MAX_PREDICTION) if tree_size > 1 else 0
+        self.predictions = Predictions(
+            tokens=column(0, torch.int32, max_size),
+            sizes=column(0, torch.int32),
+            cursors=column(0, torch.int32),
+        )
+        self._predicted_rows: set[int] = set()
 
     def add_requests(self, requests: Sequence[NewRequest]) -> None:
         if not requests:
@@ -63,6 +78,9 @@ class RequestTable:
         fields = ((p.seed, p.temperature, p.top_k, p.top_p, p.min_p) for p in params)
         for column, values in zip(self.sampling, zip(*fields, strict=True), strict=True):
             column.index_copy_(0, rows, self.upload(values, column.dtype))
+        for request in requests:
+            if request.prediction or request.row in self._predicted_rows:
+                self._write_prediction(request.row, request.prediction)
 
     def add_pages(self, plan: StepPlan) -> None:
         for kind, table in self.page_tables.items():
@@ -92,6 +110,17 @@ class RequestTable:
 
     def upload(self, values: Sequence, dtype: torch.dtype) -> Tensor:
         return host_tensor(values, dtype, self.device).to(self.device, non_blocking=True)
+
+    def _write_prediction(self, row: int, prediction: Sequence[int]) -> None:
+        tokens, size, cursor = (column[row] for column in self.predictions)
+        prediction = prediction[: len(tokens)]
+        tokens[: len(prediction)] = self.upload(prediction, torch.int32)
+        size.fill_(len(prediction))
+        cursor.zero_()
+        if prediction:
+            self._predicted_rows.add(row)
+        else:
+            self._predicted_rows.discard(row)
 
     def _write_pages(self, table: PageTable, new_pages: Sequence[NewPages]) -> None:
         indices: list[int] = []

@@ -11,7 +11,7 @@ from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.kernels.attention.metadata import PageTable
 from outrider.kernels.sampling.topk_topp import SamplingTable
-from outrider.kernels.speculative.ngram import Texts
+from outrider.kernels.speculative.ngram import Predictions, Texts
 from outrider.kernels.speculative.tree import Candidates
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
@@ -64,6 +64,7 @@ class Roots:
     sampling: SamplingTable
     filters: bool  # whether any row may have a top-k, top-p or min-p
     history: Tensor  # [num_slots] int32: the token after the one in each KV slot
+    predictions: Predictions
 
     @property
     def texts(self) -> Texts:

@@ -15,9 +15,12 @@ _DOUBT_BESIDE_A_MODEL = 20.0
 class NGram(Drafter):
     def propose(self, progress: Progress, roots: Roots, shape: TreeShape, kv: Tensor) -> Candidates:
         nothing = Candidates.empty(len(roots.rows), 0, kv.device)
-        return merge_ngram(*nothing, roots.texts, shape.topk, shape.depth, _DOUBT)
+        return merge_ngram(
+            *nothing, roots.texts, roots.predictions, shape.topk, shape.depth, _DOUBT
+        )
 
 
 def add_ngram_branch(candidates: Candidates, roots: Roots, shape: TreeShape) -> Candidates:
     """Adds the best match to a model's tree as a branch, sharing the nodes that they agree on."""
-    return merge_ngram(*candidates, roots.texts, 1, shape.ngram_depth, _DOUBT_BESIDE_A_MODEL)
+    sources = (roots.texts, roots.predictions)
+    return merge_ngram(*candidates, *sources, 1, shape.ngram_depth, _DOUBT_BESIDE_A_MODEL)

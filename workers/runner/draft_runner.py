@@ -47,7 +47,8 @@ class DraftRunner:
             inputs.chunk_ends + output.accepted_tokens.numel(),
         )
         ends = (inputs.rows, output.last_tokens, output.lengths, last_entries)
-        roots = Roots(*ends, table, self.requests.sampling, inputs.size.filters, self.history)
+        sampling = (self.requests.sampling, inputs.size.filters)
+        roots = Roots(*ends, table, *sampling, self.history, self.requests.predictions)
         candidates = self.drafter.propose(progress, roots, shape, self.kv)
         if shape.ngram_depth:
             candidates = add_ngram_branch(candidates, roots, shape)

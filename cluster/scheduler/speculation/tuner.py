@@ -22,6 +22,7 @@ from outrider.workers.messages import StepCost
 
 _HIT_RATES = np.linspace(0, 1, 51)
 _PRIOR_HIT_RATE = 0.6
+_PREDICTED_HIT_RATE = 0.9  # expected of a request with a predicted output
 _PRIOR_TREES = 2  # the prior's weight: low, so that a useless drafter is soon dropped
 _NGRAM_PRIOR_TREES = 16  # a text repeats nothing at first
 _MEMORY_TREES = 50  # the hit rate averages over about so many trees,
@@ -95,6 +96,10 @@ class TreeShapeTuner:
         if not self._tree_shapes.is_fixed:
             self.shape = NO_SPECULATION
         return self.shape
+
+    def expect_hits(self, num_requests: int) -> None:
+        """One of so many requests has a predicted output, and need not wait for a probe."""
+        self.hit_rate += max(_PREDICTED_HIT_RATE - self.hit_rate, 0) / num_requests
 
     def observe(
         self, shape: TreeShape, num_trees: int, num_tokens: int, caught_up: bool = False

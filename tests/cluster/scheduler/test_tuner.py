@@ -104,3 +104,13 @@ def test_one_bad_step_of_a_burst_counts_for_little():
     before = tuner.hit_rate
     tuner.observe(tuner.shape, 64, 64)
     assert before - 0.1 < tuner.hit_rate < before
+
+
+@pytest.mark.parametrize(("num_requests", "speculates"), [(1, True), (64, False)])
+def test_a_prediction_brings_speculation_back_unless_it_is_one_of_many(num_requests, speculates):
+    tuner = TreeShapeTuner(TREE_SHAPES, COSTS)
+    speed(tuner, num_requests, 0.0, 100)
+    assert tuner.shape == NO_SPECULATION
+    tuner.expect_hits(num_requests)
+    tuner.choose(num_requests)
+    assert (tuner.shape.depth > 0) == speculates
