@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider.kernels.dispatch import Op
 from outrider.kernels.gemm.fp8_gemm import scaled_mm, tiled_gemm
+from outrider.kernels.gemm.fp8_split import prepare_activations
 from outrider.kernels.gemm.fp8_weights import Matrix
 from outrider.kernels.gemm.linear import fits_small_batch_gemm, small_batch_gemm
 
@@ -15,7 +16,7 @@ from outrider.kernels.gemm.linear import fits_small_batch_gemm, small_batch_gemm
 def _batch_invariant_linear_triton(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:
     if isinstance(weight, Tensor) and fits_small_batch_gemm(x):
         return small_batch_gemm(x, weight, is_gated)
-    return tiled_gemm(x, weight, is_gated)
+    return tiled_gemm(prepare_activations(x, weight, num_terms=2), weight, is_gated, x.dtype)
 
 
 batch_invariant_linear = Op(_batch_invariant_linear_triton, scaled_mm.twin)

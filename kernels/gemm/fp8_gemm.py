@@ -1,7 +1,7 @@
 """GEMM with FP8 weights, or with a float32 result as an MoE router needs.
 
-Unlike `torch._scaled_mm`, it takes 16- or 32-bit activations, and does not round them to FP8's four
-bits: see fp8_split.py.
+It takes 16- or 32-bit activations. Only a large batch of 16-bit ones is rounded to FP8 (W8A8, see
+fp8_split.py), and then goes to torch's kernels if they can take it (w8a8.py).
 """
 
 import torch
@@ -13,12 +13,14 @@ from torch import Tensor
 from outrider.kernels.activation import silu_mul
 from outrider.kernels.dispatch import Op
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
-from outrider.kernels.gemm.fp8_weights import Matrix, dequantize, unpack_matrix
+from outrider.kernels.gemm.fp8_weights import Fp8Matrix, Matrix, dequantize, unpack_matrix
 from outrider.kernels.gemm.matvec import matvec
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
+from outrider.kernels.gemm.w8a8 import fits_w8a8_gemm, w8a8_gemm
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 96
+_MAX_TWO_TERM_TOKENS = 64
 
 
 def _scaled_mm_torch(
@@ -43,6 +45,7 @@ def _scaled_mm_kernel(
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     IS_GATED: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -57,7 +60,7 @@ def _scaled_mm_kernel(
     out = multiply_tile(
         x_ptr, x_scales_ptr, tl.where(tokens < num_tokens, tokens, -1),
         weight_ptr, scales_ptr, tl.minimum(outputs, NUM_OUTPUTS - 1),
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, BLOCK_INPUTS, SCALE_STAGES,
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, NUM_TERMS, BLOCK_INPUTS, SCALE_STAGES,
         out_ptr.dtype.element_ty,
     )  # fmt: skip
     inside = (tokens < num_tokens)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
@@ -85,23 +88,27 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
     return GemmTiling(rows, columns, row_bytes, num_stages, min(columns // 8, 4))
 
 
-def tiled_gemm(
-    x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
-) -> Tensor:
-    num_tokens, num_outputs = len(x), weight.shape[0] // (1 + is_gated)
-    out = x.new_empty(num_tokens, num_outputs, dtype=dtype)
-    activations = prepare_activations(x, weight)
-    arguments = tile_arguments(activations, weight, is_gated, _tiling(activations, weight))
+def tiled_gemm(x: Activations, weight: Matrix, is_gated: bool, dtype: torch.dtype) -> Tensor:
+    num_tokens, num_outputs = len(x.values) // x.num_terms, weight.shape[0] // (1 + is_gated)
+    out = x.values.new_empty(num_tokens, num_outputs, dtype=dtype)
+    arguments = tile_arguments(x, weight, is_gated, _tiling(x, weight))
     block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
     grid = (triton.cdiv(num_tokens, block_tokens), triton.cdiv(num_outputs, block_outputs))
-    _scaled_mm_kernel[grid](out, num_tokens, num_outputs, **arguments, **pdl_options(x))
+    _scaled_mm_kernel[grid](out, num_tokens, num_outputs, **arguments, **pdl_options(out))
     return out
 
 
 def _scaled_mm_triton(
     x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return (matvec if len(x) == 1 else tiled_gemm)(x, weight, is_gated, dtype)
+    if len(x) == 1:
+        return matvec(x, weight, is_gated, dtype)
+    is_large = len(x) > _MAX_TWO_TERM_TOKENS
+    if is_large and dtype is None and isinstance(weight, Fp8Matrix) and fits_w8a8_gemm(x, weight):
+        out = w8a8_gemm(x, weight)
+        return silu_mul(out) if is_gated else out
+    activations = prepare_activations(x, weight, num_terms=1 if is_large else 2)
+    return tiled_gemm(activations, weight, is_gated, dtype or x.dtype)
 
 
 scaled_mm = Op(_scaled_mm_triton, _scaled_mm_torch)

@@ -38,7 +38,8 @@ def tile_arguments(
         "NUM_INPUTS": values.shape[-1],
         "SCALE_BLOCK": block,
         "IS_GATED": is_gated,
-        "BLOCK_TOKENS": tiling.rows if x.scales is None else tiling.rows // 2,
+        "NUM_TERMS": x.num_terms,
+        "BLOCK_TOKENS": tiling.rows // x.num_terms,
         "BLOCK_OUTPUTS": block_outputs,
         "BLOCK_INPUTS": block_inputs,
         # Blocks' scales join the pipeline only where a thread has few of them to copy.
@@ -86,12 +87,13 @@ def multiply_tile(
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     IS_GATED: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
     DTYPE: tl.constexpr,  # in which SwiGLU is applied
 ) -> tl.tensor:
     """Returns the tile: [tokens, outputs]."""
-    x_rows = tokens if x_scales_ptr is None else tl.interleave(2 * tokens, 2 * tokens + 1)
+    x_rows = tokens if NUM_TERMS == 1 else tl.interleave(2 * tokens, 2 * tokens + 1)
     rows, inputs = outputs[None, :], tl.arange(0, BLOCK_INPUTS)[None, :]
     x_ptrs = x_ptr + x_rows[:, None] * NUM_INPUTS + inputs
     total = tl.zeros([x_rows.shape[0], outputs.shape[0]], tl.float32)

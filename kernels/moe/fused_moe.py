@@ -24,7 +24,9 @@ from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_argument
 from outrider.kernels.moe.select_experts import Routes
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_trigger_and_wait, pdl_wait
 
+_MAX_FEW_TOKENS = 256  # up to here, reading the experts takes longer than multiplying
 _BLOCK = 512
+_SUM_BLOCK = 256  # what one warp loads at once, so that no sum crosses threads
 
 
 class Experts(NamedTuple):
@@ -103,6 +105,7 @@ def _grouped_gemm_kernel(
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     IS_GATED: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -128,7 +131,7 @@ def _grouped_gemm_kernel(
     out = multiply_tile(
         x_ptr, x_scales_ptr, tl.where(places < count, pairs // PAIRS_PER_ROW, -1),
         weight_ptr, scales_ptr, first_row + tl.minimum(outputs, NUM_OUTPUTS - 1),
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, BLOCK_INPUTS, SCALE_STAGES,
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, NUM_TERMS, BLOCK_INPUTS, SCALE_STAGES,
         out_ptr.dtype.element_ty,
     )  # fmt: skip
     inside = (places < count)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
@@ -149,28 +152,32 @@ def _sum_pairs_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
+    pairs, exists = token * TOP_K + choices, choices < TOP_K
+    # The GEMMs have waited for the routes.
+    experts = tl.load(experts_ptr + pairs, exists, other=-1) - first_expert
+    weights = tl.load(weights_ptr + pairs, exists, other=0.0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < HIDDEN_SIZE
-    total = tl.zeros([BLOCK], tl.float32)
+    pdl_wait(USE_PDL)
+
+    # The pairs of another rank's experts were never written.
+    is_written = (experts >= 0) & (experts < NUM_EXPERTS) & inside[None, :]
+    outputs = tl.load(outputs_ptr + pairs * HIDDEN_SIZE + columns[None, :], is_written, other=0.0)
+    total = tl.sum(outputs * weights, 0)
     if shared_ptr is not None:
         total += tl.load(shared_ptr + token * HIDDEN_SIZE + columns, inside)
-    for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        expert = tl.load(experts_ptr + pair) - first_expert
-        # The pairs of another rank's experts were never written.
-        size = tl.where((expert >= 0) & (expert < NUM_EXPERTS), 1, 0) * HIDDEN_SIZE
-        output = tl.load(outputs_ptr + pair * HIDDEN_SIZE + columns, columns < size, other=0.0)
-        total += output * tl.load(weights_ptr + pair)
     tl.store(out_ptr + token * HIDDEN_SIZE + columns, total, inside)
 
 
 def _tiling(x: Activations, num_tokens: int) -> GemmTiling:
     """Picks between two tilings at most, so that the steps at start-up compile them all."""
+    is_few = num_tokens <= _MAX_FEW_TOKENS
     if x.scales is not None:
         return GemmTiling(64, 128, 128, 4, 4)
-    return GemmTiling(16, 64, 256, 4, 4) if num_tokens <= 256 else GemmTiling(64, 128, 128, 3, 8)
+    return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
 
 
 def _grouped_gemm(
@@ -184,7 +191,7 @@ def _grouped_gemm(
     """Multiplies each pair by its expert's weights: [num_tokens * top_k, num_outputs]."""
     num_experts, num_tokens = lists.shape
     num_pairs, num_outputs = num_tokens * top_k, weight.shape[0] // num_experts // (1 + is_gated)
-    activations = prepare_activations(x, weight)
+    activations = prepare_activations(x, weight, 2 if num_tokens <= _MAX_FEW_TOKENS else 1)
     arguments = tile_arguments(activations, weight, is_gated, _tiling(activations, num_tokens))
     block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
     # Each expert in use may leave one tile partly empty.
@@ -230,7 +237,7 @@ def _fused_moe_triton(x: Tensor, routes: Routes, experts: Experts, shared: Tenso
     num_experts = experts.down.shape[0] // hidden_size
     outputs = _expert_outputs(x, routes, experts, num_experts)
     out = torch.empty_like(x)
-    _sum_pairs_kernel[(num_tokens, triton.cdiv(hidden_size, _BLOCK))](
+    _sum_pairs_kernel[(num_tokens, triton.cdiv(hidden_size, _SUM_BLOCK))](
         outputs,
         *routes,
         shared,
@@ -239,7 +246,8 @@ def _fused_moe_triton(x: Tensor, routes: Routes, experts: Experts, shared: Tenso
         num_experts,
         top_k,
         hidden_size,
-        _BLOCK,
+        _SUM_BLOCK,
+        num_warps=1,
         **pdl_options(x),
     )
     return out

@@ -18,8 +18,20 @@ from tests.kernels.pairwise import DTYPES, pairwise
     ),
 )
 def test_scaled_mm(dtype, num_tokens, block, is_gated):
-    weight = Fp8Matrix.round(uneven(72, 300), block)
-    assert_twins_agree(scaled_mm, torch.randn(num_tokens, 300).to(dtype), weight, is_gated)
+    x, weight = torch.randn(num_tokens, 300), Fp8Matrix.round(uneven(72, 300), block)
+    if num_tokens > 64 and dtype != torch.float32:  # W8A8, which is exact for these values
+        x = x.to(E4M3)
+    assert_twins_agree(scaled_mm, x.to(dtype), weight, is_gated)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [None, 128])
+@pytest.mark.parametrize("shape", [(96, 1024), (2112, 384), (256, 128)])
+@pytest.mark.parametrize("num_tokens", [65, 128, 1031])
+def test_torchs_w8a8(num_tokens, shape, block):
+    x = torch.randn(num_tokens, shape[1]).to(E4M3).float() / 2 ** torch.randint(4, (num_tokens, 1))
+    weight = Fp8Matrix.round(uneven(*shape), block)
+    assert_twins_agree(scaled_mm, x.bfloat16(), weight, num_tokens == 128)
 
 
 def test_blocks_too_short_for_an_fp8_product(dtype):

@@ -19,14 +19,19 @@ def test_two_terms_keep_eight_bits_beside_an_outlier():
 def test_two_terms_add_up_at_every_size(size):
     """Each size is compiled apart, and the compiler has got some of them wrong."""
     x, weight = torch.randn(3, size).bfloat16().half(), Fp8Matrix.round(uneven(1, size))
-    terms, scales = copy_to(prepare_activations(*copy_to((x, weight), DEVICE)), "cpu")
+    terms, scales, _ = copy_to(prepare_activations(*copy_to((x, weight), DEVICE), 2), "cpu")
     high, low = terms.float().view(3, 2, size).unbind(1)
     torch.testing.assert_close(high + low / 16, x / scales[:, None], rtol=0, atol=2**-14)
+
+    alone = copy_to(prepare_activations(*copy_to((x, weight), DEVICE), 1), "cpu")
+    assert alone.values.float().equal((x / alone.scales[:, None]).to(E4M3).float())
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_an_activation_that_is_not_finite_spoils_its_own_token_alone(bad):
-    x, weight = torch.randn(3, 64).half(), Fp8Matrix.round(uneven(20, 64))
+@pytest.mark.parametrize("num_tokens", [3, 70])
+def test_an_activation_that_is_not_finite_spoils_its_own_token_alone(bad, num_tokens):
+    x, weight = torch.randn(num_tokens, 64).half(), Fp8Matrix.round(uneven(20, 64))
     x[1, 7] = bad
-    assert scaled_mm.kernel(*copy_to((x, weight), DEVICE)).isfinite().sum(1).tolist() == [20, 0, 20]
+    num_finite = scaled_mm.kernel(*copy_to((x, weight), DEVICE)).isfinite().sum(1).tolist()
+    assert num_finite == [20, 0] + [20] * (num_tokens - 2)

@@ -6,11 +6,11 @@ import torch
 from outrider.kernels.gemm.fp8_weights import Fp8Matrix
 from outrider.kernels.moe.fused_moe import Experts, fused_moe
 from outrider.kernels.moe.select_experts import Routes
-from tests.kernels.harness import assert_twins_agree
+from tests.kernels.harness import DEVICE, assert_twins_agree, copy_to
 from tests.kernels.pairwise import DTYPES, pairwise
 
 
-def check(
+def inputs(
     num_tokens, dtype, local=range(6), has_shared=False, store=None, routes=None, is_gated=True
 ):
     hidden_size, size = 80, 40
@@ -21,7 +21,11 @@ def check(
     weights, chosen = torch.rand(num_tokens, 6).topk(2)
     routes = Routes((chosen if routes is None else routes).int(), weights / 2)
     x, shared = torch.randn(2, num_tokens, hidden_size).to(dtype)
-    assert_twins_agree(fused_moe, x, routes, experts, shared if has_shared else None)
+    return x, routes, experts, shared if has_shared else None
+
+
+def check(*arguments, **options):
+    assert_twins_agree(fused_moe, *inputs(*arguments, **options))
 
 
 @pytest.mark.parametrize("num_tokens", [1, 50, 300])
@@ -49,3 +53,13 @@ def test_a_rank_holds_some_of_the_experts():
 @pairwise(("dtype", "block", "num_tokens"), product(DTYPES, [None, 32], [1, 20]))
 def test_fp8_experts(dtype, block, num_tokens):
     check(num_tokens, dtype, store=lambda matrix: Fp8Matrix.round(matrix, block))
+
+
+@pytest.mark.parametrize("block", [None, 32])
+def test_many_tokens_lose_only_the_rounding_of_w8a8(block):
+    given = inputs(300, torch.float16, store=lambda matrix: Fp8Matrix.round(matrix, block))
+    expected, actual = fused_moe.twin(*given), fused_moe.kernel(*copy_to(given, DEVICE)).cpu()
+    errors = (actual - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    # Rounding to e4m3 errs by 2.7% on average, in the gate, the up and the down projection.
+    assert errors.mean() < 0.055
+    assert errors.max() < 0.12
