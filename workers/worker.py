@@ -223,13 +223,15 @@ class Worker:
         """Returns the runner's output on the device, and the handle for reading it on the host."""
         if self._host_sampler and plan.needs_host_sampling:
             return self._host_sampler.run(plan, size, self._split_step(packed, size, bool(graph)))
-        output = graph(packed) if graph else self.runner(self._upload(packed, size))
+        output = (
+            graph(packed) if graph else self.runner(InputBatch.upload(packed, size, self.device))
+        )
         return output, LaunchedStep(plan, size, Readback.start(output))
 
     def _split_step(self, packed: Tensor, size: StepSize, has_graph: bool) -> SplitStep:
         assert isinstance(self.runner, ModelRunner)
         if not has_graph:
-            return EagerSplitStep(self.runner, self._upload(packed, size))
+            return EagerSplitStep(self.runner, InputBatch.upload(packed, size, self.device))
         # Captured when first needed: most servers need few, and all would double the start-up.
         if size not in self._split_graphs:
             self._split_graphs[size] = GraphSplitStep(self.runner, size, self._graph_pool)
@@ -244,10 +246,7 @@ class Worker:
         size = StepSize.of(NO_SPECULATION, 0, chunks)
         values = pack([], chunks, size, self._requests.scratch_row)
         packed = host_tensor(values, torch.int32, self.device)
-        self.runner.draft_runner.catch_up(self._upload(packed, size))
-
-    def _upload(self, packed: Tensor, size: StepSize) -> InputBatch:
-        return InputBatch.unpack(packed.to(self.device, non_blocking=True), size)
+        self.runner.draft_runner.catch_up(InputBatch.upload(packed, size, self.device))
 
 
 def _max_chunk_tokens(config: EngineConfig) -> int:

@@ -51,7 +51,7 @@ def _add_tile(
     keys = tl.load(keys_ptr + offsets, inside, other=0.0)
     values = tl.load(values_ptr + offsets, inside, other=0.0)
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    return update_softmax(state, tl.where(visible, scores, -float("inf")), values)
+    return update_softmax(state, tl.where(visible, scores, -float("inf")), values, 1.0)
 
 
 @triton.jit

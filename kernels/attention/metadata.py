@@ -5,8 +5,10 @@ A request owns one *row* of the page table, vLLM's block table. Its cached token
 take the indices after those, so siblings have different indices and the same position.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,6 +21,7 @@ from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 # For `do_not_specialize`: these are slices at any offset, and each alignment would compile anew.
 UNALIGNED = ("rows_ptr", "cu_seqlens_ptr", "prefix_lengths_ptr")
 _BLOCK = 64
+_LONG_CHUNK = 512  # fewer queries would not fill a GPU, or repay gathering their keys
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,18 @@ class HostSequence:
     visible: Tensor  # [num_queries, num_keys] bool
 
 
+class HostLengths(NamedTuple):
+    """The host's copy of two fields of `AttentionMetadata`. A CUDA graph cannot have one."""
+
+    cu_seqlens: list[int]
+    prefix_lengths: list[int]
+
+
+class LongChunk(NamedTuple):
+    tokens: slice
+    key_slots: Tensor  # [num_keys]: its prefix's, and then its own
+
+
 @dataclass(frozen=True)
 class AttentionMetadata:
     """The *sequences* of a flat batch: consecutive query tokens that belong to one request.
@@ -66,6 +81,7 @@ class AttentionMetadata:
     max_queries: int  # FlashAttention's max_seqlen_q
     ancestors: Tensor | None = None  # [num_tokens] int64, the node's own bit included
     num_earlier: int = 0  # tree nodes that earlier draft passes cached past the prefix
+    host: HostLengths | None = None  # of prefill chunks
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -74,6 +90,36 @@ class AttentionMetadata:
     def tensors(self) -> tuple[Tensor | None, ...]:
         """The tensors, in the order in which the kernels take them."""
         return self.table.pages, self.rows, self.cu_seqlens, self.prefix_lengths, self.ancestors
+
+    def shifted(self) -> "AttentionMetadata":
+        """The same queries, one position later."""
+        host = self.host
+        if host:
+            host = HostLengths(host.cu_seqlens, [length + 1 for length in host.prefix_lengths])
+        return replace(self, prefix_lengths=self.prefix_lengths + 1, host=host)
+
+    @cached_property
+    def by_length(self) -> tuple[list[LongChunk], list["AttentionMetadata"]]:
+        """The long prefill chunks, which have a kernel of their own, and the runs between them."""
+        if self.host is None or self.max_queries < _LONG_CHUNK:
+            return [], [self]
+        starts, prefix_lengths = self.host
+        counts = [starts[seq + 1] - starts[seq] for seq in range(len(self))]
+        long_chunks, runs = [], []
+        for is_long, group in groupby(range(len(self)), lambda seq: counts[seq] >= _LONG_CHUNK):
+            seqs = list(group)
+            if not is_long:
+                runs.append(self._run(seqs[0], seqs[-1] + 1, max(counts[seq] for seq in seqs)))
+                continue
+            for seq in seqs:
+                indices = torch.arange(prefix_lengths[seq] + counts[seq], device=self.rows.device)
+                slots = self.table.slots(self.rows[seq : seq + 1], indices)
+                long_chunks.append(LongChunk(slice(starts[seq], starts[seq + 1]), slots))
+        return long_chunks, runs
+
+    def _run(self, first: int, end: int, max_queries: int) -> "AttentionMetadata":
+        fields = self.rows[first:end], self.cu_seqlens[first : end + 1]
+        return AttentionMetadata(self.table, *fields, self.prefix_lengths[first:end], max_queries)
 
     @cached_property
     def sequences(self) -> list[HostSequence]:

@@ -122,14 +122,14 @@ def _mla_attention_kernel(
             cached, is_key, LATENT_DIM, ROTARY_DIM, BLOCK_LATENT, BLOCK_ROTARY
         )
         scores = tl.dot(queries, tl.trans(latents), input_precision="ieee")
-        scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee") * scale
+        scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
         in_tail = (indices - prefix_length)[None, :]
         if ancestors_ptr is None:
             visible = in_tail <= query_ids[:, None]
         else:
             visible = (in_tail < 0) | ((ancestors[:, None] >> (in_tail & 63)) & 1 != 0)
         scores = tl.where(visible & is_key[None, :], scores, -float("inf"))
-        state = update_softmax(state, scores, latents)
+        state = update_softmax(state, scores, latents, scale)
     acc, exp_sum, max_score = state
     exp_sum = tl.maximum(exp_sum, 1.0)  # 0 where the split held no visible key
 

@@ -24,10 +24,11 @@ def update_softmax(
     state: tl.tuple,
     scores: tl.tensor,  # [pairs, keys]
     values: tl.tensor,  # [keys, dims]
+    scale: float,  # of the scores. Here it shares an instruction with the subtraction
 ) -> tl.tuple:
     acc, exp_sum, max_score = state
-    new_max = tl.maximum(max_score, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
+    new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(max_score - new_max)
     acc *= decay[:, None]
     acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
     return acc, exp_sum * decay + tl.sum(weights, 1), new_max

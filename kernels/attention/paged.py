@@ -3,7 +3,8 @@
 The tree mask is one int64 per query and lengths stay on the device, so a CUDA graph needs no
 planning on the host. A program's tile holds (query, attention head) *pairs* that share a KV head,
 like FlashAttention-3's packed GQA, so a tree reads its prefix once for all its nodes. When the
-tiles are too few to fill the GPU, the kernel runs split-KV.
+tiles are too few to fill the GPU, the kernel runs split-KV. Long prefill chunks are gathered, and
+go to contiguous.py.
 """
 
 import math
@@ -15,11 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.contiguous import contiguous_attention, fits_contiguous_attention
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
 from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
 from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
 from outrider.kernels.dispatch import Op, has_large_shared_memory
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 256
 
@@ -78,12 +80,12 @@ def _attend_to_keys(
     dims = tl.arange(0, queries.shape[1])[None, :]
     for start in range(first_key, end_key, BLOCK_KEYS):
         indices = start + tl.arange(0, BLOCK_KEYS)
-        exists = indices < end_key
+        exists = indices < end_key if MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
         offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE + dims
         inside = exists[:, None] & (dims < HEAD_DIM)
         keys = tl.load(keys_ptr + offsets, inside, other=0.0)
         values = tl.load(values_ptr + offsets, inside, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             if IS_TREE:
                 bits = (indices - prefix_length)[None, :]
@@ -93,7 +95,7 @@ def _attend_to_keys(
             if WINDOW is not None:
                 visible &= indices[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible & exists[None, :], scores, -float("inf"))
-        state = update_softmax(state, scores, values)
+        state = update_softmax(state, scores, values, scale)
     return state
 
 
@@ -124,7 +126,7 @@ def _paged_attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     IS_TREE: tl.constexpr = ancestors_ptr is not None
     # Last tiles first: in a prefill they have the most keys.
     first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_PAIRS
@@ -134,6 +136,7 @@ def _paged_attention_kernel(
     num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
     prefix_length = tl.load(prefix_lengths_ptr + seq)
     row_pages_ptr = pages_ptr + tl.load(rows_ptr + seq) * max_pages
+    pdl_wait(USE_PDL)  # the metadata is older than the projections
     if first_pair >= num_queries * GROUP:
         return
 
@@ -214,13 +217,13 @@ def _tiling(queries: Tensor, num_pairs: int, num_seq_heads: int) -> AttentionTil
     return AttentionTiling(pairs, 64, 3, 4, splits(pairs, _PROGRAMS_TO_FILL_GPU))
 
 
-def _paged_attention_triton(
+def _launch(
     queries: Tensor,
     kv: Tensor,
     metadata: AttentionMetadata,
     window: int | None,
     out: Tensor,
-    scale: float | None = None,
+    scale: float,
 ) -> None:
     _, num_heads, head_dim = queries.shape
     num_kv_heads = kv.shape[2]
@@ -242,7 +245,7 @@ def _paged_attention_triton(
         num_splits,
         metadata.max_queries,
         metadata.table.pages.shape[1],
-        math.log2(math.e) * (scale or head_dim**-0.5),
+        math.log2(math.e) * scale,
         window,
         metadata.table.page_size,
         num_kv_heads,
@@ -257,6 +260,27 @@ def _paged_attention_triton(
     )
     if lse is not None:
         merge_splits(partials, lse, metadata, out)
+
+
+def _paged_attention_triton(
+    queries: Tensor,
+    kv: Tensor,
+    metadata: AttentionMetadata,
+    window: int | None,
+    out: Tensor,
+    scale: float | None = None,
+) -> None:
+    head_dim = queries.shape[2]
+    scale = scale or head_dim**-0.5
+    # With smaller heads, a model is so small that the host's launches would be the limit.
+    can_gather = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
+    long_chunks, runs = metadata.by_length if can_gather else ([], [metadata])
+    for run in runs:
+        _launch(queries, kv, run, window, out, scale)
+    for tokens, slots in long_chunks:
+        seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
+        keys, values = (plane.index_select(0, seen) for plane in kv)
+        contiguous_attention.kernel(queries[tokens], keys, values, None, window, scale, out[tokens])
 
 
 paged_attention = Op(_paged_attention_triton, _paged_attention_torch)

@@ -10,6 +10,7 @@ import torch
 from outrider.configs.models.moe_mla import MoEConfig
 from outrider.kernels.activation import gelu_mul, sigmoid_mul, silu_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
+from outrider.kernels.attention.contiguous import RotaryParts, contiguous_attention
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable, locate
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
@@ -78,6 +79,8 @@ def launch_attention():
         paged_attention(queries, kv, metadata, window, queries)
         batch_invariant_attention(queries, kv, metadata, window, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
+    heads, rotary = bf16(4096, 16, 128), RotaryParts(bf16(4096, 16, 64), bf16(4096, 1, 64))
+    contiguous_attention(heads, heads, heads, rotary, None, 0.1, heads)
 
     qkv, positions, slots, cos_sin = bf16(8, 48, 128), i32(8), i64(8), f32(4096, 2, 32)
     rope_and_store(qkv, positions, slots, f32(4096, 2, 64), kv, None)

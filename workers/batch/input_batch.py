@@ -1,14 +1,14 @@
 """A step's inputs. A plan is packed into one array of integers, so one copy uploads it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
+from outrider.kernels.attention.metadata import AttentionMetadata, HostLengths, PageTable
 from outrider.workers.batch.forward_batch import ForwardBatch, even_cu_seqlens
 from outrider.workers.batch.request_table import RequestTable
 from outrider.workers.messages import Chunk, StepSize
@@ -24,11 +24,20 @@ class InputBatch:
     chunk_starts: Tensor  # [num_chunks + 1], offsets in `chunk_tokens`
     chunk_tokens: Tensor  # [num_chunk_tokens]
     chunk_next_tokens: Tensor  # [num_chunk_tokens]; TO_BE_SAMPLED at the end of a prompt
+    on_host: "InputBatch | None" = None  # the same values, in a step that is no CUDA graph
 
     @classmethod
     def unpack(cls, packed: Tensor, size: StepSize) -> "InputBatch":
         chunks, tokens = size.num_chunks, size.num_chunk_tokens
-        return cls(size, *packed.split([size.num_rows, chunks, chunks + 1, tokens, tokens]))
+        rows, lengths, starts, ids, next_ids = packed.split(
+            [size.num_rows, chunks, chunks + 1, tokens, tokens]
+        )
+        return cls(size, rows, lengths, starts, ids, next_ids)
+
+    @classmethod
+    def upload(cls, packed: Tensor, size: StepSize, device: torch.device) -> "InputBatch":
+        on_device = cls.unpack(packed.to(device, non_blocking=True), size)
+        return replace(on_device, on_host=cls.unpack(packed, size))
 
     @property
     def tree_rows(self) -> Tensor:
@@ -53,14 +62,17 @@ class InputBatch:
         """Lays out `num_each` tokens for each row that has a tree, and then the prefill chunks."""
         size, rows, offset = self.size, self.tree_rows, self.size.num_trees * num_each
         cu_seqlens = self.chunk_starts + offset if size.num_chunks else self.chunk_starts
+        host = self.on_host and HostLengths(
+            (self.on_host.chunk_starts + offset).tolist(),
+            self.on_host.chunk_prefix_lengths.tolist(),
+        )
+        chunks = (self.chunk_rows, cu_seqlens, self.chunk_prefix_lengths, size.longest_chunk)
         return ForwardBatch.locate(
             offset + size.num_chunk_tokens,
             AttentionMetadata(
                 table, rows, even_cu_seqlens(rows, num_each), lengths, num_each, ancestors
             ),
-            AttentionMetadata(
-                table, self.chunk_rows, cu_seqlens, self.chunk_prefix_lengths, size.longest_chunk
-            ),
+            AttentionMetadata(table, *chunks, host=host),
         )
 
 

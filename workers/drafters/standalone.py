@@ -1,7 +1,5 @@
 """A standalone draft model: a smaller model with the target's tokenizer. It reads only tokens."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -31,7 +29,7 @@ class Standalone(AutoregressiveDrafter):
     def extend(self, progress: Progress, kv: Tensor) -> StoredTokens:
         """Runs one position ahead of the target, so the same pass writes the roots' KV too."""
         tokens, parts = progress.next_tokens, progress.forward_batch.parts
-        ahead = [replace(part, prefix_lengths=part.prefix_lengths + 1) for part in parts]
+        ahead = [part.shifted() for part in parts]
         if len(progress.first_tokens):  # a chunk's first token may be new to the drafter
             table, rows, lengths = parts[-1].table, parts[-1].rows, parts[-1].prefix_lengths
             cu_seqlens = even_cu_seqlens(rows, 1) + len(tokens)

@@ -23,8 +23,10 @@ from outrider.workers.layers.norm import RMSNorm
 class Queries(NamedTuple):
     heads: Tensor  # [num_tokens, num_heads, head_dim]
     output_gates: Tensor | None = None  # [num_tokens, num_heads * head_dim]
+    unabsorbed: Tensor | None = None  # [num_tokens, num_heads, nope_dim], in MLA
 
     def select(self, tokens: Tensor) -> "Queries":
+        """For one query a sequence, which has no use for `unabsorbed`."""
         gates = None if self.output_gates is None else self.output_gates.index_select(0, tokens)
         return Queries(self.heads.index_select(0, tokens), gates)
 
@@ -75,6 +77,7 @@ class GroupedQueryAttention(Attention):
         self.cache_layout = KVLayout(
             1, kv_heads.stop - kv_heads.start, self.head_dim, context.weights.dtype
         )
+        self.workspace_bytes_per_key = self.cache_layout.bytes_per_slot
         queries = (config.num_heads * self.head_dim, head_columns(heads, self.head_dim))
         keys = (config.num_kv_heads * self.head_dim, head_columns(kv_heads, self.head_dim))
         to_queries, to_gates = [(f"{name}.q_proj", *queries)], []

@@ -13,6 +13,7 @@ from outrider.workers.kv_cache.interface import CacheLayout
 class Mixer(ABC):
     cache_kind: CacheKind
     cache_layout: CacheLayout  # of this one layer
+    workspace_bytes_per_key = 0  # that a long prefill chunk needs while the layer runs
 
     @abstractmethod
     def __call__(self, x: Tensor, forward_batch: ForwardBatch, cache: Any) -> Tensor:

@@ -3,14 +3,24 @@
 A head's keys and values are linear maps of the latent, and are never formed ("weight absorption").
 The keys' map is applied to the query instead, and the values' to the weighted sum of latents. Every
 rank of an attention group caches the same latents, which is why these models suit DP attention.
+
+Absorbed attention takes over three times the arithmetic, so a long prefill chunk does form its keys
+and values, a few heads at a time.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from outrider.kernels.attention.metadata import AttentionMetadata
+from outrider.kernels.attention.contiguous import (
+    RotaryParts,
+    contiguous_attention,
+    fits_contiguous_attention,
+)
+from outrider.kernels.attention.metadata import AttentionMetadata, LongChunk
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
 from outrider.kernels.gemm.fp8_weights import dequantize
@@ -23,6 +33,7 @@ from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.weights import ALL
 
 _NORM_EPS = 1e-6  # of the two inner norms, whatever the config says of the others
+_MAX_FORMED_HEADS = 16  # whose keys and values exist at once
 
 
 class MLAAttention(Attention):
@@ -54,8 +65,13 @@ class MLAAttention(Attention):
         dims = [self.head_dim - config.rotary_dim, mla.v_head_dim]
         layer, size, rows = sharded("kv_b_proj", sum(dims))
         maps = dequantize(context.read_matrix(layer, (size, mla.kv_lora_rank), rows), dtype)
+        self.maps = maps.view(-1, sum(dims), mla.kv_lora_rank)
         # [num_heads, nope_dim, rank] and [num_heads, value_dim, rank]
-        self.to_keys, self.to_values = maps.view(-1, sum(dims), mla.kv_lora_rank).split(dims, dim=1)
+        self.to_keys, self.to_values = self.maps.split(dims, dim=1)
+        self._num_formed_heads = math.gcd(len(self.maps), _MAX_FORMED_HEADS)
+        self._forms_keys = maps.is_cpu or fits_contiguous_attention(maps, *dims, config.rotary_dim)
+        formed_bytes = self._num_formed_heads * sum(dims) * dtype.itemsize
+        self.workspace_bytes_per_key = self.cache_layout.bytes_per_slot + formed_bytes
         o_proj = sharded("o_proj", mla.v_head_dim)
         self.o_proj = RowParallelLinear(context, self.group, *o_proj, bias=False)
 
@@ -79,16 +95,35 @@ class MLAAttention(Attention):
             kv,
             queries,
         )
-        return Queries(queries)
+        return Queries(queries, unabsorbed=q[..., :nope_dim])
 
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
         num_heads, value_dim, rank = self.to_values.shape
         latents = queries.heads.new_empty(len(queries.heads), num_heads, rank)
-        for metadata in parts:
-            mla_attention(queries.heads, kv, metadata, self.scale, latents)
+        splits = [part.by_length if self._forms_keys else ([], [part]) for part in parts]
+        for run in (run for _, runs in splits for run in runs):
+            mla_attention(queries.heads, kv, run, self.scale, latents)
         values = latents.new_empty(len(latents), num_heads, value_dim)
         _matmul_per_head(latents, self.to_values.mT, values)
+        for chunk in (chunk for long_chunks, _ in splits for chunk in long_chunks):
+            self._attend_unabsorbed(queries, chunk, kv, values)
         return self.group.all_reduce(self.o_proj(values.flatten(1)))
+
+    def _attend_unabsorbed(
+        self, queries: Queries, chunk: LongChunk, kv: Tensor, out: Tensor
+    ) -> None:
+        assert queries.unabsorbed is not None
+        (num_heads, nope_dim, rank), tokens = self.to_keys.shape, chunk.tokens
+        latents, rotary_keys = kv[0].index_select(0, chunk.key_slots).tensor_split([rank], dim=2)
+        for first in range(0, num_heads, self._num_formed_heads):
+            heads = slice(first, first + self._num_formed_heads)
+            formed = F.linear(latents[:, 0], self.maps[heads].flatten(0, 1))
+            formed = formed.unflatten(1, (self._num_formed_heads, -1))  # [num_keys, heads, dims]
+            keys, values = formed.tensor_split([nope_dim], dim=2)
+            rotary = RotaryParts(queries.heads[tokens, heads, rank:], rotary_keys)
+            nope = queries.unabsorbed[tokens, heads]
+            contiguous_attention(nope, keys, values, rotary, None, self.scale, out[tokens, heads])
+            del formed, keys, values  # before the next are allocated
 
 
 def _matmul_per_head(

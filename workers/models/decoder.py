@@ -57,6 +57,11 @@ class Decoder:
         aux_hidden_states[FINAL_HIDDEN] = hidden
         return hidden, [aux_hidden_states[index] for index in aux_layers]
 
+    @property
+    def workspace_bytes_per_key(self) -> int:
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer, MixerLayer))
+        return max(mixer.workspace_bytes_per_key for mixer in mixers)
+
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_tokens(tokens)
         return x * self._embedding_scale if self._embedding_scale else x

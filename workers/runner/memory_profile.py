@@ -8,7 +8,7 @@ from outrider.configs.engine import EngineConfig
 from outrider.workers.kv_cache.sizing import GIB, how_to_shrink_steps
 from outrider.workers.messages import StepSize
 from outrider.workers.out_of_memory import explain_oom
-from outrider.workers.runner.model_runner import AnyRunner, dummy_run
+from outrider.workers.runner.model_runner import AnyRunner, ModelRunner, dummy_run
 
 _BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
 _LIBRARY_BYTES = GIB // 2  # loaded kernels, cuBLAS's workspaces and the request table
@@ -26,6 +26,8 @@ def working_bytes(config: EngineConfig, runner: AnyRunner, graph_sizes: Sequence
         num_bytes = _LIBRARY_BYTES + max(_peak_bytes(runner, size) for size in sizes)
         if graph_sizes:
             num_bytes += _peak_bytes(runner, graph_sizes[-1]) + _BYTES_PER_GRAPH * len(graph_sizes)
+    if isinstance(runner, ModelRunner):  # the measured chunks had no prefix
+        num_bytes += config.context_length * runner.target.workspace_bytes_per_key
     return num_bytes
 
 

@@ -146,4 +146,4 @@ AnyRunner = ModelRunner | DedicatedDraftRunner
 
 def dummy_run(runner: AnyRunner, size: StepSize) -> None:
     """Runs a step that is all padding, to compile its kernels or measure its memory."""
-    runner(InputBatch.unpack(pack_dummy(size, runner.requests), size))
+    runner(InputBatch.upload(pack_dummy(size, runner.requests).cpu(), size, runner.requests.device))
