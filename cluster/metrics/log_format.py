@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 _HANDLER_NAME = "outrider"
-_LINE_START = re.compile(r'\d{4}-\d\d-\d\dT\S+ [A-Z]+ \[|\t|\{"time": ')
+_ENTRY_START = re.compile(r'\d{4}-\d\d-\d\dT\S+ [A-Z]+ \[|\{"time": ')
 
 
 def configure_logging(process: str, level: str = "info", log_format: str = "text") -> None:
@@ -26,9 +26,9 @@ def with_fields(**fields: Any) -> dict[str, Any]:
     return {"fields": {name: value for name, value in fields.items() if value is not None}}
 
 
-def is_formatted(line: str) -> bool:
-    """Whether one of these formatters wrote the line."""
-    return bool(_LINE_START.match(line))
+def starts_an_entry(line: str) -> bool:
+    """Whether it is the first line of what one of these formatters wrote."""
+    return bool(_ENTRY_START.match(line))
 
 
 class TextFormatter(logging.Formatter):

@@ -7,10 +7,9 @@ import io
 import logging
 import re
 import sys
-from itertools import groupby
 from typing import Any
 
-from outrider.cluster.metrics.log_format import is_formatted
+from outrider.cluster.metrics.log_format import starts_an_entry
 from outrider.cluster.serve.ray_internals import print_worker_logs, replace_log_printer
 
 logger = logging.getLogger(__name__)
@@ -27,13 +26,16 @@ def take_over_rays_logs() -> None:
 
 def print_batch(batch: dict[str, Any], ignore_prefix: bool) -> None:
     """Our own lines pass as they are. Others, such as NCCL's or a crash's, become a log entry."""
-    for is_ours, lines in groupby(batch["lines"], is_formatted):
+    others: dict[str, Any] = batch | {"lines": []}
+    is_ours = False
+    for line in batch["lines"]:
+        is_ours = starts_an_entry(line) or (is_ours and line.startswith("\t"))
         if is_ours:
-            sys.stderr.write("".join(f"{line}\n" for line in lines))
-            continue
-        printed = io.StringIO()  # Ray adds the lines' source, and drops the autoscaler's chatter
-        others: dict[str, Any] = {**batch, "lines": list(lines)}
-        print_worker_logs(others, printed)
-        if text := _COLOR.sub("", printed.getvalue()).rstrip():
-            is_problem = batch["is_err"] or batch["pid"] == "raylet"
-            logger.log(logging.WARNING if is_problem else logging.INFO, "%s", text)
+            sys.stderr.write(f"{line}\n")
+        else:
+            others["lines"].append(line)
+    printed = io.StringIO()  # Ray adds the lines' source, and drops the autoscaler's chatter
+    print_worker_logs(others, printed)
+    if text := _COLOR.sub("", printed.getvalue()).rstrip():
+        is_problem = batch["is_err"] or batch["pid"] == "raylet"
+        logger.log(logging.WARNING if is_problem else logging.INFO, "%s", text)

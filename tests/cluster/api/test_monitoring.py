@@ -12,7 +12,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.cluster.metrics.log_format import is_formatted
+from outrider.cluster.metrics.log_format import starts_an_entry
 from tests.support import tiny
 from tests.support.servers import wait_until
 
@@ -132,7 +132,7 @@ def test_the_log_has_a_status_line_one_notice_and_no_prompt(server):
     log = server.log.read_text()
     assert log.count("Ignoring --attention-backend, --cuda-graph-max-bs") == 1
     assert "private" not in log
-    assert all(map(is_formatted, log.splitlines())), log
+    assert all(starts_an_entry(line) or line[0] == "\t" for line in log.splitlines()), log
 
 
 def test_a_response_has_one_id_and_the_clients_own_is_kept(server):
