@@ -49,7 +49,9 @@ class Coordinator:
 
     def add(self, request: EngineCoreRequest) -> None:
         loads = {scheduler: scheduler.num_requests for scheduler in self.schedulers}
-        self._affinity.choose(request.prompt, loads).add(request)
+        self._affinity.choose(request.prompt, loads, request.cache_salt).add(request)
+        if request.prediction:
+            self.tuner.expect_hits(sum(loads.values()) + 1)
 
     def abort(self, request_id: str) -> None:
         for scheduler in self.schedulers:

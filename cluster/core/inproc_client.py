@@ -30,6 +30,11 @@ class InprocClient:
         self._unfinished[state.request.id] = state
         self.core.add_request(state.request)
 
+    def abort_all(self) -> None:
+        """Drops every request, and keeps the prefix cache."""
+        while self._unfinished:
+            self.core.abort_request(self._unfinished.popitem()[0])
+
     def step(self) -> list[RequestState]:
         """Waits for one step, and returns the requests that got tokens from it."""
         extended = []

@@ -101,7 +101,7 @@ class ReplicaPool:
         }
         if not fitting:
             return max(loads, key=lambda replica: replica.report.max_length)
-        return self.replicas[self._affinity.choose(request.prompt, fitting)]
+        return self.replicas[self._affinity.choose(request.prompt, fitting, request.cache_salt)]
 
     def update(
         self, reports: list[ReplicaReport]
