@@ -1,4 +1,4 @@
-"""What `--quantization fp8` does to SmolLM2's perplexity on Spec-Bench's news articles.
+"""What FP8 weights and FP8 KV do to SmolLM2's perplexity on Spec-Bench's news articles.
 
 From the repository root: python benchmarks/fp8_perplexity.py question.jsonl
 """
@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +24,8 @@ LENGTH = 256  # from the start of each article
 
 
 @torch.inference_mode()
-def perplexity(texts: list[list[int]], quantization: str | None) -> float:
-    settings = Settings(speculative_algorithm="NONE", dtype="float32", quantization=quantization)
-    config = resolve(settings, detect_hardware())
+def perplexity(texts: list[list[int]], flags: dict[str, Any]) -> float:
+    config = resolve(Settings(speculative_algorithm="NONE", **flags), detect_hardware())
     model, device = load_models(config, Groups(), LENGTH).target, torch.device(config.device)
     loss = 0.0
     zero = torch.zeros(1, dtype=torch.int32, device=device)
@@ -37,7 +37,7 @@ def perplexity(texts: list[list[int]], quantization: str | None) -> float:
         )
         caches = {kind: each.temporary_view(batch) for kind, each in model.cache_layouts.items()}
         logits = model.lm_head.logits(model(tokens, caches)[0])
-        loss += F.cross_entropy(logits[:-1], tokens[1:].long(), reduction="sum").item()
+        loss += F.cross_entropy(logits[:-1].float(), tokens[1:].long(), reduction="sum").item()
     return math.exp(loss / sum(len(text) - 1 for text in texts))
 
 
@@ -47,6 +47,8 @@ if __name__ == "__main__":
     texts = [
         ids[:LENGTH] for ids in AutoTokenizer.from_pretrained(DEFAULT_MODEL)(articles).input_ids
     ]
-    exact, rounded = (perplexity(texts, quantization) for quantization in (None, "fp8"))
-    print(f"{len(texts)} articles, {sum(map(len, texts)):,} tokens")
-    print(f"perplexity {exact:.3f}, and {rounded:.3f} in FP8: {rounded / exact - 1:+.2%}")
+    exact = perplexity(texts, {})
+    print(f"{len(texts)} articles, {sum(map(len, texts)):,} tokens: perplexity {exact:.3f}")
+    for flag in ("quantization", "kv_cache_dtype"):
+        rounded = perplexity(texts, {flag: "fp8"})
+        print(f"{flag}=fp8: {rounded:.3f}, {rounded / exact - 1:+.2%}")

@@ -222,10 +222,14 @@ def localize(config: EngineConfig, with_weights: bool = True) -> EngineConfig:
 
 
 def check_kv_cache_dtype(settings: Settings, dtype: str) -> None:
-    if dtype != "auto" and settings.kv_cache_dtype not in ("auto", dtype):
+    if (
+        dtype != "auto"
+        and not settings.has_fp8_kv
+        and settings.kv_cache_dtype not in ("auto", dtype)
+    ):
         raise UnsupportedError(
             f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported with --dtype {dtype}: "
-            "Outrider has no KV cache in another type than the weights"
+            "Outrider has no KV cache in another type than the weights, except FP8"
         )
 
 

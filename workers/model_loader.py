@@ -55,13 +55,14 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     )
     weights, draft = open_weights(config, config.folder), config.draft
     model = config.model.quantized(config.settings.quantization)
-    if model.fp8 and weights.keeps_fp8 and not supports_fp8(weights.device):
+    has_fp8_kv = config.settings.has_fp8_kv
+    if (model.fp8 or has_fp8_kv) and weights.keeps_fp8 and not supports_fp8(weights.device):
         raise ConfigError(
             f"FP8 needs an Ada or Hopper GPU or later: {torch.cuda.get_device_name()}"
         )
     batch_invariant = config.settings.enable_deterministic_inference
     target_groups = groups.batch_invariant() if batch_invariant else groups
-    options = (config.topology.ep_size, batch_invariant, bool(config.window))
+    options = (config.topology.ep_size, batch_invariant, bool(config.window), has_fp8_kv)
     context = LoadContext(model, weights, target_groups, *options)
     # Opened before the target loads, so that a damaged draft is reported at once.
     draft_weights = None

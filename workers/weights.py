@@ -19,7 +19,7 @@ from outrider.workers.stacked_experts import shape_of, unstack_experts
 ALL = slice(None)
 _NEVER_READ = (
     "rotary_emb.inv_freq",  # older checkpoints store this computed table
-    # Scales for FP8 activations and KV, neither of which is quantized here.
+    # Activations' scales are computed as they run, and only an FP8 KV cache reads the others.
     ".input_scale",
     ".k_scale",
     ".v_scale",
@@ -64,6 +64,13 @@ class Weights(ABC):
         self.num_bytes += matrix.nbytes
         return matrix
 
+    def read_scale(self, name: str) -> float:
+        """A tensor of scales as one number: its largest, if each head has its own."""
+        scale = self._fetch(name, self._shape(name), ()).max().item()
+        if not 0 < scale < math.inf:
+            raise ConfigError(f"the tensor {name} is {scale}, but a scale must be positive")
+        return scale
+
     def skip(self, prefix: str) -> None:
         """Exempts the tensors under `prefix` from `check_all_read`."""
         self._skipped += (prefix,)
@@ -86,6 +93,10 @@ class Weights(ABC):
 
     @abstractmethod
     def _fetch(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor: ...
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        """The shape of one of `names`."""
+        raise KeyError(name)
 
     def _fetch_fp8(
         self, layer: str, shape: tuple[int, int], rows: slice, fp8: Fp8Config

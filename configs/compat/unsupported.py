@@ -118,7 +118,7 @@ _UNSUPPORTED_VALUES = {
         "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8",
     },
     "kv_cache_dtype": {
-        "quantized KV cache": "fp8 fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 nvfp4"
+        "KV cache in {} (use fp8_e4m3)": "fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 nvfp4"
     },
     "load_format": {
         _MISTRAL_FORMAT: "mistral",

@@ -43,8 +43,8 @@ class LoadSettings(FlagGroup):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy uses random weights, for benchmarks"
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="must agree with --dtype, which sets the type of the KV cache"
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="fp8 halves the KV cache's memory; any other type must be --dtype"
     )
     hf_overrides: JsonObject = Field(
         default_factory=dict, description="fields that replace those of the model's config.json"
@@ -57,3 +57,7 @@ class LoadSettings(FlagGroup):
     )
 
     _resolve_kv_dtype = field_validator("kv_cache_dtype", mode="before")(_resolve_dtype_alias)
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
 from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
 from outrider.kernels.attention.paged import paged_attention
@@ -48,8 +49,8 @@ def _add_tile(
     keys_ptr, values_ptr, scale = kv
     dims = tl.arange(0, queries.shape[1])[None, :]
     offsets, inside = slots[:, None] * SLOT_SIZE + dims, exists[:, None] & (dims < HEAD_DIM)
-    keys = tl.load(keys_ptr + offsets, inside, other=0.0)
-    values = tl.load(values_ptr + offsets, inside, other=0.0)
+    keys = tl.load(keys_ptr + offsets, inside, other=0.0).to(queries.dtype)
+    values = tl.load(values_ptr + offsets, inside, other=0.0).to(queries.dtype)
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
     return update_softmax(state, tl.where(visible, scores, -float("inf")), values, 1.0)
 
@@ -120,6 +121,7 @@ def _batch_invariant_attention_kernel(
     inside = exists[:, None] & (dims < HEAD_DIM)
     flat_heads = (start + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
     queries = tl.load(queries_ptr + flat_heads[:, None] * HEAD_DIM + dims, inside, other=0.0)
+    queries = in_compute_type(queries, keys_ptr)
 
     first_query = first_pair // GROUP
     end_query = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, GROUP), num_queries)

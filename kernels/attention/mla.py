@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots
 from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
 from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
@@ -104,6 +105,7 @@ def _mla_attention_kernel(
         BLOCK_LATENT,
         BLOCK_ROTARY,
     )
+    queries, rope_queries = in_compute_type(queries, kv_ptr), in_compute_type(rope_queries, kv_ptr)
     if ancestors_ptr is not None:
         ancestors = tl.load(ancestors_ptr + start + query_ids, exists, other=1)
 
@@ -121,6 +123,7 @@ def _mla_attention_kernel(
         latents, rope_keys = _load_parts(
             cached, is_key, LATENT_DIM, ROTARY_DIM, BLOCK_LATENT, BLOCK_ROTARY
         )
+        latents, rope_keys = latents.to(queries.dtype), rope_keys.to(queries.dtype)
         scores = tl.dot(queries, tl.trans(latents), input_precision="ieee")
         scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
         in_tail = (indices - prefix_length)[None, :]

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.attention.contiguous import contiguous_attention, fits_contiguous_attention
+from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
 from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
 from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
@@ -32,6 +33,11 @@ class AttentionTiling(NamedTuple):
     num_stages: int
     num_warps: int
     num_splits: int
+
+
+def _gather(kv: Tensor, slots: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """The keys and the values: [num_keys, num_kv_heads, head_dim]."""
+    return [plane.index_select(0, slots).to(dtype) for plane in kv]
 
 
 def _paged_attention_torch(
@@ -50,7 +56,7 @@ def _paged_attention_torch(
             visible = visible & (torch.arange(visible.shape[1]) > seq.positions[:, None] - window)
             first = max(int(seq.positions.min()) - window + 1, 0)
             visible, slots = visible[:, first:], slots[first:]
-        keys, values = (plane.index_select(0, slots).transpose(0, 1)[None] for plane in kv)
+        keys, values = (each.transpose(0, 1)[None] for each in _gather(kv, slots, queries.dtype))
         seq_queries = queries[seq.tokens].transpose(0, 1)[None]
         out[seq.tokens] = F.scaled_dot_product_attention(
             seq_queries, keys, values, visible, scale=scale, enable_gqa=True
@@ -83,8 +89,8 @@ def _attend_to_keys(
         exists = indices < end_key if MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
         offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE + dims
         inside = exists[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(keys_ptr + offsets, inside, other=0.0)
-        values = tl.load(values_ptr + offsets, inside, other=0.0)
+        keys = tl.load(keys_ptr + offsets, inside, other=0.0).to(queries.dtype)
+        values = tl.load(values_ptr + offsets, inside, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             if IS_TREE:
@@ -147,6 +153,7 @@ def _paged_attention_kernel(
     inside = exists[:, None] & (dims < HEAD_DIM)
     flat_heads = (start + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
     queries = tl.load(queries_ptr + flat_heads[:, None] * HEAD_DIM + dims, inside, other=0.0)
+    queries = in_compute_type(queries, keys_ptr)
 
     if IS_TREE:
         ancestors = tl.load(ancestors_ptr + start + query_ids, exists, other=1)
@@ -231,6 +238,8 @@ def _launch(
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     num_pairs = metadata.max_queries * group
     tiling = _tiling(queries, num_pairs, len(metadata) * num_kv_heads)
+    if kv.itemsize == 1 and tiling.pairs == 16 and head_dim <= 128:  # as many bytes in flight
+        tiling = tiling._replace(keys=2 * tiling.keys)
     num_tiles, num_splits = triton.cdiv(num_pairs, tiling.pairs), tiling.num_splits
 
     partials, lse = allocate_partials(out, metadata, num_splits)
@@ -279,7 +288,7 @@ def _paged_attention_triton(
         _launch(queries, kv, run, window, out, scale)
     for tokens, slots in long_chunks:
         seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
-        keys, values = (plane.index_select(0, seen) for plane in kv)
+        keys, values = _gather(kv, seen, queries.dtype)
         contiguous_attention.kernel(queries[tokens], keys, values, None, window, scale, out[tokens])
 
 

@@ -35,7 +35,7 @@ def _exponent_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_as_e4m3(x: tl.tensor) -> tl.tensor:
+def round_as_e4m3(x: tl.tensor) -> tl.tensor:
     """Rounds within float32: ptxas 12.8 can read the wrong register to upcast a fresh downcast."""
     power = tl.maximum(_exponent_bits(x).to(tl.float32, bitcast=True), _SMALLEST_NORMAL)
     shifter = power * (3 << 19)  # so large that a sum with it keeps only four bits of x
@@ -59,11 +59,11 @@ def _fp8_split_kernel(
     exponent = tl.maximum(tl.max(_exponent_bits(x)), 16 << 23)
     scale = exponent.to(tl.float32, bitcast=True) / 128
     x *= 1 / scale
-    high = _round_as_e4m3(x)
+    high = round_as_e4m3(x)
     pointers = terms_ptr + NUM_TERMS * token * SIZE + columns
     tl.store(pointers, high.to(tl.float8e4nv), columns < SIZE)
     if NUM_TERMS == 2:
-        low = _round_as_e4m3((x - high) * _LOW_GAIN)
+        low = round_as_e4m3((x - high) * _LOW_GAIN)
         tl.store(pointers + SIZE, low.to(tl.float8e4nv), columns < SIZE)
     tl.store(scales_ptr + token, scale)
 

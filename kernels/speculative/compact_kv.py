@@ -19,7 +19,8 @@ def _compact_torch(
     depths = torch.arange(accepted.nodes.shape[1])
     moves = (depths < accepted.lengths[:, None]) & (accepted.nodes != depths)
     sources, destinations = slots.gather(1, accepted.nodes.long()), slots[:, : len(depths)]
-    kv[:, :, destinations[moves]] = kv[:, :, sources[moves]]
+    raw = kv.view(torch.uint8)  # torch cannot assign to FP8 by index
+    raw[:, :, destinations[moves]] = raw[:, :, sources[moves]]
 
 
 @triton.jit(do_not_specialize=["num_slots"])

@@ -126,8 +126,10 @@ def test_features(load, target, shape, capsys):
 def test_fp8_perplexity(load, target, questions, capsys):
     settings = partial(Settings, model_path=str(target))
     load("fp8_perplexity", DEFAULT_MODEL=target, Settings=settings).run(questions)
-    exact, rounded = re.search(r"perplexity (\S+), and (\S+) in", capsys.readouterr().out).groups()
-    assert 0 < abs(float(rounded) / float(exact) - 1) < 0.5
+    exact, *rounded = map(
+        float, re.findall(r"(?:perplexity|fp8:) ([\d.]+)", capsys.readouterr().out)
+    )
+    assert [0 < abs(each / exact - 1) < 0.5 for each in rounded] == [True, True]
 
 
 def test_host_time(load, target, tmp_path, capsys):

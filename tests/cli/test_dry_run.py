@@ -55,7 +55,7 @@ def test_it_opens_no_socket_and_loads_no_torch(target):
         ("--num-speculative-tokens 64", "the tree would have 65 nodes"),
         ("--chat-template chatml", "no template's name"),
         ("--dtype half --kv-cache-dtype bf16", "no KV cache in another type than the weights"),
-        ("--kv-cache-dtype fp8_e4m3", "no quantized KV cache"),
+        ("--kv-cache-dtype fp8_e5m2", "no KV cache in fp8_e5m2"),
         ("--api-key=", "is blank"),
     ],
 )

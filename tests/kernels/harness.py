@@ -40,6 +40,8 @@ def assert_twins_agree(op, *arguments):
         tensors_in((actual, for_kernel)), tensors_in((expected, for_twin)), strict=True
     ):
         tolerance = TOLERANCE.get(theirs.dtype, 0)
+        if theirs.dtype == torch.float8_e4m3fn:
+            ours, theirs = ours.float(), theirs.float()
         torch.testing.assert_close(
             ours.cpu(), theirs, atol=tolerance, rtol=tolerance, equal_nan=True
         )

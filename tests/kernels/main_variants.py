@@ -11,6 +11,7 @@ from outrider.configs.models.moe_mla import MoEConfig
 from outrider.kernels.activation import gelu_mul, sigmoid_mul, silu_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
 from outrider.kernels.attention.contiguous import RotaryParts, contiguous_attention
+from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable, locate
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
@@ -79,6 +80,9 @@ def launch_attention():
         paged_attention(queries, kv, metadata, window, queries)
         batch_invariant_attention(queries, kv, metadata, window, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
+    fp8_kv = blank(E4M3)(2, 4096, 8, 128)
+    store_fp8(bf16(2, 8, 8, 128), i64(8), (0.5, 2.0), fp8_kv)
+    paged_attention(bf16(8, 32, 128), fp8_kv, verify, None, bf16(8, 32, 128))
     heads, rotary = bf16(4096, 16, 128), RotaryParts(bf16(4096, 16, 64), bf16(4096, 1, 64))
     contiguous_attention(heads, heads, heads, rotary, None, 0.1, heads)
 

@@ -52,6 +52,11 @@ class KVLayout:
         size = self.num_kv_heads * self.head_dim
         return self.num_layers * self.num_planes * size * self.dtype.itemsize
 
+    def gathered_bytes(self, dtype: torch.dtype) -> int:
+        """What a slot takes while a copy of it is upcast to `dtype`."""
+        num_upcast = 0 if dtype == self.dtype else self.bytes_per_slot // self.dtype.itemsize
+        return self.bytes_per_slot + num_upcast * dtype.itemsize
+
     def allocate(self, num_slots: int, device: torch.device) -> Tensor:
         """Uninitialized: a slot is read only after a write, and a CPU pays only for those used."""
         shape = (self.num_layers, self.num_planes, num_slots, self.num_kv_heads, self.head_dim)

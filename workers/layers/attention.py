@@ -1,14 +1,17 @@
 """The attention interface, and grouped-query attention (GQA)."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.activation import sigmoid_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
+from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.attention.rope import HeadNorms, rope_and_store
@@ -36,6 +39,7 @@ class Attention(Mixer):
 
     cache_kind = CacheKind.FULL
     cache_layout: KVLayout
+    kv_scales = (1.0, 1.0)  # of the keys and the values in an FP8 cache
 
     def __call__(
         self,
@@ -53,6 +57,18 @@ class Attention(Mixer):
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
         """Attention, the output projection and its all-reduce: [num_tokens, hidden_size]."""
 
+    @contextmanager
+    def _writing(
+        self, forward_batch: ForwardBatch, kv: Tensor, dtype: torch.dtype
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The slots and the tensor to write KV of `dtype` to. FP8 is rounded from a buffer."""
+        if kv.dtype == dtype:
+            yield forward_batch.slots, kv
+            return
+        fresh = kv.new_empty(len(kv), len(forward_batch.slots), *kv.shape[2:], dtype=dtype)
+        yield forward_batch.token_indices, fresh
+        store_fp8(fresh, forward_batch.slots, self.kv_scales, kv)
+
 
 def head_columns(heads: slice, head_dim: int) -> slice:
     return slice(heads.start * head_dim, heads.stop * head_dim)
@@ -68,16 +84,19 @@ class GroupedQueryAttention(Attention):
         input_size: int | None = None,  # if not `hidden_size`
     ) -> None:
         config, self.group = context.config, context.groups.attention
-        self.head_dim, self.scale = config.head_dim, config.attention_scale
+        self.head_dim = config.head_dim
+        if context.has_fp8_kv:
+            self.kv_scales = (_kv_scale(context, name, "k"), _kv_scale(context, name, "v"))
+        self.scale = (config.attention_scale or self.head_dim**-0.5) * self.kv_scales[0]
         self.cos_sin, self.window = cos_sin, window
         self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
         heads, kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
         if window and context.has_window_pool:
             self.cache_kind = CacheKind.SLIDING_WINDOW
         self.cache_layout = KVLayout(
-            1, kv_heads.stop - kv_heads.start, self.head_dim, context.weights.dtype
+            1, kv_heads.stop - kv_heads.start, self.head_dim, context.kv_dtype
         )
-        self.workspace_bytes_per_key = self.cache_layout.bytes_per_slot
+        self.workspace_bytes_per_key = self.cache_layout.gathered_bytes(context.weights.dtype)
         queries = (config.num_heads * self.head_dim, head_columns(heads, self.head_dim))
         keys = (config.num_kv_heads * self.head_dim, head_columns(kv_heads, self.head_dim))
         to_queries, to_gates = [(f"{name}.q_proj", *queries)], []
@@ -103,14 +122,25 @@ class GroupedQueryAttention(Attention):
         if self._gates_size:
             qkv, gates = qkv.tensor_split([-self._gates_size], dim=1)
         qkv = qkv.view(len(x), -1, self.head_dim)
-        places = (forward_batch.positions, forward_batch.slots)
-        return Queries(rope_and_store(qkv, *places, self.cos_sin, kv, self.head_norms), gates)
+        with self._writing(forward_batch, kv, x.dtype) as (slots, to):
+            positions = forward_batch.positions
+            heads = rope_and_store(qkv, positions, slots, self.cos_sin, to, self.head_norms)
+        return Queries(heads, gates)
 
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
         attended = queries.heads.new_empty(queries.heads.shape)
         for metadata in parts:
             self._attend(queries.heads, kv, metadata, self.window, attended, self.scale)
         attended = attended.flatten(1)
+        if self.kv_scales[1] != 1:
+            attended *= self.kv_scales[1]
         if queries.output_gates is not None:
             attended = sigmoid_mul(attended, queries.output_gates)
         return self.group.all_reduce(self.o_proj(attended))
+
+
+def _kv_scale(context: LoadContext, name: str, plane: str) -> float:
+    """Each quantizer has its own name for it. With none, the scale is 1, as in vLLM and SGLang."""
+    ends = (f"{plane}_scale", f"{plane}_proj.{plane}_scale", f"attn.{plane}_scale", "kv_scale")
+    found = [f"{name}.{end}" for end in ends if f"{name}.{end}" in context.weights]
+    return context.weights.read_scale(found[0]) if found else 1.0

@@ -45,7 +45,7 @@ class MLAAttention(Attention):
         self.cos_sin, self.is_interleaved = cos_sin, mla.is_interleaved
         self.head_dim, self.scale = config.head_dim, config.attention_scale
         self.cache_layout = KVLayout(
-            1, 1, mla.kv_lora_rank + config.rotary_dim, dtype, num_planes=1
+            1, 1, mla.kv_lora_rank + config.rotary_dim, context.kv_dtype, num_planes=1
         )
 
         def sharded(layer: str, head_dim: int) -> tuple[str, int, slice]:
@@ -71,7 +71,7 @@ class MLAAttention(Attention):
         self._num_formed_heads = math.gcd(len(self.maps), _MAX_FORMED_HEADS)
         self._forms_keys = maps.is_cpu or fits_contiguous_attention(maps, *dims, config.rotary_dim)
         formed_bytes = self._num_formed_heads * sum(dims) * dtype.itemsize
-        self.workspace_bytes_per_key = self.cache_layout.bytes_per_slot + formed_bytes
+        self.workspace_bytes_per_key = self.cache_layout.gathered_bytes(dtype) + formed_bytes
         o_proj = sharded("o_proj", mla.v_head_dim)
         self.o_proj = RowParallelLinear(context, self.group, *o_proj, bias=False)
 
@@ -83,18 +83,19 @@ class MLAAttention(Attention):
         q = q.unflatten(1, (num_heads, self.head_dim))
         queries = x.new_empty(len(x), num_heads, slot_size)
         _matmul_per_head(q[..., :nope_dim], self.to_keys, queries[..., :rank])
-        mla_rope_and_store(
-            q[..., nope_dim:],
-            compressed_kv,
-            forward_batch.positions,
-            forward_batch.slots,
-            self.cos_sin,
-            self.is_interleaved,
-            self.kv_norm.weight,
-            self.kv_norm.eps,
-            kv,
-            queries,
-        )
+        with self._writing(forward_batch, kv, x.dtype) as (slots, to):
+            mla_rope_and_store(
+                q[..., nope_dim:],
+                compressed_kv,
+                forward_batch.positions,
+                slots,
+                self.cos_sin,
+                self.is_interleaved,
+                self.kv_norm.weight,
+                self.kv_norm.eps,
+                to,
+                queries,
+            )
         return Queries(queries, unabsorbed=q[..., :nope_dim])
 
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
@@ -114,7 +115,8 @@ class MLAAttention(Attention):
     ) -> None:
         assert queries.unabsorbed is not None
         (num_heads, nope_dim, rank), tokens = self.to_keys.shape, chunk.tokens
-        latents, rotary_keys = kv[0].index_select(0, chunk.key_slots).tensor_split([rank], dim=2)
+        cached = kv[0].index_select(0, chunk.key_slots).to(out.dtype)
+        latents, rotary_keys = cached.tensor_split([rank], dim=2)
         for first in range(0, num_heads, self._num_formed_heads):
             heads = slice(first, first + self._num_formed_heads)
             formed = F.linear(latents[:, 0], self.maps[heads].flatten(0, 1))

@@ -39,10 +39,14 @@ def step_bytes(
     itemsize = getattr(torch, config.dtype).itemsize
     experts_used = experts_used or expected_experts(model, num_rows * shape.size)
     on_gpu = config.device == "cuda"
-    count = _model_bytes(model, itemsize, on_gpu, experts_used, num_rows, length)
+    count = _model_bytes(model, itemsize, on_gpu, experts_used, num_rows)
+    count += (
+        num_rows * _kv_elements(model, length) * (1 if config.settings.has_fp8_kv else itemsize)
+    )
     if (draft := config.draft) and (draft_model := draft.config.model) and shape.depth:
         hidden, used = draft_model.hidden_size, expected_experts(draft_model, num_rows * shape.topk)
-        draft_step = _model_bytes(draft_model, itemsize, on_gpu, used, num_rows, length)
+        draft_step = _model_bytes(draft_model, itemsize, on_gpu, used, num_rows)
+        draft_step += num_rows * _kv_elements(draft_model, length) * itemsize
         draft_vocab_size = draft_model.vocab_size
         if isinstance(draft.config, Eagle3Config):  # its first layer's input is twice as large
             num_heads = draft_model.num_heads + 2 * draft_model.num_kv_heads
@@ -74,16 +78,14 @@ def _model_bytes(
     keeps_fp8: bool,
     experts_used: float,
     num_rows: int,
-    length: int,
 ) -> float:
-    """One forward pass, with the LM head. Norms, biases and scales are too small to count."""
-    hidden, (attention, slot) = model.hidden_size, _attention_elements(model)
+    """One forward pass, less its KV. Norms, biases and scales are too small to count."""
+    hidden, (attention, _) = model.hidden_size, _attention_elements(model)
     num_matrices = 2 if model.activation == "relu2" else 3  # of an MLP
     linear, other = 0.0, model.vocab_size * hidden
-    for layer, window in enumerate(model.windows):
+    for layer in range(model.num_layers):
         if model.has_attention(layer):
             linear += attention
-            other += slot * num_rows * min(length, window or length)
         if model.recurrent and model.is_recurrent(layer):
             linear += hidden * (model.recurrent.num_channels + 2 * model.recurrent.values_size)
         if (moe := model.moe) and model.is_moe(layer):
@@ -95,6 +97,12 @@ def _model_bytes(
             linear += num_matrices * hidden * model.intermediate_size
     states = 2 * num_rows * model.recurrent.state_bytes if model.recurrent else 0  # and written
     return linear * (1 if model.fp8 and keeps_fp8 else itemsize) + other * itemsize + states
+
+
+def _kv_elements(model: ModelConfig, length: int) -> int:
+    """What one request's attention reads, in all layers."""
+    windows = (window for n, window in enumerate(model.windows) if model.has_attention(n))
+    return _attention_elements(model)[1] * sum(min(length, window or length) for window in windows)
 
 
 def _attention_elements(model: ModelConfig) -> tuple[int, int]:

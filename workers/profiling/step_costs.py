@@ -111,7 +111,8 @@ def _cache_path(config: EngineConfig) -> Path:
     draft = config.draft
     if draft and not draft.plugin:  # only its folder tells how large a plugin's model is
         draft = replace(draft, folder=None, origin=None)
-    work = (config.model, draft, config.tree_shapes, config.dtype, settings.page_size)
+    dtypes = (config.dtype, settings.has_fp8_kv)
+    work = (config.model, draft, config.tree_shapes, dtypes, settings.page_size)
     kernels = (settings.quantization, settings.enable_deterministic_inference)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)
     software = (version("outrider"), torch.__version__, settings.disable_cuda_graph, kernels)

@@ -27,7 +27,14 @@ LAYOUTS = (prefill, verify, largest_tree, draft)
 
 
 def check_attention(
-    metadata, num_slots, dtype, heads=(6, 2, 64), window=None, scale=None, op=paged_attention
+    metadata,
+    num_slots,
+    dtype,
+    heads=(6, 2, 64),
+    window=None,
+    scale=None,
+    op=paged_attention,
+    kv_dtype=None,
 ):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(metadata.cu_seqlens[-1]), num_heads, head_dim).to(dtype)
@@ -36,6 +43,7 @@ def check_attention(
     for sequence in metadata.sequences:
         first = max(int(sequence.positions[0]) - window + 1, 0) if window else 0
         kv[:, sequence.key_slots[first:]] = torch.randn_like(kv[:, sequence.key_slots[first:]])
+    kv = kv.to(kv_dtype or dtype)
     assert_twins_agree(op, queries, kv, metadata, window, torch.zeros_like(queries), scale)
     paged_attention.twin(queries, kv, metadata, window, out := torch.zeros_like(queries), scale)
     assert out.isfinite().all()
