@@ -1,15 +1,23 @@
 """`Engine`: offline generation from Python, with the server's engine core and without Ray."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from outrider.cluster.core.inproc_client import InprocClient
 from outrider.cluster.frontend.chat_messages import Message
-from outrider.cluster.frontend.generate_args import GenerateArgs, SamplingParamsLike, as_batch
+from outrider.cluster.frontend.generate_args import (
+    GenerateArgs,
+    SamplingParamsLike,
+    as_batch,
+    without_arrays,
+)
+from outrider.cluster.frontend.meta_info import generate_result
+from outrider.cluster.frontend.output_processor import RequestState
 from outrider.configs.engine import resolve
-from outrider.configs.errors import OutriderError
+from outrider.configs.errors import OutriderError, RequestError
 from outrider.configs.settings import Settings
 from outrider.configs.topology import require_one_local_replica
 from outrider.workers.model_loader import detect_hardware
@@ -25,6 +33,7 @@ class Engine:
         parsed = Settings.parse(settings)
         require_one_local_replica(parsed)
         self._open_client: InprocClient | None = InprocClient(resolve(parsed, detect_hardware()))
+        self._batch: list[str] = []  # the request ids of the latest batch to start
 
     @property
     def _client(self) -> InprocClient:
@@ -43,14 +52,17 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         progress: bool = False,
+        stream: bool = False,
         **return_params: Any,
     ) -> Any:
         """Returns a dict like `/generate`'s for one prompt, or a list of them for several.
 
-        `return_params` is `return_logprob` and the like.
+        With `stream`, it returns an iterator, which gives a choice's dict each time that it grows.
+        `return_params` is `return_logprob` and the like. Any list may be a NumPy array.
         """
-        args = GenerateArgs.parse(*as_batch(prompt, input_ids), sampling_params, return_params)
-        return self._complete(args, progress)
+        prompts = as_batch(*map(without_arrays, (prompt, input_ids)))
+        args = GenerateArgs.parse(*prompts, *map(without_arrays, (sampling_params, return_params)))
+        return self._answer(args, None, progress, stream)
 
     def chat(
         self,
@@ -58,17 +70,29 @@ class Engine:
         sampling_params: SamplingParamsLike | Sequence[SamplingParamsLike] = None,
         *,
         progress: bool = False,
+        stream: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         **return_params: Any,
     ) -> Any:
         """Like `generate`, for one conversation or several, through the model's chat template."""
-        is_batch = isinstance(messages, list | tuple) and all(
-            isinstance(m, list | tuple) for m in messages
+        if not isinstance(chat_template_kwargs, dict | None):
+            raise RequestError("chat_template_kwargs must be one dict, for all the conversations")
+        options = {
+            "tools": tools,
+            "template_kwargs": chat_template_kwargs,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        chats = without_arrays(messages)
+        is_batch = isinstance(chats, list) and (
+            not chats or any(isinstance(c, list) for c in chats)
         )
-        conversations: Any = messages if is_batch else [messages]
-        prompts = list(map(self._client.input_processor.encode_chat, conversations))
-        return self._complete(
-            GenerateArgs.parse(prompts, is_batch, sampling_params, return_params), progress
-        )
+        params = map(without_arrays, (sampling_params, return_params))
+        args = GenerateArgs.parse(chats if is_batch else [chats], is_batch, *params)
+        return self._answer(args, without_arrays(options), progress, stream)
 
     def shutdown(self) -> None:
         """Frees the weights and the KV cache, and ends any ranks' processes."""
@@ -80,15 +104,41 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _complete(self, args: GenerateArgs, progress: bool) -> Any:
-        states = args.preprocess(self._client.input_processor)
-        try:
+    def _answer(
+        self, args: GenerateArgs, chat_options: dict[str, Any] | None, progress: bool, stream: bool
+    ) -> Any:
+        states = args.preprocess(self._client.input_processor, chat_options)
+        grown = self._run(states, progress)
+        if stream:
+            indices = {state: {"index": n} for n, state in enumerate(states) if args.is_batch}
+            return (generate_result(state) | indices.get(state, {}) for state in grown)
+        for _ in grown:
+            pass
+        return args.results(states)
+
+    def _run(self, states: list[RequestState], progress: bool) -> Iterator[RequestState]:
+        """Yields a request whenever a step adds to it."""
+        with self._resetting_on_error():
+            for request_id in self._batch:  # a stream may not have been read to its end
+                self._client.core.abort_request(request_id)
+            self._batch = batch = [state.request.id for state in states]
             for state in states:
                 self._client.add_request(state)
-            with tqdm(total=len(states), unit="prompt", disable=not progress) as bar:
-                while not self._client.core.is_idle:
-                    bar.update(sum(bool(state.finish_reason) for state in self._client.step()))
+        with tqdm(total=len(states), unit="prompt", disable=not progress) as bar:
+            while not self._client.core.is_idle:
+                with self._resetting_on_error():
+                    grown = self._client.step()
+                bar.update(sum(bool(state.finish_reason) for state in grown))
+                yield from grown
+                if self._batch is not batch:
+                    break
+        if not all(state.finish_reason for state in states):
+            raise OutriderError("this stream was ended by a later call to the engine")
+
+    @contextmanager
+    def _resetting_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self._client.reset()  # Ctrl-C can land between a plan and its launch
             raise
-        return args.results(states)
