@@ -6,10 +6,13 @@ import signal
 import ssl
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import httpx2
 import pytest
+from ray.serve.config import HTTPOptions
 
+from outrider.cluster.serve import launch, ray_internals
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
 from tests.support.collector import Collector, attributes_of
@@ -32,6 +35,17 @@ def test_tls_files_are_checked_before_the_server_starts(tmp_path):
         Settings(**files | {"ssl_keyfile": str(tmp_path / "none")}).check_tls_files()
     with pytest.raises(ConfigError, match="unencrypted key"):
         Settings(**certificate(tmp_path, "-passout", "pass:hush")).check_tls_files()
+
+
+def test_tls_is_refused_where_serve_already_runs_without_it(monkeypatch):
+    client = mock.Mock(http_config=HTTPOptions(host="127.0.0.1", port=30000))
+    monkeypatch.setattr(ray_internals, "_get_global_client", lambda **_: client)
+    monkeypatch.setattr(launch, "serve", mock.MagicMock())
+    with launch._serve_instance(mock.Mock(settings=Settings())):
+        launch.serve.start.assert_not_called()
+    config = mock.Mock(settings=Settings(ssl_certfile="cert.pem", ssl_keyfile="key.pem"))
+    with pytest.raises(ConfigError, match="--port 30000, and no --ssl-certfile"):
+        launch._serve_instance(config).__enter__()
 
 
 @pytest.mark.slow
