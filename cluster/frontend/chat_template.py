@@ -2,11 +2,12 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 from outrider.cluster.frontend.chat_messages import Message, normalize
+from outrider.cluster.frontend.simpler_tools import simpler_tools
 from outrider.cluster.frontend.tool_history import ToolHistoryFormat, render_with_dropped_content
 from outrider.cluster.frontend.tool_prompt import with_calls_as_text, with_tools_described
 from outrider.configs.errors import RequestError
@@ -43,7 +44,7 @@ class ChatTemplate:
         # Only a request like the samples is spared a second rendering, without its tools.
         is_usual = not template_kwargs and any(m["role"] == "user" for m in messages)
         try:
-            text = render(tools)
+            text = _render_with_tools(render, tools)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from None
         drops_tools = False
@@ -73,8 +74,6 @@ class ChatTemplate:
                 messages = list(with_calls_as_text(messages, fmt))
             role = "system" if self._takes_system else "user"
             messages, tools = with_tools_described(messages, tools, fmt, role), None
-        elif tools and self._needs_descriptions:
-            tools = [t | {"function": {"description": ""} | t.get("function", {})} for t in tools]
         return self._history_format.apply(messages), tools
 
     def _render(self, messages: list[Message], variables: dict[str, Any], tools: Tools) -> str:
@@ -90,12 +89,6 @@ class ChatTemplate:
     @cached_property
     def _takes_system(self) -> bool:
         return "gamma" in (self._try([_SYSTEM | {"content": "gamma"}, _USER], None) or "")
-
-    @cached_property
-    def _needs_descriptions(self) -> bool:
-        """A tool need not have one, but gpt-oss's template raises without it."""
-        function = {name: value for name, value in _FUNCTION.items() if name != "description"}
-        return self._try([_USER], [{"type": "function", "function": function}]) is None
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -124,3 +117,14 @@ class ChatTemplate:
         variables = backend.special_tokens_map | variables
         template: Any = backend.get_chat_template(tools=tools)
         return render_jinja_template([messages], tools, None, template, **variables)[0][0]  # type: ignore[arg-type]
+
+
+def _render_with_tools(render: Callable[[Tools], str], tools: Tools) -> str:
+    """Templates that turn a schema into a signature raise on those that they did not foresee."""
+    try:
+        return render(tools)
+    except Exception:
+        for simpler in simpler_tools(tools) if tools else ():
+            with contextlib.suppress(Exception):
+                return render(simpler)
+        raise

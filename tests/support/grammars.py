@@ -10,7 +10,7 @@ from outrider.configs.text.reasoning_formats import REASONING_FORMATS, THINK_TAG
 from tests.support import tiny
 from tests.support.tool_calls import FORMATS
 
-_VOCAB_SIZE = 320
+VOCAB_SIZE = 320
 _FORMATS = (*FORMATS.values(), *REASONING_FORMATS.values())
 TAGS = sorted({tag for fmt in _FORMATS for tag in fmt.tags} - set(THINK_TAGS.tags))
 
@@ -25,8 +25,8 @@ class Grammars:
         backend.save_pretrained(folder)
         self.tokenizer = Tokenizer(folder, False)
         self._ends = ends = self.tokenizer.eos_token_ids
-        self.ll_tokenizer = load_ll_tokenizer(folder, _VOCAB_SIZE, ends)
-        self.builder = GrammarBuilder(folder, _VOCAB_SIZE, ends, self.tokenizer)
+        self.ll_tokenizer = load_ll_tokenizer(folder, VOCAB_SIZE, ends)
+        self.builder = GrammarBuilder(folder, VOCAB_SIZE, ends, self.tokenizer)
 
     def grammar(self, tools=None, reasoning="off", fmt=THINK_TAGS, is_strict=False, **params):
         return self.builder.grammar(SamplingParams(**params), tools, reasoning, fmt, is_strict)

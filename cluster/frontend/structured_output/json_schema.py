@@ -147,6 +147,8 @@ class RewrittenSchema:
                 return self._arrangements(schema)
             case "propertyNames", names:
                 return self._object_with_keys(names)
+            case "contentEncoding", "base64" if "pattern" not in schema:
+                return {"format": "base64"}
             case "not", negated:
                 return _negation(negated)
             case "discriminator", {"propertyName": str(tag)} if "oneOf" in schema:

@@ -1,5 +1,7 @@
 """Tools and earlier calls reach the prompt, or the request is refused."""
 
+import json
+
 import pytest
 
 from outrider.cluster.frontend.tokenizer import Tokenizer
@@ -43,3 +45,24 @@ def test_tools_that_a_template_drops_only_sometimes(target, condition, messages,
 def test_a_template_that_raises_without_tools_takes_them(target):
     template = "{% for t in tools %}{{ t.function.name }}{% endfor %}{{ messages[0].content }}"
     assert Tokenizer(target, False, template).render_chat(MESSAGES, tools=TOOLS) == "gHi"
+
+
+def test_a_template_that_needs_a_description_gets_an_empty_one(target):
+    template = "{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}"
+    assert (
+        Tokenizer(target, False, template + "{{ messages[0].content }}").render_chat(
+            MESSAGES, tools=TOOLS
+        )
+        == "gHi"
+    )
+
+
+def test_a_schema_that_a_template_raises_on_is_shown_as_text(target):
+    template = (
+        "{% set f = tools[0].function %}{% set x = f.parameters.properties.x %}"
+        "{{ x.type + x.default | default('') }} {{ f.description }}{{ messages[0].content }}"
+    )
+    parameters = {"properties": {"x": {"type": "integer", "default": 1}}}
+    tools = [{"type": "function", "function": {"name": "g", "parameters": parameters}}]
+    text = Tokenizer(target, False, template).render_chat(MESSAGES, tools=tools)
+    assert text == f"integer The JSON schema of its arguments: {json.dumps(parameters)}Hi"

@@ -101,6 +101,7 @@ OTHERS = {
     ),
     "alternative patterns": (STRING | {"pattern": r"^$|^[a|$]\d|@$"}, "|1x"),
     "nullable pattern": ({"anyOf": [STRING | {"pattern": "^n+$"}, {"type": "null"}]}, None),
+    "base64": (STRING | {"contentEncoding": "base64", "maxLength": 4}, "YQ=="),
     "email": (STRING | {"format": "email"}, "a.b+c@example.com"),
     "safe integer": ({"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}, -5),
     "int64": ({"type": "integer", "format": "int64", "minimum": -(2**63)}, 2**62),

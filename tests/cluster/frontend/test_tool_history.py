@@ -31,6 +31,10 @@ def template(has_calls, check="false", shown="c.function.arguments | tojson"):
 BY_KEY = template("'tool_calls' in m")
 ONE_AT_A_TIME = template("'tool_calls' in m", "m.tool_calls | length != 1")
 BESIDE_NULL = template("m.content is none", shown="c.type[:0] + c.function.arguments")
+ALTERNATING = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('no') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
+)
 MAPPING = template("m.tool_calls", shown="c.function.arguments.items() | list")
 NINE = template("m.tool_calls", "m.tool_calls[0].id | length != 9", "c.id").replace(
     "{{ m.content }}", "{{ m.tool_call_id | default(m.content) }}"
@@ -86,12 +90,8 @@ def test_text_that_is_dropped_beside_calls(target, source, content, before):
 
 
 def test_text_stays_beside_calls_where_turns_must_alternate(target):
-    check = (
-        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
-        "{{ raise_exception('no') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
-    )
     messages = (answer(call("f", "{}"), content="A"), result("f"), answer(content="B"), USER)
-    assert render(target, check + BY_KEY, *messages) == "[f{}][F][B][Q]"
+    assert render(target, ALTERNATING + BY_KEY, *messages) == "[f{}][F][B][Q]"
 
 
 def test_ids_of_nine_characters_still_pair_up(target):
@@ -103,3 +103,32 @@ def test_ids_of_nine_characters_still_pair_up(target):
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_reasoning_under_either_name(target, field):
     assert render(target, BY_KEY, answer(content="A", **{field: "R"})) == "[RA]"
+
+
+def test_text_that_mistrals_template_drops_comes_before_its_calls(target):
+    source = ALTERNATING + BY_KEY.replace("{% for c", "[TOOL_CALLS]{% for c")
+    first = (answer(call("f", "{}"), content="A [TOOL_CALLS]"), result("f"))
+    messages = (*first, answer(call("g", "{}")), answer(call("h", "{}"), content="B"), result("h"))
+    expected = "[A [TOOL_CALLS][TOOL_CALLS]f{}][F][[TOOL_CALLS]g{}][B[TOOL_CALLS]h{}][H]"
+    assert render(target, source, *messages) == expected
+
+
+def test_ids_that_stand_for_names_are_written_as_kimi_writes_them(target):
+    source = NINE.replace("c.function.name", "''").replace("length != 9", "length < 0")
+    text = render(target, source, answer(call("f"), call("g")), result("g"), result("f"))
+    assert text == "[functions.f:0functions.g:1][functions.g:1][functions.f:0]"
+
+
+def test_a_template_that_keeps_a_queue(target):
+    source = (
+        "{% set q = namespace(names=[]) %}{% for m in messages %}{% for c in m.tool_calls %}"
+        "{% set name = c.function.name %}{% set _ = q.names.append(name) %}{% endfor %}"
+        "{% if m.role == 'tool' %}{%- set name = q.names.pop(0) -%} {{ name }}{{ m.content }}"
+        "{% endif %}{% endfor %}"
+    )
+    assert render(target, source, answer(call("f"), call("g")), result("f"), result("g")) == "fFgG"
+
+
+def test_text_joins_the_reasoning_where_only_one_may_come_before_a_call(target):
+    source = template("m.tool_calls", "m.content and m.thinking", "m.content or m.thinking")
+    assert render(target, source, answer(call("f"), content="A", reasoning="R")) == "[fR\n\nA]"
