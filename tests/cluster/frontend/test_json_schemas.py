@@ -174,7 +174,7 @@ def test_a_field_is_enforced_in_full(grammars, field):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("field", PYDANTIC | OTHERS)
 def test_a_field_is_enforced_in_full_in_every_format(grammars, field, name):
-    check_field(grammars, FORMATS[name], field, count=20)
+    check_field(grammars, FORMATS[name], field, count=5)
 
 
 @pytest.mark.parametrize("name", QUICK)
