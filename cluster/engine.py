@@ -33,7 +33,7 @@ class Engine:
         parsed = Settings.parse(settings)
         require_one_local_replica(parsed)
         self._open_client: InprocClient | None = InprocClient(resolve(parsed, detect_hardware()))
-        self._batch: list[str] = []  # the request ids of the latest batch to start
+        self._num_batches = 0  # that have started
 
     @property
     def _client(self) -> InprocClient:
@@ -118,10 +118,9 @@ class Engine:
 
     def _run(self, states: list[RequestState], progress: bool) -> Iterator[RequestState]:
         """Yields a request whenever a step adds to it."""
+        self._num_batches = number = self._num_batches + 1
         with self._resetting_on_error():
-            for request_id in self._batch:  # a stream may not have been read to its end
-                self._client.core.abort_request(request_id)
-            self._batch = batch = [state.request.id for state in states]
+            self._client.abort_all()  # a stream may not have been read to its end
             for state in states:
                 self._client.add_request(state)
         with tqdm(total=len(states), unit="prompt", disable=not progress) as bar:
@@ -130,7 +129,7 @@ class Engine:
                     grown = self._client.step()
                 bar.update(sum(bool(state.finish_reason) for state in grown))
                 yield from grown
-                if self._batch is not batch:
+                if self._num_batches != number:
                     break
         if not all(state.finish_reason for state in states):
             raise OutriderError("this stream was ended by a later call to the engine")

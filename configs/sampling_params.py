@@ -70,7 +70,7 @@ class SharedSamplingFields(BaseModel):
     speculative: bool = True
     # vLLM's.
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(default=None, max_length=1024)
     thinking_token_budget: TokenLimit | None = None
     add_special_tokens: bool | None = None  # None: to text, but not to a chat
     truncate_prompt_tokens: TokenLimit | None = None  # -1: as many as leave room for the answer

@@ -1,22 +1,19 @@
 """Tokenizes and validates requests, so that nothing wrong with one can reach a batch."""
 
 import hashlib
-import operator
 import random
 import uuid
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from functools import lru_cache, partial
 
-from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.output_processor import DEFAULT_RETURN_PARAMS, RequestState
 from outrider.cluster.frontend.parsers.reasoning import ReasoningState, reasoning_state_after
+from outrider.cluster.frontend.prompt_encoder import LengthLimit, Prompt, PromptEncoder
 from outrider.cluster.frontend.reasoning_tokens import thinking_budget
 from outrider.cluster.frontend.structured_output.grammar import GrammarBuilder, ToolCallConstraint
-from outrider.cluster.frontend.tokenizer import PromptTooLongError, Tokenizer
+from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.cluster.ipc.messages import EngineCoreRequest, ThinkingBudget
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import RequestError
@@ -24,20 +21,10 @@ from outrider.configs.sampling_params import ReturnParams, SamplingParams
 from outrider.configs.text.reasoning_formats import ReasoningFormat
 from outrider.workers.messages import MAX_PREDICTION, LogitsParams, LogprobParams, SamplerParams
 
-Prompt = str | Sequence[int]
 _MIN_TEMPERATURE = 1e-6  # anything colder is greedy, and would overflow when divided by
 _MAX_RETURNED = 2**24  # logprobs and hidden-state values, for one prompt
-_MAX_TOKENIZED = 2**20  # tokens of a prompt that need not fit the context
 _MAX_PREDICTED_CHARACTERS = 16 * MAX_PREDICTION
-_DEFAULT_PARAMS = SamplingParams()
 _DEFAULT_LOGITS_PARAMS = LogitsParams()
-
-
-class LengthLimit(Protocol):
-    """The owner of the most tokens that a request may have, which a small KV cache lowers."""
-
-    @property
-    def max_length(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -50,58 +37,19 @@ class OutputFormat:
     tag_ids: frozenset[int] = frozenset()  # special tokens that the parser must see
 
 
-class InputProcessor:
+class InputProcessor(PromptEncoder):
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, limit: LengthLimit) -> None:
-        self.tokenizer, self._limit = tokenizer, limit
-        self._config, self._vocab_size = config, config.model.vocab_size
+        super().__init__(config, tokenizer, limit)
         self._eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
         self._seeds = random.Random(config.settings.seed)
+        self._encode_prediction = lru_cache(1)(self._tokenize_prediction)  # a batch may share one
         self._grammars = GrammarBuilder(
             config.tokenizer_folder, self._vocab_size, config.eos_token_ids, tokenizer
         )
 
     @property
-    def max_length(self) -> int:
-        return self._limit.max_length
-
-    @property
     def reasoning_format(self) -> ReasoningFormat:
         return self.tokenizer.reasoning_format
-
-    def encode(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
-        """The prompt's tokens, truncated if `params` ask for that. They leave room to answer."""
-        adds = isinstance(prompt, str) and params.add_special_tokens is not False
-        if isinstance(prompt, str):
-            with self._length_limit(bool(params.truncate_prompt_tokens)) as limit:
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=adds, limit=limit)
-        prompt = self._truncate(prompt, params, adds)
-        if len(prompt) >= self.max_length:
-            raise PromptTooLongError(self.max_length, len(prompt))
-        if not (tokens := self._check_tokens("the prompt", prompt)):
-            raise RequestError("the prompt is empty")
-        return tokens
-
-    def encode_chat(
-        self, messages: list[Message], params: SamplingParams = _DEFAULT_PARAMS, **options: Any
-    ) -> list[int]:
-        """`options` are those of `Tokenizer.render_chat`."""
-        adds = bool(params.add_special_tokens)
-        with self._length_limit(bool(params.truncate_prompt_tokens)) as limit:
-            prompt = self._tokenize_chat(messages, adds, limit, options)
-        return self.encode(self._truncate(prompt, params, adds))
-
-    def tokenize(
-        self, prompt: str | list[Message], add_special_tokens: bool | None = None, **options: Any
-    ) -> list[int]:
-        """Like `encode` and `encode_chat`, but the prompt may be empty or over the context."""
-        with self._length_limit(may_overflow=True) as limit:
-            if not isinstance(prompt, str):
-                return self._tokenize_chat(prompt, bool(add_special_tokens), limit, options)
-            adds = add_special_tokens is not False
-            return self.tokenizer.encode(prompt, add_special_tokens=adds, limit=limit)
-
-    def detokenize(self, tokens: Iterable[int]) -> str:
-        return self.tokenizer.decode(self._check_tokens("tokens", tokens))
 
     def reasoning_state(self, prompt: Sequence[int]) -> ReasoningState:
         """Reads the prompt's end: a template may open reasoning, or close it to switch it off."""
@@ -120,10 +68,8 @@ class InputProcessor:
         is_strict: bool = False,  # refuses a schema that cannot be enforced whole
     ) -> list[RequestState]:
         """Builds one request for each of the `params.n` choices."""
-        tokens, params = (
-            self.encode(prompt, params),
-            params.with_defaults(self._config.sampling_defaults),
-        )
+        tokens = self.encode(prompt, params)
+        params = params.with_defaults(self._config.sampling_defaults)
         num_new = self.max_length if params.max_new_tokens is None else params.max_new_tokens
         max_length = min(len(tokens) + num_new, self.max_length)
         stops = frozenset(self._check_tokens("stop_token_ids", params.stop_token_ids))
@@ -155,41 +101,9 @@ class InputProcessor:
             new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice, self._seeds))
             for choice in params.choices()
         )
-        parsing = (
-            output.tag_ids,
-            reasoning,
-            output.stops_spare_reasoning and is_parsed,
-            not_enforced,
-        )
+        stops_spare_reasoning = output.stops_spare_reasoning and is_parsed
+        parsing = (output.tag_ids, reasoning, stops_spare_reasoning, not_enforced)
         return [RequestState(r, params, self.tokenizer, return_params, *parsing) for r in requests]
-
-    @contextmanager
-    def _length_limit(self, may_overflow: bool) -> Iterator[int]:
-        """The tokens past which a text is refused unread. The error names the context's length."""
-        try:
-            yield max(self.max_length, _MAX_TOKENIZED * may_overflow)
-        except PromptTooLongError:
-            raise PromptTooLongError(self.max_length) from None
-
-    def _tokenize_chat(
-        self, messages: list[Message], adds_bos: bool, limit: int, options: dict[str, Any]
-    ) -> list[int]:
-        allows = self._config.settings.allow_special_tokens
-        tokens = self.tokenizer.encode_chat(messages, limit, allows, **options)
-        return self.tokenizer.leading_tokens + tokens if adds_bos else tokens
-
-    def _truncate(
-        self, prompt: Sequence[int], params: SamplingParams, has_bos: bool
-    ) -> Sequence[int]:
-        """Keeps the prompt's end, after the BOS token if the tokenizer has added one."""
-        count = params.truncate_prompt_tokens
-        if count == -1:
-            room = self.max_length - (params.max_new_tokens or 1)
-            count = room if room > 0 else self.max_length - 1
-        if count is None or len(prompt) <= count:
-            return prompt
-        leading = self.tokenizer.leading_tokens[: count - 1] if has_bos else []
-        return [*leading, *prompt[len(leading) - count :]]
 
     def _thinking_budget(
         self, params: SamplingParams, reasoning: ReasoningState, is_expected: bool, room: int
@@ -206,14 +120,16 @@ class InputProcessor:
 
     def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
         """Empty unless an n-gram branch will read it."""
-        prediction, draft = params.prediction or (), self._config.draft
+        tokens = self._encode_prediction(params.prediction) if params.prediction else ()
+        shape, draft = self._config.tree_shapes.largest, self._config.draft
+        is_read = shape.depth if draft and draft.algorithm == "NGRAM" else shape.ngram_depth
+        return tokens if is_read and params.speculative else ()
+
+    def _tokenize_prediction(self, prediction: Prompt) -> tuple[int, ...]:
         if isinstance(prediction, str):
             text = prediction[:_MAX_PREDICTED_CHARACTERS].encode(errors="replace").decode()
-            prediction = tuple(self.tokenizer.encode(text, add_special_tokens=False))
-        tokens = self._check_tokens("prediction", prediction[:MAX_PREDICTION])
-        shape = self._config.tree_shapes.largest
-        is_read = shape.depth if draft and draft.algorithm == "NGRAM" else shape.ngram_depth
-        return tuple(tokens) if is_read and params.speculative else ()
+            prediction = self.tokenizer.encode(text, add_special_tokens=False)
+        return tuple(self._check_tokens("prediction", prediction[:MAX_PREDICTION]))
 
     def _raw_output_format(self, prompt: Sequence[int]) -> OutputFormat:
         """Only a chat's reasoning is parsed out, so a raw prompt's grammar lets none begin."""
@@ -269,22 +185,10 @@ class InputProcessor:
             start, min(num_top, self._vocab_size), token_ids, return_params.return_hidden_states
         )
 
-    def _check_tokens(self, name: str, values: Iterable[int]) -> list[int]:
-        try:
-            tokens = [operator.index(value) for value in values]  # takes numpy's and torch's too
-        except TypeError as error:
-            raise RequestError(f"{name} must be text or token ids: {error}") from None
-        for token in tokens:
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(
-                    f"{name} holds {token}; token ids run from 0 to {self._vocab_size - 1}"
-                )
-        return tokens
-
 
 def _hash_salt(salt: str | None) -> bytes:
     """Not the pages' hash function, or a salt could be chosen to stand for another's prefix."""
-    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+    return hashlib.sha256(salt.encode()).digest() if salt else b""
 
 
 def _sampler_params(params: SamplingParams, seeds: random.Random) -> SamplerParams:

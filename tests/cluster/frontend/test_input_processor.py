@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import transformers
@@ -120,10 +121,12 @@ def test_tokenizing_alone_knows_no_context_length(processor):
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: .*1 or more"),
         ({"max_new_tokens": -2}, "max_new_tokens"),
         ({"thinking_token_budget": -2}, "thinking_token_budget"),
+        ({"cache_salt": "\ud800"}, "cache_salt"),
+        ({"cache_salt": "x" * 1025}, "cache_salt"),
         ({"priority": 2**63}, "priority"),
         ({"prediction": [1, 260]}, "prediction holds 260"),
     ],
-    ids=str,
+    ids=lambda value: ascii(value)[:40],
 )
 def test_bad_values(processor, params, cause):
     with pytest.raises(RequestError, match=cause):
@@ -179,3 +182,11 @@ def test_an_edit_to_a_repetitive_text_rejects_little():
     edited = [*lines[:50], [0, 0, 0, 0, 1, 2, 99, 30], *lines[51:120], *lines[125:]]
     prediction, output = ([t for line in text for t in line] for text in (lines, edited))
     assert len(output) - 8 <= count_accepted(prediction, output) < len(output)
+
+
+def test_the_prompts_of_a_batch_tokenize_a_shared_prediction_once(processor, monkeypatch):
+    encode = mock.Mock(wraps=processor.tokenizer.encode)
+    monkeypatch.setattr(processor.tokenizer, "encode", encode)
+    for token in range(3):
+        request_of(processor, [token], prediction="a long file")
+    assert encode.call_count == 1

@@ -477,3 +477,12 @@ def test_large_logit_biases_count_against_a_steps_prefill_budget():
     for n in range(64):
         scheduler.add(EngineCoreRequest(str(n), [1], SamplerParams(0), 9, logits_params=logits))
     assert len(scheduler.schedule(0, NO_SPECULATION).new_requests) == 3
+
+
+@pytest.mark.parametrize(("salt", "loads"), [(b"mine", [2, 0]), (b"theirs", [1, 1])])
+def test_a_prefix_draws_only_its_own_salt_to_an_attention_group(salt, loads):
+    schedulers = [Scheduler(SchedulerConfig({FULL: 100}, 4, 4, 64, True, 1)) for _ in range(2)]
+    coordinator = Coordinator(schedulers, PLAIN, AcceptanceStats())
+    for name, own in [("a", b"mine"), ("b", salt)]:
+        coordinator.add(EngineCoreRequest(name, [1] * 200, SamplerParams(0), 201, cache_salt=own))
+    assert [scheduler.num_requests for scheduler in schedulers] == loads

@@ -349,4 +349,4 @@ def test_a_cached_prefix_serves_only_its_own_salt(speculating):
         params = {"max_new_tokens": 1, "cache_salt": salt}
         return speculating.generate("salted" * 4, params)["meta_info"]["cached_tokens"]
 
-    assert list(map(num_cached, ["a", "b", None, "a", "\ud800", None])) == [0, 0, 0, 20, 0, 20]
+    assert list(map(num_cached, ["a", "b", None, "a", "c", None])) == [0, 0, 0, 20, 0, 20]
