@@ -13,7 +13,7 @@ _MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _BOOLEAN = TypeAdapter(bool)
 
 
-def expand_count(value: Any) -> Any:
+def _expand_count(value: Any) -> Any:
     """Turns 32k into 32,000 and 32K into 32,768. Anything else is returned as it is."""
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
         return int(Decimal(match[1]) * _MULTIPLIERS[match[2]])
@@ -52,5 +52,5 @@ def merge_objects(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return old | new | {key: merge_objects(old[key], new[key]) for key in nested}
 
 
-Count = Annotated[int, BeforeValidator(expand_count)]
+Count = Annotated[int, BeforeValidator(_expand_count)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(read_object)]

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from outrider.configs.compat.aliases import field_name
 from outrider.configs.errors import UnsupportedError
-from outrider.configs.flag_values import expand_count, read_object, read_scalar, read_switch
+from outrider.configs.flag_values import Count, read_object, read_scalar, read_switch
 
+_read_count = TypeAdapter(Count).validate_python
 _METHODS = {"draft_model": "STANDALONE", "ngram_gpu": "NGRAM"}
 _GENERATION_CONFIGS = {"auto": "model", "vllm": "openai"}
 _DEFAULT_MASTER_PORT = 29501
@@ -65,7 +68,7 @@ def finish(values: dict[str, Any], spellings: dict[str, str]) -> None:
     if host := values.pop("master_addr", None):
         values["dist_init_addr"] = f"{host}:{port}"
     if values.pop("enable_expert_parallel", False):
-        with suppress(TypeError, ValueError):  # a size that is no number is reported later
+        with suppress(ValueError):  # a value of the wrong type is reported later
             _spread_experts(values, spellings)
     if values.pop("headless", False) and str(values.get("node_rank", 0)) == "0":
         raise ValueError("--headless needs a --node-rank above 0: node 0 runs the API server")
@@ -73,12 +76,13 @@ def finish(values: dict[str, Any], spellings: dict[str, str]) -> None:
 
 def _spread_experts(values: dict[str, Any], spellings: dict[str, str]) -> None:
     """vLLM spreads the experts over TP x DP ranks, and gives each DP rank its own requests."""
-    tp_size, dp_size = int(values.get("tp_size", 1)), int(values.get("dp_size", 1))
-    if dp_size > 1 and not (values.get("enable_dp_attention") or values.get("attn_dp_size")):
+    tp_size, dp_size = (_read_count(values.get(name, 1)) for name in ("tp_size", "dp_size"))
+    has_groups = read_switch(values.get("enable_dp_attention", False)) or values.get("attn_dp_size")
+    if dp_size > 1 and not has_groups:
         tp_size *= dp_size
         values |= {"tp_size": tp_size, "attn_dp_size": dp_size}
         del values["dp_size"]
         for name, field in _PER_GROUP_LIMITS.items():
-            if spellings.get(field) == name:
-                values[field] = int(expand_count(values[field])) * dp_size
+            if spellings.get(field) == name and values[field] is not None:
+                values[field] = _read_count(values[field]) * dp_size
     values.setdefault("ep_size", tp_size)

@@ -1,5 +1,8 @@
 """Every row of the tables of other engines' flags."""
 
+import contextlib
+import random
+
 import pytest
 
 from outrider.configs.bench import BenchSettings
@@ -66,3 +69,30 @@ def test_training_takes_aliases_but_no_flags_of_a_server():
     assert TrainingSettings.parse({"output": "o", "tensor-parallel-size": 2}).tp_size == 2
     with pytest.raises(ConfigError, match=r"--enable-metrics: unknown\n  --block-size: unknown$"):
         TrainingSettings.parse({"output": "o", "enable_metrics": True, "block_size": 1})
+
+
+def test_no_values_raise_anything_but_a_config_error():
+    rng = random.Random(0)
+    names = [*Settings.model_fields, *ALIASES, *CONVERTERS, *sorted(KEYED_FLAGS), "enable_lora"]
+    names += ["no_enforce_eager", "hf_overrides.a.b", "limit_mm_per_prompt.a", "runner.a", "a.", ""]
+    values = [
+        None,
+        True,
+        0,
+        2,
+        -1,
+        1e999,
+        "",
+        "2",
+        "9k",
+        "auto",
+        "[",
+        "{}",
+        [],
+        [{}],
+        {"model": []},
+    ]
+    for _ in range(1000):
+        flags = {rng.choice(names): rng.choice(values) for _ in range(4)}
+        with contextlib.suppress(ConfigError):
+            Settings.parse(flags | {"enable_expert_parallel": rng.random() < 0.5})
