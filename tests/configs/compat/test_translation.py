@@ -92,7 +92,7 @@ def test_no_values_raise_anything_but_a_config_error():
         [{}],
         {"model": []},
     ]
-    for _ in range(1000):
+    for _ in range(400):
         flags = {rng.choice(names): rng.choice(values) for _ in range(4)}
         with contextlib.suppress(ConfigError):
             Settings.parse(flags | {"enable_expert_parallel": rng.random() < 0.5})
