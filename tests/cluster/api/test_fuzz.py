@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.cluster.api.test_features import FORMAT, TOOLS, events
+from tests.support.scripted_api import named_events
 
 pytestmark = pytest.mark.xdist_group("api")
 
@@ -24,15 +25,43 @@ SAMPLING |= {"regex": "[ab]+", "no_stop_trim": True, "skip_special_tokens": Fals
 OPENAI = SAMPLING | {"seed": 1, "stream": True, "rid": "r", "min_tokens": 1, "return_runs": True}
 OPENAI |= {"stream_options": {"include_usage": True}, "response_format": FORMAT}
 OPENAI |= {"structured_outputs": {"choice": ["a"]}, "model": "tiny", "metadata": {}}
+OPENAI |= {"prediction": {"content": "ab"}, "return_token_ids": True, "prompt_logprobs": 1}
+OPENAI |= {"truncate_prompt_tokens": 2, "priority": 1, "cache_salt": "a"}
 CHAT = {"tools": TOOLS, "tool_choice": "required", "logprobs": True, "top_logprobs": 2}
 CHAT |= {"chat_template_kwargs": {"enable_thinking": True}, "continue_final_message": True}
 GENERATE = {"stream": True, "rid": "r", "return_logprob": True, "logprob_start_len": 0}
 GENERATE |= {"token_ids_logprob": [1], "return_hidden_states": True, "input_ids": [[1], [2]]}
+ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "Hi<|end|>"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "So"}]},
+    {"type": "function_call", "call_id": "1", **CALL["function"]},
+    {"type": "function_call_output", "call_id": "1", "output": "ok"},
+]
+FUNCTION = {"type": "function", **TOOLS[0]["function"]}
+RESPONSES = {"tools": [FUNCTION, {"type": "namespace", "name": "n", "tools": [FUNCTION]}]}
+RESPONSES |= {"tool_choice": {"type": "allowed_tools", "tools": []}, "top_logprobs": 2, "rid": "r"}
+RESPONSES |= {"text": {"format": {"type": "json_schema", **FORMAT["json_schema"]}}, "stream": True}
+RESPONSES |= {"previous_response_id": "r", "reasoning": {"effort": "low"}, "truncation": "auto"}
+RESPONSES |= {"instructions": "Be brief", "metadata": {"a": "b"}}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+TURNS = [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "So"}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "ok"}]},
+    {"role": "assistant", "content": "Well"},
+]
+ANTHROPIC = {"tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}], "stream": True}
+ANTHROPIC |= {"tool_choice": {"type": "any"}, "system": [{"type": "text", "text": "Be brief"}]}
+ANTHROPIC |= {"thinking": {"type": "enabled", "budget_tokens": 1}, "stop_sequences": ["a"]}
 # For each route, the fields that it needs and those that it may have.
 ROUTES = {
     "/v1/chat/completions": ({"messages": MESSAGES}, OPENAI | CHAT),
     "/v1/completions": ({"prompt": ["Hi", [1, 2]]}, OPENAI | {"echo": True, "logprobs": 1}),
     "/generate": ({"text": ["Hi", "é"], "sampling_params": SAMPLING}, GENERATE),
+    "/v1/responses": ({"input": ITEMS}, RESPONSES),
+    "/v1/messages": ({"messages": TURNS}, ANTHROPIC),
+    "/v1/messages/count_tokens": ({"messages": TURNS}, ANTHROPIC),
+    "/tokenize": ({"messages": MESSAGES}, CHAT | {"prompt": "a", "add_special_tokens": True}),
+    "/detokenize": ({"tokens": [1, 200]}, {"model": "tiny"}),
     "/abort_request": ({"rid": "r"}, {"abort_all": True}),
 }
 ODD = [None, True, 0, -1, 1, 3, 259, 260, 2**31, 2**64, -(2**70), 0.5, 1e-320, 1e308, float("nan")]
@@ -54,15 +83,20 @@ def mutated(value, rng):
 
 
 def random_request(rng):
-    (path,) = rng.choices(list(ROUTES), [5, 3, 3, 0.3])
+    (path,) = rng.choices(list(ROUTES), [5, 3, 3, 4, 4, 0.5, 0.5, 0.3, 0.3])
     needed, optional = ROUTES[path]
     body = needed | dict(rng.sample(list(optional.items()), min(rng.randrange(5), len(optional))))
     for _ in range(rng.choice([0, 1, 1, 2])):
         body = mutated(body, rng)
-    if isinstance(body, dict) and path != "/abort_request":  # so that answers are short
+    if isinstance(body, dict) and path not in (
+        "/abort_request",
+        "/detokenize",
+    ):  # so that answers are short
         body, params = dict(body), body.get("sampling_params") or {}
         if path != "/generate":
-            body["max_tokens"] = rng.randrange(4)
+            body["max_output_tokens" if path == "/v1/responses" else "max_tokens"] = rng.randrange(
+                4
+            )
         elif isinstance(params, dict):
             body["sampling_params"] = params | {"max_new_tokens": rng.randrange(4)}
     data = bytearray(json.dumps(body).encode())
@@ -79,7 +113,8 @@ def test_no_body_gives_a_server_error(server, count):
         status, reply = server.call(path, data)
         assert status in (200, 400, 404), (path, data, reply)
         if isinstance(reply, str) and reply:
-            assert not any("error" in event for event in events(reply)), (path, data, reply)
+            parse = named_events if reply.startswith("event:") else events
+            assert not any("error" in event for event in parse(reply)), (path, data, reply)
         statuses[status] += 1
     assert min(statuses[200], statuses[400]) > count / 5
     assert "Traceback" not in server.log.read_text()
