@@ -20,6 +20,7 @@ class TokenizeBody(ChatBody):
 
     prompt: str | None = None
     messages: Items[Message] = []  # noqa: RUF012
+    return_token_strs: bool = False
 
     @model_validator(mode="after")
     def _check_one_input(self) -> Self:
@@ -32,11 +33,9 @@ class TokenizeBody(ChatBody):
             tokens = tokenize_chat(processor, self.chat_request())
         else:
             tokens = processor.tokenize(self.prompt, self.add_special_tokens)
-        return {
-            "count": len(tokens),
-            "max_model_len": processor.max_length,
-            "tokens": tokens,
-        }
+        names = processor.tokenizer.token_names(tokens) if self.return_token_strs else None
+        sizes = {"count": len(tokens), "max_model_len": processor.max_length}
+        return sizes | {"tokens": tokens, "token_strs": names}
 
 
 class DetokenizeBody(Body):
@@ -59,5 +58,9 @@ def tokenize_routes(api: ApiState) -> APIRouter:
         api.check_model(body.model)
         text = await api.preprocess(lambda processor: processor.detokenize(body.tokens))
         return await json_response({"prompt": text})
+
+    @routes.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return api.input_processor.tokenizer.info()
 
     return routes

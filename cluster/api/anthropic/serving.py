@@ -25,7 +25,7 @@ class MessagesWriter(Writer):
         super().__init__([reply.state])
         self._reply, self._state, self._max_tokens = reply, reply.state, max_tokens
         self._header = {"id": reply.state.id, "type": "message", "role": "assistant"}
-        self._header |= {"model": model}
+        self._header |= {"model": model, **self.notices()}
         self._has_started = False
 
     def headers(self) -> dict[str, str]:

@@ -6,6 +6,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from outrider.cluster.api.http.body import Json
+from outrider.cluster.metrics.log_format import with_fields
+from outrider.cluster.metrics.timeline import HttpRequest, current_http_request
 from outrider.configs.errors import OutriderError, RequestError
 
 logger = logging.getLogger(__name__)
@@ -45,7 +47,8 @@ def describe(error: Exception) -> tuple[int, str]:
     elif isinstance(error, OutriderError):
         status, message = 400 if isinstance(error, RequestError) else 503, str(error)
     else:
-        logger.error("A request has met an internal error", exc_info=error)
+        fields = with_fields(request_id=current_http_request.get(HttpRequest()).id)
+        logger.error("A request has met an internal error", exc_info=error, extra=fields)
         status, message = 500, f"internal error ({type(error).__name__}); see the server's log"
     if len(message) > 2 * _KEPT_CHARACTERS:
         message = f"{message[:_KEPT_CHARACTERS]} ... {message[-_KEPT_CHARACTERS:]}"

@@ -33,6 +33,11 @@ class Writer:
     def headers(self) -> dict[str, str]:
         return {"X-Request-Id": self.states[0].id}
 
+    def notices(self) -> Json:
+        """Our own keys, for the response or its first event, where there is something to say."""
+        keywords = self.states[0].not_enforced
+        return {"not_enforced": keywords} if keywords else {}
+
     def whole(self) -> Any:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -36,7 +37,8 @@ def openai_routes(api: ApiState) -> APIRouter:
 
         def preprocess(processor: InputProcessor) -> list[RequestState]:
             params = (body.sampling_params(), body.return_params())
-            return [s for prompt in body.prompt for s in processor.process_choices(prompt, *params)]
+            choices = partial(processor.process_choices, is_strict=body.is_strict)
+            return [state for prompt in body.prompt for state in choices(prompt, *params)]
 
         rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
         states = await api.admit(body.n * len(body.prompt), preprocess, rid)

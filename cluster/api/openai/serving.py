@@ -70,7 +70,7 @@ class OpenAIWriter(Writer):
 
     def _first_fields(self) -> Json:
         """The keys of a whole response that only a stream's first chunk has."""
-        return {}
+        return self.notices()
 
     def _prompt_fields(self, state: RequestState) -> Json:
         fields: Json = {}
@@ -153,7 +153,7 @@ class ChatWriter(OpenAIWriter):
         yield from super().events(index, text)
 
     def _first_fields(self) -> Json:
-        return self._prompt_fields(self.states[0])
+        return self.notices() | self._prompt_fields(self.states[0])
 
     def _content(self, stream: ChoiceStream, text: str) -> Json:
         reply = self._replies[stream.index]

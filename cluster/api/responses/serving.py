@@ -66,6 +66,7 @@ class ResponsesWriter(Writer):
             "created_at": int(time.time()),
             "model": model,
             **_settings(body),
+            **self.notices(),
         }
 
     def whole(self) -> Json:

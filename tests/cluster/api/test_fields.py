@@ -85,3 +85,56 @@ def test_a_truncated_prompt_is_echoed_as_it_was_run(scripted):
     assert complete(scripted, "abcde", "f", echo=True, extra_body=extra).choices[0].text == "cdef"
     chat(scripted, extra_body=extra)
     assert scripted.prompt == "nt]"
+
+
+def test_tokenize_and_detokenize(scripted):
+    def post(path, **body):
+        return scripted.http.post(path, json=body).json()
+
+    assert post("/tokenize", prompt="a c", return_token_strs=True) == {
+        "count": 3,
+        "max_model_len": CONTEXT,
+        "tokens": [64, 220, 66],
+        "token_strs": ["a", "Ġ", "c"],
+    }
+    assert post("/tokenize", prompt="a" * 9 * CONTEXT)["count"] == 9 * CONTEXT
+    chat(scripted, tools=TOOLS, reasoning_effort="low")
+    tokens = post("/tokenize", messages=HI, tools=TOOLS, reasoning_effort="low")["tokens"]
+    assert tokens == scripted.request.prompt
+    assert post("/detokenize", tokens=[*ABC, tiny.EOS]) == {"prompt": "abc<|end|>"}
+    assert "holds 999" in post("/detokenize", tokens=[999])["error"]["message"]
+    assert "either prompt or messages" in post("/tokenize")["error"]["message"]
+    info = scripted.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], "[assistant]" in info["chat_template"]) == ("<|end|>", True)
+
+
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "completions", "responses"])
+def test_a_format_that_cannot_be_enforced_is_reported_or_if_strict_refused(scripted, path):
+    def post(**named):
+        named |= {"name": "a", "schema": UNIQUE}
+        body = {"response_format": {"type": "json_schema", "json_schema": named}}
+        body |= {"prompt": "Hi"} if path == "completions" else {"messages": HI}
+        if path == "responses":
+            body = {"input": "Hi", "text": {"format": {"type": "json_schema"} | named}}
+        return scripted.http.post(f"/v1/{path}", json=body).json()
+
+    scripted.will_write("{}")
+    (notice,) = post()["not_enforced"]
+    assert "uniqueItems" in notice
+    assert "uniqueItems" in post(strict=True)["error"]["message"]
+
+
+def test_a_tool_that_cannot_be_enforced_is_reported_at_the_start_of_a_stream(scripted):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": UNIQUE}}]
+    first, *rest = chat(
+        scripted, written_call("f"), tools=tools, tool_choice="required", stream=True
+    )
+    assert "uniqueItems" in first.not_enforced[0]
+    assert not any(hasattr(chunk, "not_enforced") for chunk in rest)
+    body = {"messages": HI, "max_tokens": 9, "tool_choice": {"type": "any"}}
+    body["tools"] = [{"name": "f", "input_schema": UNIQUE}]
+    start, *_ = scripted.named_events("/v1/messages", body)
+    assert start["message"]["not_enforced"] == first.not_enforced
