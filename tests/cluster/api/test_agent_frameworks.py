@@ -1,17 +1,22 @@
 """Each library, with its default settings, makes a forced tool call and sends back its result.
 
-They need `pip install -e '.[clients]'`. The model is tiny and random, so only a grammar makes it
-call a tool, and its last answer is noise.
+They need `pip install -e '.[clients]'`. The model answers "OK" to everything, so only a grammar
+makes it call a tool.
 """
 
 import asyncio
+import itertools
 import json
 import socket
 from typing import Literal
 
 import anthropic
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from tests.cluster.api.test_features import END_THINK, TERSE
+from tests.support import tiny
 from tests.support.scripted_api import TEMPLATE
 from tests.support.servers import Server, wait_until
 
@@ -41,14 +46,28 @@ def weather(city: Literal["Oslo", "Lima"]) -> str:
     return RESULT
 
 
+def save_agreeable_model(thinker, folder):
+    """Without layers, the next token depends only on the last: `</think>`, O, K, and the end."""
+    tensors = {
+        name: torch.ones_like(x) if "norm" in name else torch.zeros_like(x)
+        for name, x in load_file(thinker / "model.safetensors").items()
+    }
+    embeddings, logits = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    chain = [END_THINK, ord("O") - 33, ord("K") - 33, tiny.EOS]
+    embeddings[:, 0], logits[list(map(int, TERSE)), 0] = 1, -9
+    for feature, (token, following) in enumerate(itertools.pairwise(chain), 1):
+        embeddings[token, feature], logits[following, feature] = 1, 9
+    return tiny.edited_copy(thinker, folder, tensors)
+
+
 @pytest.fixture(scope="module")
-def running_server(tmp_path_factory, thinker, head):
+def running_server(tmp_path_factory, thinker):
     folder = tmp_path_factory.mktemp("server")
-    # No thought: the model would seldom end one.
+    save_agreeable_model(thinker, folder / "tiny")
     (folder / "own.jinja").write_text("{% set enable_thinking = false %}" + TEMPLATE)
-    flags = f"--model-path {thinker} --served-model-name tiny --chat-template own.jinja"
-    flags += f" --device cpu --dtype float32 --context-length {CONTEXT} --log-requests"
-    flags += f" --speculative-draft-model-path {head} --speculative-num-steps 3"
+    flags = "--model-path tiny --chat-template own.jinja --device cpu --dtype float32"
+    flags += f" --context-length {CONTEXT} --speculative-algorithm NGRAM --speculative-num-steps 3"
+    flags += " --log-requests"
     with Server(folder, *flags.split(), key=KEY) as server:
         yield server.wait_until_ready()
 
@@ -68,6 +87,13 @@ def server(running_server, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     return running_server
+
+
+@pytest.fixture(scope="module")
+def loop():
+    """One for all tests, since the libraries keep their connections."""
+    with asyncio.Runner() as runner:
+        yield runner
 
 
 @pytest.fixture
@@ -94,7 +120,7 @@ def test_openai(server, stream):
     (call,) = first.output
     result = {"type": "function_call_output", "call_id": call.call_id}
     result["output"] = weather(**json.loads(call.arguments))
-    assert respond(input=[result], previous_response_id=first.id).usage.output_tokens
+    assert respond(input=[result], previous_response_id=first.id).output_text == "OK"
 
 
 @pytest.mark.usefixtures("result_reaches_the_model")
@@ -115,12 +141,12 @@ def test_anthropic(stream):
     result = {"type": "tool_result", "tool_use_id": call.id, "content": weather(**call.input)}
     turns = [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     assert first.stop_reason == "tool_use"
-    assert respond(ASKED + turns).usage.output_tokens
+    assert respond(ASKED + turns).content[0].text == "OK"
 
 
 @pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("stream", [False, True])
-def test_openai_agents(stream):
+def test_openai_agents(loop, stream):
     agents = pytest.importorskip("agents")
     agents.set_tracing_disabled(True)
     agent = agents.Agent(
@@ -139,22 +165,25 @@ def test_openai_agents(stream):
             pass
         return result
 
-    kinds = [item.type for item in asyncio.run(run()).new_items]
+    result = loop.run(run())
+    assert result.final_output == "OK"
+    kinds = [item.type for item in result.new_items]
     assert kinds == ["tool_call_item", "tool_call_output_item", "message_output_item"]
 
 
 @pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
-def test_pydantic_ai(provider):
+def test_pydantic_ai(loop, provider):
     pydantic_ai = pytest.importorskip("pydantic_ai")
 
     def settings(context):
         return {"tool_choice": ["weather"]} if context.run_step == 1 else {}
 
     agent = pydantic_ai.Agent(f"{provider}:tiny", tools=[weather], model_settings=settings)
-    messages = asyncio.run(agent.run(QUESTION)).all_messages()
+    messages = loop.run(agent.run(QUESTION)).all_messages()
     kinds = [part.part_kind for message in messages for part in message.parts]
-    assert (kinds[:2], kinds[-2:]) == (["user-prompt", "tool-call"], ["tool-return", "text"])
+    assert kinds == ["user-prompt", "tool-call", "tool-return", "text"]
+    assert messages[-1].text == "OK"
 
 
 @pytest.fixture(params=["chat", "responses", "messages"])
@@ -172,7 +201,7 @@ def test_langchain(langchain_model):
     reply = sum(rest, first)
     (call,) = reply.tool_calls
     answer = langchain_model.bind_tools([tool]).invoke([*ASKED, reply, tool.invoke(call)])
-    assert answer.usage_metadata["output_tokens"]
+    assert answer.text == "OK"
 
 
 def test_langchain_knows_a_context_overflow(langchain_model):
@@ -197,7 +226,8 @@ def test_litellm(litellm, model):
     (call,) = message.tool_calls
     result = {"role": "tool", "tool_call_id": call.id}
     result["content"] = weather(**json.loads(call.function.arguments))
-    assert litellm.completion(model, [*ASKED, message, result], tools=tools).usage.completion_tokens
+    answer = litellm.completion(model, [*ASKED, message, result], tools=tools)
+    assert answer.choices[0].message.content == "OK"
 
 
 @pytest.mark.parametrize("model", LITELLM_MODELS)
