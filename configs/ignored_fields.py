@@ -27,7 +27,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "spaces_between_special_tokens": (True, False),
     "stream_reasoning": (True,),
-    "priority": (0,),
     "background": (False,),
     "mcp_servers": ([],),
     "echo": (False,),
