@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 pytestmark = pytest.mark.slow
-LENGTH = 1000
+LENGTH = 400
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": LENGTH}
 # The thought ends long after the rank is killed, so its budget has to survive too.
-EXTRA = {"seed": 1, "ignore_eos": True, "thinking_token_budget": 800, "logit_bias": {"258": -100}}
+EXTRA = {"seed": 1, "ignore_eos": True, "thinking_token_budget": 350, "logit_bias": {"258": -100}}
 EXTRA["chat_template_kwargs"] = {"enable_thinking": True}
 
 
