@@ -53,8 +53,9 @@ def save_agreeable_model(thinker, folder):
         for name, x in load_file(thinker / "model.safetensors").items()
     }
     embeddings, logits = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
-    chain = [END_THINK, ord("O") - 33, ord("K") - 33, tiny.EOS]
-    embeddings[:, 0], logits[list(map(int, TERSE)), 0] = 1, -9
+    comma, *letters = (ord(character) - ord("!") for character in ",OK")
+    chain = [END_THINK, *letters, tiny.EOS]
+    embeddings[:, 0], logits[[*map(int, TERSE), comma], 0] = 1, -9  # so that arguments are short
     for feature, (token, following) in enumerate(itertools.pairwise(chain), 1):
         embeddings[token, feature], logits[following, feature] = 1, 9
     return tiny.edited_copy(thinker, folder, tensors)
