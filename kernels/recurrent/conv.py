@@ -153,7 +153,8 @@ def _causal_conv_kernel(
     x_ptrs, state_ptrs = x_ptr + start * x_stride + channels, states_ptr + channels
     sources = (x_ptrs, x_stride, state_ptrs + state_end, NUM_CHANNELS, prefix_length)
 
-    mixed, indices, taps = tl.zeros(inside.shape, tl.float32), tokens, ()
+    mixed, indices = tl.zeros(inside.shape, tl.float32), tokens
+    taps: tl.tuple = ()
     if bias_ptr is not None:
         mixed += tl.load(bias_ptr + channels, is_channel, other=0.0)
     for age in tl.static_range(WIDTH):

@@ -62,10 +62,10 @@ class InputBatch:
         """Lays out `num_each` tokens for each row that has a tree, and then the prefill chunks."""
         size, rows, offset = self.size, self.tree_rows, self.size.num_trees * num_each
         cu_seqlens = self.chunk_starts + offset if size.num_chunks else self.chunk_starts
-        host = self.on_host and HostLengths(
-            (self.on_host.chunk_starts + offset).tolist(),
-            self.on_host.chunk_prefix_lengths.tolist(),
-        )
+        host = None
+        if self.on_host:
+            starts, prefixes = self.on_host.chunk_starts + offset, self.on_host.chunk_prefix_lengths
+            host = HostLengths(starts.tolist(), prefixes.tolist())
         chunks = (self.chunk_rows, cu_seqlens, self.chunk_prefix_lengths, size.longest_chunk)
         return ForwardBatch.locate(
             offset + size.num_chunk_tokens,

@@ -125,7 +125,7 @@ def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for():
     order = weight.sum(1).sort(descending=True, stable=True).indices
     for count in (0, 5, 100):
         logprobs, tokens = computer._compute_block(hidden, columns, count)
-        assert tokens[2].equal(order[:count])
+        assert tokens[2, 1:].equal(order[:count])  # after the next token's rank
         expected = weight.sum(1).float().log_softmax(0)[[0, *order[:count].tolist()]]
         torch.testing.assert_close(logprobs[2], expected)
 
