@@ -4,8 +4,11 @@ import multiprocessing
 import os
 import tempfile
 
+import pytest
 import torch
 import torch.distributed as dist
+
+SAME_PROCESS = pytest.mark.xdist_group("ranks")  # so that these tests share one fork server
 
 
 def run_on_ranks(world_size, function, *arguments):

@@ -35,6 +35,7 @@ LAYOUTS = {
     | DEDICATED
     | ON_CPU,
 }
+SLOW_LAYOUTS = ("tp3", "tp4", "two-groups", "dedicated")  # "everything" has their parts
 UNFILTERED = GREEDY | {"temperature": 1.1, "sampling_seed": 3}
 # The long prompts take several chunks, so one group prefills while the other verifies or idles.
 PROMPTS = tiny.prompts(5, 150, 30, 1, 90)
@@ -75,7 +76,8 @@ def expected(target, head):
 
 
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (name == "tp4")) for name in LAYOUTS]
+    "layout",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_LAYOUTS)) for name in LAYOUTS],
 )
 def test_tokens_and_acceptance_equal_one_ranks(target, head, expected, layout):
     with make_engine(target, head, **LAYOUTS[layout]) as engine:

@@ -91,7 +91,7 @@ def test_self_tuning_preemption_and_every_change_of_shape(target, drafts, plain,
     [
         ("eagle-mapped", {"tp_size": 2}),
         pytest.param("standalone-merged", {"tp_size": 2}, marks=pytest.mark.slow),
-        ("ngram", {"tp_size": 2, "attn_dp_size": 2}),
+        pytest.param("ngram", {"tp_size": 2, "attn_dp_size": 2}, marks=pytest.mark.slow),
         ("standalone-merged", {"speculative_draft_placement": "dedicated"}),
     ],
 )
@@ -103,7 +103,13 @@ def test_several_ranks_accept_what_one_does(target, drafts, plain, name, layout)
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"speculative_draft_placement": "dedicated", "device": "cpu"}]
+    "layout",
+    [
+        {},
+        pytest.param(
+            {"speculative_draft_placement": "dedicated", "device": "cpu"}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_model_drafting_for_itself_is_accepted_whenever_it_drafts(target, monkeypatch, layout):
     engine, chain = make_engine(target, target, None, page_size=4, **layout), TreeShape(3, 1, 4)

@@ -115,7 +115,7 @@ def expected(models):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"tp_size": 2, "ep_size": 2},
+        pytest.param({"tp_size": 2, "ep_size": 2}, marks=pytest.mark.slow),
         {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True},
         pytest.param({"speculative_draft_placement": "dedicated"}, marks=pytest.mark.slow),
     ],

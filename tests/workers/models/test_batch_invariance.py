@@ -29,7 +29,7 @@ from outrider.workers.weights import Checkpoint
 from tests.kernels.harness import DEVICE, random_metadata, random_tree
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, make_engine
-from tests.workers.ranks import run_on_ranks
+from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 FLAG = {"enable_deterministic_inference": True}
 
@@ -138,6 +138,7 @@ def check_ordered_sum(rank):
         assert total.equal((terms[0] + terms[1] + terms[2])[rows])
 
 
+@SAME_PROCESS
 def test_ranks_add_in_their_own_order_wherever_a_row_lies():
     run_on_ranks(3, check_ordered_sum)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from outrider.workers.distributed.groups import Group, Groups
 from tests.support import tiny
 from tests.workers.models.forward import reference, run
-from tests.workers.ranks import run_on_ranks
+from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 STRETCH = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 MODELS = {
@@ -109,6 +109,7 @@ def check_logits(rank, folder, expected):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
 
 
+@SAME_PROCESS
 def test_three_ranks_split_two_kv_heads(tmp_path):
     tiny.save_target(tmp_path, tokenizer=False, attention_bias=True, mlp_bias=True)
     run_on_ranks(3, check_logits, tmp_path, reference(tmp_path).logits[0])

@@ -33,7 +33,7 @@ from tests.workers.models.forward import (
     run,
     run_context,
 )
-from tests.workers.ranks import run_on_ranks
+from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 CPU = torch.device("cpu")
 TEXTS = [TOKENS[:30], TOKENS[30:60]]  # one for each attention group
@@ -61,6 +61,7 @@ def check_every_layout(rank, cases):
             assert_close(logits, expected[text], f"{folder}, {name}:")
 
 
+@SAME_PROCESS
 def test_logits_equal_transformers_however_the_model_is_sharded(families, hybrids, tmp_path):
     in_blocks = fp8.save_copies(families["DeepseekV3"], tmp_path / "blocks", "deepseek")
     _, by_rows = fp8.save_copies(families["Glm4Moe"], tmp_path / "rows", "per row")

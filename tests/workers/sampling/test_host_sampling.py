@@ -136,9 +136,11 @@ def expected_of_mixed(target):
         {"speculative_ngram_merge": "on"},
         {"shape": None},
         {"max_total_tokens": 150, "chunked_prefill_size": 7, "page_size": 4},
-        {"tp_size": 2, "device": "cpu"},
+        pytest.param({"tp_size": 2, "device": "cpu"}, marks=pytest.mark.slow),
         {"tp_size": 2, "attn_dp_size": 2, "device": "cpu"},
-        {"speculative_draft_placement": "dedicated", "device": "cpu"},
+        pytest.param(
+            {"speculative_draft_placement": "dedicated", "device": "cpu"}, marks=pytest.mark.slow
+        ),
     ],
     ids=["n-gram branch", "self-tuning", "preempted", "TP", "attention groups", "dedicated"],
 )

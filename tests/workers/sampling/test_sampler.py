@@ -12,7 +12,7 @@ from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.sampling.sampler import sample
 from outrider.workers.weights import Checkpoint
 from tests.kernels.harness import int32, sampling_table
-from tests.workers.ranks import run_on_ranks
+from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 
 def check_sampling(rank, target):
@@ -40,5 +40,6 @@ def check_sampling(rank, target):
         )
 
 
+@SAME_PROCESS
 def test_ranks_exchange_candidates_and_follow_one_decision(target):
     run_on_ranks(3, check_sampling, target)
