@@ -224,3 +224,16 @@ def test_launch_lines(tmp_path, capsys, load):
         "   1 of 6 refused for a missing feature",
         "   3 of 6 fail otherwise",
     ]
+
+
+def test_tool_templates(load, tmp_path, capsys):
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    for name, template in {"plain": plain, "unknown": "{{ tools }}" + plain}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "chat_template.jinja").write_text(template)
+    assert load("tool_templates").main(tmp_path) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        "plain: ok",
+        "unknown: its format is not recognized",
+        "1 of 2 templates pass",
+    ]
