@@ -39,7 +39,7 @@ class MessagesWriter(Writer):
     def events(self, index: int, text: str) -> Iterator[Json]:
         if not self._has_started:  # not earlier, since the prefill tells how much was cached
             self._has_started = True
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             usage = self._input_usage() | {"output_tokens": 0}
             yield {"type": "message_start", "message": self._header | empty | {"usage": usage}}
         for kind, part, delta in self._reply.feed(text):

@@ -145,4 +145,5 @@ class ResponsesBody(SamplingBody):
 
 def _as_function(namespace: str | None, tool: FunctionTool) -> Function:
     fields = {name: getattr(tool, name) for name in tool.model_fields_set - {"type"}}
-    return Function.model_construct(**fields | {"name": qualified_name(namespace, tool.name)})
+    fields["name"] = qualified_name(namespace, tool.name)
+    return Function.model_construct(**fields)
