@@ -18,21 +18,13 @@ from torch import Tensor
 
 from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
-from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
+from outrider.kernels.attention.online_softmax import empty_softmax, merge_softmax, update_softmax
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.dispatch import Op
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
 _NUM_SPLITS = tl.constexpr(8)  # more than the tiles that one tree can overlap
 _PROGRAMS_TO_FILL_GPU = 256
-
-
-@triton.jit
-def _merge_split(state: tl.tuple, split: tl.tuple) -> tl.tuple:
-    max_score = tl.maximum(state[2], split[2])
-    old, new = tl.exp2(state[2] - max_score), tl.exp2(split[2] - max_score)
-    acc = state[0] * old[:, None] + split[0] * new[:, None]
-    return acc, state[1] * old + split[1] * new, max_score
 
 
 @triton.jit
@@ -158,7 +150,7 @@ def _batch_invariant_attention_kernel(
                 slots = load_slots(row_pages_ptr, indices, is_key, PAGE_SIZE)
                 visible = _causal_mask(positions, at, WINDOW) & (query_ids == node)[:, None]
                 state = _add_tile(state, queries, kv, slots, is_key, visible, SLOT_SIZE, HEAD_DIM)
-        merged = state if IS_SPLIT else _merge_split(merged, state)
+        merged = state if IS_SPLIT else merge_softmax(merged, state)
 
     acc, exp_sum, max_score = merged
     if IS_SPLIT:
@@ -193,7 +185,7 @@ def _merge_splits_in_order_kernel(
         part = first + split
         acc = tl.load(partials_ptr + part[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, other=0.0)
         exp_sum, max_score = tl.load(stats_ptr + 2 * part), tl.load(stats_ptr + 2 * part + 1)
-        merged = _merge_split(merged, (acc, exp_sum, max_score))
+        merged = merge_softmax(merged, (acc, exp_sum, max_score))
     offsets = (token.to(tl.int64) * num_heads + head) * HEAD_DIM + dims
     tl.store(out_ptr + offsets, merged[0] / tl.maximum(merged[1], 1.0)[:, None], dims < HEAD_DIM)
 

@@ -117,6 +117,11 @@ class AttentionMetadata:
                 long_chunks.append(LongChunk(slice(starts[seq], starts[seq + 1]), slots))
         return long_chunks, runs
 
+    @cached_property
+    def bundles(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """What `find_bundles` gave for each bundle size. The first layer fills it in for all."""
+        return {}
+
     def _run(self, first: int, end: int, max_queries: int) -> "AttentionMetadata":
         fields = self.rows[first:end], self.cu_seqlens[first : end + 1]
         return AttentionMetadata(self.table, *fields, self.prefix_lengths[first:end], max_queries)

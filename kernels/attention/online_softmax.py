@@ -32,3 +32,11 @@ def update_softmax(
     acc *= decay[:, None]
     acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
     return acc, exp_sum * decay + tl.sum(weights, 1), new_max
+
+
+@triton.jit
+def merge_softmax(state: tl.tuple, split: tl.tuple) -> tl.tuple:
+    max_score = tl.maximum(state[2], split[2])
+    old, new = tl.exp2(state[2] - max_score), tl.exp2(split[2] - max_score)
+    acc = state[0] * old[:, None] + split[0] * new[:, None]
+    return acc, state[1] * old + split[1] * new, max_score

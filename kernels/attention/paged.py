@@ -4,7 +4,7 @@ The tree mask is one int64 per query and lengths stay on the device, so a CUDA g
 planning on the host. A program's tile holds (query, attention head) *pairs* that share a KV head,
 like FlashAttention-3's packed GQA, so a tree reads its prefix once for all its nodes. When the
 tiles are too few to fill the GPU, the kernel runs split-KV. Long prefill chunks are gathered, and
-go to contiguous.py.
+go to contiguous.py. Prefixes that sequences share go to cascade.py.
 """
 
 import math
@@ -16,10 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.cascade import SharedPartials, attend_to_shared_prefixes
 from outrider.kernels.attention.contiguous import contiguous_attention, fits_contiguous_attention
 from outrider.kernels.attention.fp8_kv import in_compute_type
-from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
-from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
+from outrider.kernels.attention.key_loop import attend_to_keys
+from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, tree_depth
+from outrider.kernels.attention.online_softmax import empty_softmax, merge_softmax
 from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
@@ -63,49 +65,9 @@ def _paged_attention_torch(
         )[0].transpose(0, 1)
 
 
-@triton.jit
-def _attend_to_keys(
-    state: tl.tuple,
-    queries: tl.tensor,  # [pairs, dims]
-    kv_ptrs: tl.tuple,
-    mask_inputs: tl.tuple,
-    first_key: tl.tensor,
-    end_key: tl.tensor,
-    scale: float,
-    MASKED: tl.constexpr,
-    IS_TREE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    SLOT_SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Folds a range of keys into an online softmax."""
-    keys_ptr, values_ptr, row_pages_ptr = kv_ptrs
-    prefix_length, positions, ancestors = mask_inputs
-    dims = tl.arange(0, queries.shape[1])[None, :]
-    for start in range(first_key, end_key, BLOCK_KEYS):
-        indices = start + tl.arange(0, BLOCK_KEYS)
-        exists = indices < end_key if MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
-        offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE + dims
-        inside = exists[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(keys_ptr + offsets, inside, other=0.0).to(queries.dtype)
-        values = tl.load(values_ptr + offsets, inside, other=0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if MASKED:
-            if IS_TREE:
-                bits = (indices - prefix_length)[None, :]
-                visible = (bits < 0) | ((ancestors[:, None] >> (bits & 63)) & 1 != 0)
-            else:
-                visible = indices[None, :] <= positions[:, None]
-            if WINDOW is not None:
-                visible &= indices[None, :] > positions[:, None] - WINDOW
-            scores = tl.where(visible & exists[None, :], scores, -float("inf"))
-        state = update_softmax(state, scores, values, scale)
-    return state
-
-
-@triton.jit(do_not_specialize=[*UNALIGNED, "num_earlier", "num_splits", "max_queries"])
+@triton.jit(
+    do_not_specialize=[*UNALIGNED, "num_earlier", "num_splits", "num_shared_splits", "max_queries"]
+)
 def _paged_attention_kernel(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -117,6 +79,10 @@ def _paged_attention_kernel(
     cu_seqlens_ptr: tl.tensor,
     prefix_lengths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
+    shared_lengths_ptr: tl.tensor,
+    shared_partials_ptr: tl.tensor,
+    shared_lse_ptr: tl.tensor,
+    num_shared_splits: int,
     num_earlier: int,
     num_splits: int,
     max_queries: int,
@@ -167,6 +133,9 @@ def _paged_attention_kernel(
     # Ancestors come before their descendants, so no query sees past its own index.
     num_seen = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, GROUP), num_queries)
     first_key, end_key = 0, prefix_length + num_earlier + num_seen
+    if shared_lengths_ptr is not None:
+        shared_length = tl.load(shared_lengths_ptr + seq)
+        first_key = shared_length
     if WINDOW is not None:
         # Load no earlier key: its page may be another request's by now, and hold anything.
         first_key = tl.maximum(first_position - WINDOW + 1, 0)
@@ -184,16 +153,21 @@ def _paged_attention_kernel(
     mask_inputs = (prefix_length, positions, ancestors)
     bounds = (first_key, end_unmasked, end_key)
     for masked in tl.static_range(2):
-        state = _attend_to_keys(
+        state = attend_to_keys(
             state, queries, kv_ptrs, mask_inputs, bounds[masked], bounds[masked + 1], scale, masked,
             IS_TREE, WINDOW, PAGE_SIZE, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, BLOCK_KEYS,
         )  # fmt: skip
+    parts = (seq * max_queries + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
+    if shared_lengths_ptr is not None:
+        for index in range(tl.where((shared_length > 0) & (split == 0), num_shared_splits, 0)):
+            own = parts * num_shared_splits + index
+            partial = tl.load(shared_partials_ptr + own[:, None] * HEAD_DIM + dims, inside, 0.0)
+            state = merge_softmax(state, (partial, 1.0, tl.load(shared_lse_ptr + own, exists, 0.0)))
     acc, exp_sum, max_score = state
     exp_sum = tl.maximum(exp_sum, 1.0)  # 0 where the split held no visible key
 
     if lse_ptr is not None:
-        flat_heads = (seq * max_queries + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
-        flat_heads = flat_heads * num_splits + split
+        flat_heads = parts * num_splits + split
         tl.store(lse_ptr + flat_heads, max_score + tl.log2(exp_sum), exists)
     tl.store(out_ptr + flat_heads[:, None] * HEAD_DIM + dims, acc / exp_sum[:, None], inside)
 
@@ -231,6 +205,7 @@ def _launch(
     window: int | None,
     out: Tensor,
     scale: float,
+    shared: SharedPartials | None,
 ) -> None:
     _, num_heads, head_dim = queries.shape
     num_kv_heads = kv.shape[2]
@@ -250,6 +225,8 @@ def _launch(
         partials,
         lse,
         *metadata.tensors,
+        *(shared or (None, None, None)),
+        shared.lse.shape[3] if shared else 0,
         metadata.num_earlier,
         num_splits,
         metadata.max_queries,
@@ -281,11 +258,13 @@ def _paged_attention_triton(
 ) -> None:
     head_dim = queries.shape[2]
     scale = scale or head_dim**-0.5
-    # With smaller heads, a model is so small that the host's launches would be the limit.
-    can_gather = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
-    long_chunks, runs = metadata.by_length if can_gather else ([], [metadata])
+    # With smaller heads, a model is so small that it would feel the extra launches.
+    is_large = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
+    long_chunks, runs = metadata.by_length if is_large else ([], [metadata])
     for run in runs:
-        _launch(queries, kv, run, window, out, scale)
+        can_share = is_large and window is None
+        shared = attend_to_shared_prefixes(queries, kv, run, scale) if can_share else None
+        _launch(queries, kv, run, window, out, scale, shared)
     for tokens, slots in long_chunks:
         seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
         keys, values = _gather(kv, seen, queries.dtype)

@@ -1,0 +1,49 @@
+"""The inner loop of paged and cascade attention: a tile of queries over a range of paged keys."""
+
+import triton
+import triton.language as tl
+
+from outrider.kernels.attention.metadata import load_slots
+from outrider.kernels.attention.online_softmax import update_softmax
+
+
+@triton.jit
+def attend_to_keys(
+    state: tl.tuple,
+    queries: tl.tensor,  # [pairs, dims]
+    kv_ptrs: tl.tuple,
+    mask_inputs: tl.tuple,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    scale: float,
+    MASKED: tl.constexpr,
+    IS_TREE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Folds a range of keys into an online softmax."""
+    keys_ptr, values_ptr, row_pages_ptr = kv_ptrs
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for start in range(first_key, end_key, BLOCK_KEYS):
+        indices = start + tl.arange(0, BLOCK_KEYS)
+        exists = indices < end_key if MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
+        offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE + dims
+        inside = exists[:, None] & (dims < HEAD_DIM)
+        keys = tl.load(keys_ptr + offsets, inside, other=0.0).to(queries.dtype)
+        values = tl.load(values_ptr + offsets, inside, other=0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if MASKED:
+            prefix_length, positions, ancestors = mask_inputs
+            if IS_TREE:
+                bits = (indices - prefix_length)[None, :]
+                visible = (bits < 0) | ((ancestors[:, None] >> (bits & 63)) & 1 != 0)
+            else:
+                visible = indices[None, :] <= positions[:, None]
+            if WINDOW is not None:
+                visible &= indices[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(visible & exists[None, :], scores, -float("inf"))
+        state = update_softmax(state, scores, values, scale)
+    return state
