@@ -1,11 +1,12 @@
 """Long contexts on the Llama-3.1-8B shape, each beside a limit measured in the same run.
 
-On a GPU, from the repository root: python benchmarks/long_context.py
+On a GPU, from the repository root: python benchmarks/long_context.py [KV_CACHE_DTYPE]
 """
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -23,6 +24,7 @@ from outrider.workers.profiling.roofline import read_bandwidth
 
 SHAPE = "configs/shapes/llama-3.1-8b"
 TREE_SIZE = 8
+NUM_STEPS = 32
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -51,10 +53,12 @@ def tree_attention(length: int, bandwidth: float) -> None:
     print(f"tree attention over {length} keys: {each * 1e6:.1f} us, {share:.0%} of the bandwidth")
 
 
-def start(client: InprocClient, length: int, num_new: int) -> RequestState:
-    prompt = torch.randint(256, (length,)).tolist()
+def start(
+    client: InprocClient, length: int, num_new: int, prefix: Sequence[int] = ()
+) -> RequestState:
+    prompt = [*prefix, *torch.randint(256, (length,)).tolist()]
     completion = client.input_processor.process(
-        prompt, SamplingParams(max_new_tokens=num_new, temperature=0)
+        prompt, SamplingParams(max_new_tokens=num_new, temperature=0, ignore_eos=True)
     )
     client.add_request(completion)
     return completion
@@ -92,18 +96,36 @@ def stream_beside_prefill(client: InprocClient, length: int) -> None:
     print(f"prefill of {length}: {total:.2f} s, while a stream waits {wait * 1e3:.0f} ms at most")
 
 
-def main() -> None:
+def decode(client: InprocClient, num_rows: int, num_shared: int, num_own: int) -> None:
+    prefix = torch.randint(256, (num_shared,)).tolist()
+    states = [start(client, num_own, 1024, prefix) for _ in range(num_rows)]
+    while not all(len(state.tokens) > 4 for state in states):
+        client.step()
+    before = time.perf_counter()
+    for _ in range(NUM_STEPS):
+        client.step()
+    step = (time.perf_counter() - before) / NUM_STEPS
+    assert client.core.coordinator.counts().num_running == num_rows
+    print(f"{num_rows} x ({num_shared} shared + {num_own} own tokens): {step * 1e3:.2f} ms a step")
+    for state in states:
+        client.core.abort_request(state.request.id)
+    while not client.core.is_idle:
+        client.step()
+
+
+def main(kv_cache_dtype: str = "auto") -> None:
     bandwidth = read_bandwidth("cuda")
     print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e9:.0f} GB/s")
     for length in (8192, 32768):
         tree_attention(length, bandwidth)
-    flags = {"model_path": SHAPE, "load_format": "dummy", "max_running_requests": 4}
-    client = InprocClient(
-        resolve(Settings.parse(flags | {"max_total_tokens": 65536}), detect_hardware())
-    )
+    flags = {"model_path": SHAPE, "load_format": "dummy", "kv_cache_dtype": kv_cache_dtype}
+    limits = {"max_running_requests": 64, "max_total_tokens": 150_000}
+    client = InprocClient(resolve(Settings.parse(flags | limits), detect_hardware()))
+    for load in ((8, 0, 128), (64, 0, 128), (16, 0, 8192), (64, 16_000, 256)):
+        decode(client, *load)
     prefill(client, 4096)
     stream_beside_prefill(client, 32768)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

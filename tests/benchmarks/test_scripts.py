@@ -141,10 +141,16 @@ def test_host_time(load, target, tmp_path, capsys):
 
 
 def test_long_context(load, shape, capsys):
-    """Only its last part: the others time a GPU's kernels."""
-    client = client_of(make_engine(shape, max_total_tokens=8192))
-    load("long_context").stream_beside_prefill(client, 200)
-    assert "prefill of 200" in capsys.readouterr().out
+    """Only its engine's parts: the others time a GPU's kernels."""
+    client, script = client_of(make_engine(shape, max_total_tokens=8192)), load("long_context")
+    script.decode(client, 2, 150, 9)
+    script.stream_beside_prefill(client, 200)
+    assert re.search(r"2 x \(150 shared.*\nprefill of 200", capsys.readouterr().out)
+
+
+def test_prefill(load, shape, capsys):
+    load("prefill").run(shape, 70)
+    assert "70 tokens" in capsys.readouterr().out
 
 
 def test_model_steps(load, tmp_path, monkeypatch):
