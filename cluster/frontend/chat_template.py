@@ -77,7 +77,9 @@ class ChatTemplate:
         return self._history_format.apply(messages), tools
 
     def _render(self, messages: list[Message], variables: dict[str, Any], tools: Tools) -> str:
-        render = partial(self._apply, tools=tools, **variables)
+        def render(messages: list[Message]) -> str:
+            return self._apply(messages, tools, **variables)
+
         if self._history_format.drops_content and (fmt := detect_tool_format(self._source)):
             return render_with_dropped_content(render, messages, fmt.start)
         return render(messages)

@@ -6,7 +6,6 @@ forbids. Every reference is made to point into `$defs`, so that a part can be co
 
 import itertools
 import json
-import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -221,8 +220,6 @@ def _in_latest_draft(schema: Schema) -> Schema:
 def _bound(name: str, value: float) -> Schema:
     """zod bounds a float by the largest that there is."""
     sign = _BOUNDS[name]
-    if sign * value >= sys.float_info.max:
-        return {}
     return {name: sign * _LARGEST_BOUND if sign * value > _LARGEST_BOUND else value}
 
 

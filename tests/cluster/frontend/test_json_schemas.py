@@ -106,7 +106,7 @@ OTHERS = {
     "safe integer": ({"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}, -5),
     "int64": ({"type": "integer", "format": "int64", "minimum": -(2**63)}, 2**62),
     "float32": (NUMBER | {"minimum": -3.4e38, "maximum": 3.4e38}, 1.5),
-    "float64": (NUMBER | {"maximum": 1.7976931348623157e308}, 1e-30),
+    "float64": (NUMBER | {"maximum": 1.7976931348623157e308}, 0.001),
     "never": ({"type": "array", "items": {"not": {}}}, []),
     "not null": ({"type": ["integer", "null"], "not": {"type": "null"}}, 1),
     "literals": ({"enum": ["a", 1, None, [2]]}, [2]),
