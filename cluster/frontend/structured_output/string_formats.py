@@ -33,6 +33,12 @@ def _groups(least: int, most: int) -> str:
     )
 
 
+def _base64(digit: str, optional: str) -> str:
+    """Strict decoders want the last digit's unused bits to be zero."""
+    endings = f"{digit}[AQgw](?:==){optional}|{digit}{{2}}[AEIMQUYcgkosw048]={optional}"
+    return f"(?:{digit}{{4}})*(?:{endings})?"
+
+
 def _uuid(version: str, variant: str) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
@@ -59,8 +65,8 @@ FORMATS = STANDARD_FORMATS | {
     "url": _URI,
     "uri-reference": f"{_URI}|[a-zA-Z0-9._~/-]*(?:[?]{_URI_REST}|#{_URI_TEXT}*)?",
     "json-pointer": "(?:/(?:[^~/]|~[01])*)*",
-    "base64": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
-    "base64url": "(?:[A-Za-z0-9_-]{4})*(?:[A-Za-z0-9_-]{2}(?:==)?|[A-Za-z0-9_-]{3}=?)?",
+    "base64": _base64("[A-Za-z0-9+/]", ""),
+    "base64url": _base64("[A-Za-z0-9_-]", "?"),
     "fraction": r"-?[0-9]+(?:/[1-9][0-9]*|\.[0-9]+)?",
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
     "ipv4interface": _IPV4_INTERFACE,
