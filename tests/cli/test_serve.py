@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from outrider.cluster.metrics.log_format import starts_an_entry
 from outrider.cluster.serve.bootstrap.processes import kill
 from tests.support import tiny
 from tests.support.engines import GREEDY, output_ids
@@ -109,11 +110,14 @@ def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
 
 def test_a_ray_that_cannot_start_is_one_message(tmp_path, target, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", "/dev/null")
+    monkeypatch.setenv("HOME", str(tmp_path))  # which has no Ray token yet
     with Server(tmp_path, "--model-path", target) as server:
         assert server.process.wait(240) == 1
         log = server.log.read_text()
-        assert "Traceback" not in log
-        assert re.match("outrider: error: Ray could not start: .*/dev/null", log.splitlines()[-1])
+        *entries, error = log.splitlines()
+        assert all(map(starts_an_entry, entries)), log
+        assert re.match("outrider: error: Ray could not start: .*/dev/null", error)
+        assert (tmp_path / ".ray" / "auth_token").exists()
 
 
 @pytest.mark.slow

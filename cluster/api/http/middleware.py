@@ -65,10 +65,12 @@ class AuthMiddleware:
 
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         has_effect = scope["method"] == "POST" or path.startswith(_GET_WITH_EFFECT)
-        if scope["method"] == "HEAD" and not has_effect:  # the HTTP server leaves the body out
-            scope = {**scope, "method": "GET"}
         try:
             self._check_access(path, headers, has_effect)
+            if scope["method"] == "HEAD":
+                if has_effect:  # a link checker must not flush the cache
+                    raise HTTPException(405, headers={"Allow": "GET, POST"})
+                scope = {**scope, "method": "GET"}  # the HTTP server leaves the body out
             await self._app(scope, limited_receive, counted_send)
         except ClientDisconnect:
             pass

@@ -4,11 +4,13 @@ import contextlib
 import logging
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -93,6 +95,7 @@ def _start_head(settings: Settings, num_gpus: int, num_cpus: int) -> Iterator[No
         tempfile.tempdir = os.environ["TMPDIR"] = "/tmp"
     with reserve_agent_ports(address) as agent_ports, _removing_head():
         with processes.stop_signals_blocked(), phase("Starting Ray"):
+            _create_token_quietly()
             _init_head(address, num_gpus, num_cpus, agent_ports)
             processes.interrupt_on_signals()  # Ray has replaced our handlers
         with explain_ray_errors():
@@ -103,6 +106,13 @@ def _start_head(settings: Settings, num_gpus: int, num_cpus: int) -> Iterator[No
                 send_stop_notices()
                 raise
             send_stop_notices()
+
+
+def _create_token_quietly() -> None:
+    """`ray.init` would create the token too, but its C++ code then writes a line into our log."""
+    if not Path("~/.ray/auth_token").expanduser().exists():
+        command = [sys.executable, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"]
+        subprocess.run(command, capture_output=True, check=False)  # `ray.init` reports a failure
 
 
 def _init_head(address: str, num_gpus: int, num_cpus: int, agent_ports: dict[str, int]) -> None:
