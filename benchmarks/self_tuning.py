@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from outrider.cli.bench.offline import answer, encode_all
 from outrider.cli.bench.prompts import read_prompts
 from outrider.cli.bench.report import table
-from outrider.cli.bench.timing import summarize, workload
+from outrider.cli.bench.runs import repeated
+from outrider.cli.bench.timing import summarize
 from outrider.cluster.core.inproc_client import InprocClient
 from outrider.cluster.scheduler.speculation.tuner import TreeShapeTuner
 from outrider.configs.bench import BenchSettings
@@ -63,9 +64,9 @@ def main(path: Path) -> None:
             if shape:
                 client.core.coordinator.tuner = TreeShapeTuner(TreeShapeSet({shape: streams}), [])
             # With several streams, few prompts would make the last answer's length count too much.
-            work = workload(prompts, streams) if streams > 1 else prompts[::4]
+            work = repeated(prompts, streams) if streams > 1 else prompts[::4]
             timings = answer(client, work, streams, SETTINGS)
-            speeds[name].append(summarize(name, streams, timings)["tokens/s"])
+            speeds[name].append(summarize(streams, timings)["tokens/s"])
             rows[name][str(streams)] = statistics.median(speeds[name])
     print(table(list(rows.values())))
 

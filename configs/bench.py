@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 from outrider.configs.sampling_params import Temperature, TopP
 from outrider.configs.settings import Settings
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
+from outrider.configs.workload import STANDARD, Workload
 
 
 def _as_list(value: Any) -> Any:
@@ -27,6 +28,11 @@ def _as_shapes(value: Any) -> Any:
     return shapes
 
 
+def _as_workloads(value: Any) -> Any:
+    names = [STANDARD if name == "all" else [name] for name in _as_list(value)]
+    return [Workload.parse(name) for group in names for name in group]
+
+
 Counts = Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1)]
 
 
@@ -44,6 +50,9 @@ class BenchSettings(Settings):
     num_prompts: PositiveInt | None = Field(None, description="use only the first N prompts")
     max_new_tokens: PositiveInt = Field(256, description="maximum output tokens per prompt")
     ignore_eos: bool = Field(False, description="always generate --max-new-tokens tokens")
+    workloads: Annotated[list[Workload] | None, BeforeValidator(_as_workloads)] = Field(
+        None, min_length=1, description="send random prompts of set sizes: all, or as in chat-16"
+    )
     url: str | None = Field(
         None, min_length=1, description="benchmark the OpenAI-compatible server at this URL"
     )

@@ -158,7 +158,8 @@ class Worker:
             for kind, layout in self._target.cache_layouts.items()
         }
         aux_layers = draft.config.aux_layers if draft and (draft_runner or feature_buffer) else ()
-        optional = (draft_runner, feature_buffer, self._nan_check)
+        simulated = self._config.settings.speculative_simulated_accept_length
+        optional = (draft_runner, feature_buffer, self._nan_check, simulated)
         return ModelRunner(self._target, requests, pools, aux_layers, *optional)
 
     def _capture_graphs(self, sizes: Sequence[StepSize]) -> None:

@@ -1,4 +1,4 @@
-"""Measure decode step latency or, with --prompts, throughput and request latency."""
+"""Measure decode step latency or, with --prompts or --workloads, throughput and latency."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from outrider.configs.errors import ConfigError, as_flag
 from outrider.configs.settings import Settings
 from outrider.configs.topology import require_one_local_replica
 
-_PROMPT_FLAGS = {"num_prompts", "max_new_tokens", "ignore_eos", "url", "with_transformers"}
+_PROMPT_FLAGS = {"num_prompts", "max_new_tokens", "ignore_eos", "with_transformers"}
 _STEP_FLAGS = {"shapes", "prompt_length", "num_steps", "repeats"}
 _IN_PROCESS_FLAGS = set(Settings.model_fields) - {"served_model_name"} | {"with_transformers"}
 
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{subject}\n\n{table(rows)}")
             report = {"subject": subject, "settings": given, "results": rows}
             output.write_text(json.dumps(report, indent=2) + "\n")
-            y = "tokens/s" if settings.prompts else "step, ms"
+            y = "tokens/s" if settings.prompts or settings.workloads else "step, ms"
             plot(rows, y, subject, output.with_suffix(".png"))
 
 
@@ -51,12 +51,16 @@ def _check_flags(settings: BenchSettings) -> None:
 
     if settings.prompts is None:
         refuse(_PROMPT_FLAGS, "needs --prompts")
+    if settings.workloads:
+        refuse({"prompts", "concurrency"}, "does not go with --workloads, which sets its own")
+    if settings.prompts or settings.workloads:
+        refuse(_STEP_FLAGS, "is for measuring steps, and not for --prompts or --workloads")
     else:
-        refuse(_STEP_FLAGS, "is for measuring steps, which --prompts turns off")
+        refuse({"url"}, "needs --prompts or --workloads")
     if settings.url:
         refuse(_IN_PROCESS_FLAGS, "has no effect on the server at --url")
     if settings.prompts and settings.load_format == "dummy":
-        raise ConfigError("random weights give a step's cost and no speed: leave out --prompts")
+        raise ConfigError("random weights give a step's cost and no speed: use --workloads")
     output = Path(settings.output)
     if output.suffix != ".json" or output.is_dir() or not os.access(output.parent, os.W_OK):
         raise ConfigError(
@@ -83,8 +87,10 @@ def _start(settings: BenchSettings) -> tuple[str, Iterator[Row]]:
     require_one_local_replica(settings)
     config = resolve(settings.for_engine(), detect_hardware())
     subject = f"{Path(config.model_name).name}, {config.dtype}, {device_name(config.device)}"
+    if settings.load_format == "dummy":
+        subject += ", random weights"
     if config.topology.world_size > 1:
         subject += f", {config.topology.world_size} ranks"
-    if prompts:
+    if prompts or settings.workloads:
         return subject, bench_locally(config, prompts, settings)
     return subject, bench_steps(config, settings)

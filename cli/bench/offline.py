@@ -7,7 +7,8 @@ from typing import Any
 from tqdm import tqdm
 
 from outrider.cli.bench.prompts import BenchPrompt
-from outrider.cli.bench.timing import Row, Timing, summarize, workload
+from outrider.cli.bench.runs import plan_runs
+from outrider.cli.bench.timing import Row, Timing, result_row, summarize
 from outrider.cluster.core.gc_freeze import frozen_heap
 from outrider.cluster.core.inproc_client import InprocClient
 from outrider.cluster.frontend.input_processor import InputProcessor
@@ -23,16 +24,23 @@ def bench_locally(
 ) -> Iterator[Row]:
     client = InprocClient(config)
     encoded = encode_all(client.input_processor, prompts)
-    answer(client, encoded[:1], 1, settings)  # warms up
-    for concurrency in settings.concurrency:
+    answer(client, encoded[:1] or [[0]], 1, settings)  # warms up
+    is_simulated = bool(settings.speculative_simulated_accept_length)
+    for run in plan_runs(encoded, settings, range(config.model.vocab_size)):
         client.reset()  # so that no run hits the prefix cache of an earlier one
-        timings = answer(client, workload(encoded, concurrency), concurrency, settings)
-        counts = client.core.coordinator.counts()
-        num_steps = counts.num_verify_steps
-        tokens_a_step = counts.num_output_tokens / num_steps if num_steps else None
-        yield summarize("Outrider", concurrency, timings, tokens_a_step, memory_in_use(config))
+        if run.primer:
+            answer(client, [run.primer], 1, run.settings)
+        before = client.core.coordinator.counts()
+        timings = answer(client, run.prompts, run.concurrency, run.settings)
+        after = client.core.coordinator.counts()
+        tokens = after.num_output_tokens - before.num_output_tokens
+        steps = after.num_verify_steps - before.num_verify_steps
+        summary, memory = summarize(run.concurrency, timings), memory_in_use(config)
+        tokens_a_step = tokens / steps if steps else None
+        yield result_row("Outrider", run.kind, summary, tokens_a_step, is_simulated, memory)
     if settings.with_transformers:
-        yield summarize("transformers", 1, _answer_with_transformers(config, encoded, settings))
+        timings = _answer_with_transformers(config, encoded, settings)
+        yield result_row("transformers", None, summarize(1, timings))
 
 
 def encode_all(input_processor: InputProcessor, prompts: Sequence[BenchPrompt]) -> list[list[int]]:

@@ -1,86 +1,108 @@
-"""Online throughput: the prompts are streamed from any OpenAI-compatible server."""
+"""Online throughput: the prompts are streamed from any OpenAI-compatible server.
+
+The client is bare aiohttp, since the `openai` package takes longer over a request than a server.
+"""
 
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import aiohttp
 import msgspec
-import openai
 from tqdm import tqdm
 
 from outrider.cli.bench.prompts import BenchPrompt
-from outrider.cli.bench.timing import Row, Timing, summarize, workload
+from outrider.cli.bench.runs import Run, plan_runs
+from outrider.cli.bench.timing import Row, Timing, result_row, summarize
 from outrider.configs.bench import BenchSettings
 from outrider.configs.errors import OutriderError
+
+TOKEN_IDS = range(1000, 30_000)  # ordinary tokens in any real vocabulary
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=600)
 
 
 def bench_remotely(
     url: str, prompts: Sequence[BenchPrompt], settings: BenchSettings
 ) -> Iterator[Row]:
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    for concurrency in settings.concurrency:
+    for run in plan_runs(prompts, settings, TOKEN_IDS):
         try:
-            yield asyncio.run(_run(root, prompts, concurrency, settings))
+            yield asyncio.run(_measure(root, run))
         except Exception as error:  # the HTTP library's, or any that a malformed reply causes
             raise OutriderError(f"{url} failed: {type(error).__name__}: {error}") from None
 
 
-async def _run(
-    root: str, prompts: Sequence[BenchPrompt], concurrency: int, settings: BenchSettings
-) -> Row:
+async def _measure(root: str, run: Run) -> Row:
     key = os.environ.get("OPENAI_API_KEY", "").strip() or "none"
-    async with openai.AsyncOpenAI(base_url=f"{root}/v1", api_key=key, max_retries=0) as client:
-        model, *_ = settings.served_model_names or [(await client.models.list()).data[0].id]
-        await _time_request(client, model, "Warm up.", 0, settings)
-        work = workload(prompts, concurrency)
-        unsent, timings = enumerate(work), []
+    async with aiohttp.ClientSession(
+        f"{root}/",
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+        timeout=_TIMEOUT,
+        trust_env=True,
+    ) as session:
+        model, *_ = run.settings.served_model_names or [await _first_model(session)]
+        warm_up = run.primer or (run.prompts[0][-8:] if run.kind else "Warm up.")
+        await _time_request(session, *_request(model, warm_up, 0, run.settings))
+        requests = [_request(model, p, seed, run.settings) for seed, p in enumerate(run.prompts)]
+        unsent, timings = iter(requests), []
 
         async def send_in_turn() -> None:
-            for seed, prompt in unsent:
-                timings.append(await _time_request(client, model, prompt, seed, settings))
+            for request in unsent:
+                timings.append(await _time_request(session, *request))
                 bar.update()
 
-        before = await _server_counters(client, root)
-        with tqdm(
-            total=len(work), desc=f"{concurrency} at once", unit="prompt", leave=False
-        ) as bar:
-            await asyncio.gather(*(send_in_turn() for _ in range(concurrency)))
-        after = await _server_counters(client, root)
-    tokens, steps = after[0] - before[0], after[1] - before[1]
-    return summarize(root, concurrency, timings, tokens / steps if steps else None)
+        before = await _server_info(session)
+        title = f"{run.concurrency} at once"
+        with tqdm(total=len(requests), desc=title, unit="prompt", leave=False) as bar:
+            await asyncio.gather(*(send_in_turn() for _ in range(run.concurrency)))
+        after = await _server_info(session)
+    tokens, steps = (
+        after.get(name, 0) - before.get(name, 0)
+        for name in ("num_output_tokens", "num_verify_steps")
+    )
+    summary, tokens_a_step = summarize(run.concurrency, timings), tokens / steps if steps else None
+    is_simulated = bool(after.get("speculative_simulated_accept_length"))
+    return result_row(root, run.kind, summary, tokens_a_step, is_simulated)
 
 
-async def _time_request(
-    client: openai.AsyncOpenAI, model: str, prompt: BenchPrompt, seed: int, settings: BenchSettings
-) -> Timing:
-    request: dict[str, Any] = {
+def _request(
+    model: str, prompt: BenchPrompt | list[int], seed: int, settings: BenchSettings
+) -> tuple[str, bytes]:
+    """Returns the route and the body."""
+    is_chat = isinstance(prompt[0], dict)
+    body = {
         "model": model,
+        "messages" if is_chat else "prompt": prompt,
         "max_tokens": settings.max_new_tokens,
         "temperature": settings.temperature,
         "top_p": settings.top_p,
         "seed": seed,
         "stream": True,
         "stream_options": {"include_usage": True},
-        "extra_body": {"ignore_eos": True} if settings.ignore_eos else None,
+        **({"ignore_eos": True} if settings.ignore_eos else {}),
     }
-    route: Any = client.completions if isinstance(prompt, str) else client.chat.completions
-    request["prompt" if isinstance(prompt, str) else "messages"] = prompt
+    return "v1/chat/completions" if is_chat else "v1/completions", msgspec.json.encode(body)
 
-    timing = Timing()
-    # Raw lines, because the client's object for each chunk would make it the bottleneck.
-    async with route.with_streaming_response.create(**request) as response:
-        async for line in response.iter_lines():
-            if line.startswith("data:") and not line.endswith("[DONE]"):
-                _record(msgspec.json.decode(line.removeprefix("data:")), timing)
-    if not timing.num_tokens:
-        raise openai.OpenAIError("a stream ended without its usage, so tokens cannot be counted")
+
+async def _time_request(session: aiohttp.ClientSession, route: str, body: bytes) -> Timing:
+    timing, rest = Timing(), b""
+    async with session.post(route, data=body) as response:
+        await _check(response)
+        async for data in response.content.iter_any():  # aiohttp limits the length of a line
+            *lines, rest = (rest + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                    _record(msgspec.json.decode(line.removeprefix(b"data:")), timing)
+    if not (timing.num_tokens and timing.arrivals):
+        raise OutriderError("a stream ended without its usage, so tokens cannot be counted")
     return timing
 
 
 def _record(chunk: dict[str, Any], timing: Timing) -> None:
     if "error" in chunk:
-        raise openai.OpenAIError(chunk["error"])
+        raise OutriderError(chunk["error"])
     for choice in chunk.get("choices") or ():
         # Reasoning and tool calls are tokens too, whatever a server names their fields.
         outputs = [value for name, value in (choice.get("delta") or {}).items() if name != "role"]
@@ -90,10 +112,19 @@ def _record(chunk: dict[str, Any], timing: Timing) -> None:
         timing.num_tokens = usage["completion_tokens"]
 
 
-async def _server_counters(client: openai.AsyncOpenAI, root: str) -> tuple[int, int]:
-    """Returns the server's output tokens and verify steps so far. Only Outrider reports them."""
-    try:
-        info: Any = await client.get(f"{root}/server_info", cast_to=object)
-        return info["num_output_tokens"], info["num_verify_steps"]
-    except (openai.APIStatusError, KeyError, TypeError):
-        return 0, 0
+async def _first_model(session: aiohttp.ClientSession) -> str:
+    async with session.get("v1/models") as response:
+        await _check(response)
+        return (await response.json())["data"][0]["id"]
+
+
+async def _server_info(session: aiohttp.ClientSession) -> dict[str, Any]:
+    """Only Outrider's has counts of tokens and steps."""
+    async with session.get("server_info") as response:
+        is_json = response.ok and response.content_type == "application/json"
+        return await response.json() if is_json else {}
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if not response.ok:
+        raise OutriderError(f"status {response.status}: {(await response.text())[:500]}")

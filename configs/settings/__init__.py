@@ -1,8 +1,8 @@
 """The user's settings. Each field is a flag, a YAML key and a keyword of `Engine`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from outrider.configs.server_settings import ServerSettings
 from outrider.configs.settings.batching import BatchSettings
@@ -42,6 +42,15 @@ class EngineSettings(
     @classmethod
     def _lowercase(cls, level: Any) -> Any:
         return level.lower() if isinstance(level, str) else level
+
+    @model_validator(mode="after")
+    def _check_simulation(self) -> Self:
+        if self.speculative_simulated_accept_length and self.load_format != "dummy":
+            raise ValueError(
+                "--speculative-simulated-accept-length needs --load-format dummy: "
+                "it would garble a real model's output"
+            )
+        return self
 
 
 class Settings(ServerSettings, EngineSettings):

@@ -42,6 +42,9 @@ class SpeculativeSettings(FlagGroup):
     speculative_draft_tp_size: int | None = Field(
         None, ge=1, description="tensor-parallel size of a dedicated draft model (default: 1)"
     )
+    speculative_simulated_accept_length: float | None = Field(
+        None, ge=1, le=64, description="with --load-format dummy: tokens that every step accepts"
+    )
 
     @property
     def shape_flags(self) -> tuple[int | None, int | None, int | None]:

@@ -24,6 +24,7 @@ from outrider.workers.models.decoder import Decoder
 from outrider.workers.runner.draft_runner import DraftRunner
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.sampling.sampler import sample
+from outrider.workers.sampling.simulated_acceptance import simulate_accept
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class ModelRunner:
     draft_runner: DraftRunner | None
     feature_buffer: FeatureBuffer | None  # in its place, if the draft is dedicated
     nan_check: NanCheck | None
+    simulated_accept_length: float | None
 
     def __call__(self, inputs: InputBatch) -> Tensor:
         """Returns the packed `StepOutput`."""
@@ -100,7 +102,11 @@ class ModelRunner:
         sampled = sample(lm_head, logits, verified.rows, positions, table, 1, filters).tokens
 
         trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
-        accepted = accept(sampled[:num_nodes].view_as(trees.tokens), trees, shape.max_accept_length)
+        at_nodes, longest = sampled[:num_nodes].view_as(trees.tokens), shape.max_accept_length
+        if mean := self.simulated_accept_length:
+            accepted = simulate_accept(at_nodes, trees, longest, verified.lengths, mean)
+        else:
+            accepted = accept(at_nodes, trees, longest)
         if shape.depth > 0 and num_nodes:  # a lone root is always accepted, so it is in place
             for cache in verified.caches.values():
                 cache.commit(accepted)

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from outrider.cli.bench.prompts import read_prompts
+from outrider.cli.bench.runs import plan_runs
 from outrider.cli.bench.serving import _record
 from outrider.cli.bench.timing import Timing, summarize
 from outrider.cli.main import main
+from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
+from outrider.configs.workload import KINDS, RequestSizes
 from outrider.workers.profiling import roofline
 from outrider.workers.profiling.roofline import step_bytes
 from tests.support import tiny
@@ -78,12 +81,15 @@ def test_a_bad_prompt_is_named_by_its_line(tmp_path, line, cause):
 )
 def test_any_output_is_the_first_token(delta, counts):
     _record({"choices": [{"delta": delta}]}, timing := Timing())
-    assert (timing.first is not None) == counts
+    assert len(timing.arrivals) == counts
 
 
 def test_summary():
-    row = summarize("a", 2, [Timing(1, 2, 3, 11), Timing(1, 4, 5, 1), Timing(2, 2.5, 6, 8)])
+    row = summarize(2, [Timing(1, [2, 3], 11), Timing(1, [4], 1), Timing(2, [2.5, 3, 6], 8)])
     assert (row["tokens/s"], row["first token, ms"], row["between tokens, ms"]) == (4, 1000, 300)
+    tails = [row[f"{name} p99, ms"] for name in ("first token", "between tokens", "pause")]
+    assert tails == pytest.approx([2960, 496, 2960])
+    assert row["requests/s"] == 0.6
 
 
 def test_the_bytes_of_an_8b_step(pytestconfig):
@@ -145,6 +151,29 @@ def test_prompts(tmp_path, flags, target, head):
     assert [row["tokens a step"] for row in rows[:2]] == pytest.approx([expected] * 2)
 
 
+def test_the_standard_workloads_have_their_sizes():
+    runs = list(plan_runs([], BenchSettings(workloads="all"), range(5, 9)))
+    sizes = [(r.concurrency, len(r.prompts), len(r.prompts[0])) for r in runs]
+    assert sizes[:3] == [(1, 3, 1024), (16, 32, 1024), (96, 192, 1024)]
+    assert sizes[-2:] == [(64, 128, 16_256), (128, 1024, 32)]
+    agent = runs[-2]
+    assert len({tuple(prompt[:16_000]) for prompt in [agent.primer, *agent.prompts]}) == 1
+    assert len({tuple(prompt) for prompt in [agent.primer, *agent.prompts]}) == 129
+    assert (agent.settings.max_new_tokens, agent.settings.ignore_eos) == (128, True)
+
+
+def test_workloads_with_a_simulated_accept_length(tmp_path, flags, monkeypatch, capsys):
+    monkeypatch.setitem(KINDS, "agent", RequestSizes(5, 101, 2, num_shared_tokens=40))
+    flags += " --workloads agent-2,burst-1 --load-format dummy --speculative-num-steps 4"
+    agent, burst = bench(tmp_path, f"{flags} --speculative-simulated-accept-length 2.5")
+    assert [(row["workload"], row["requests"]) for row in (agent, burst)] == [
+        ("agent", 4),
+        ("burst", 8),
+    ]
+    assert agent["tokens a step, simulated"] == pytest.approx(2.5, abs=0.07)
+    assert "random weights" in capsys.readouterr().out
+
+
 def test_answers_of_one_token_and_a_prompt_that_is_too_long(capsys, tmp_path, target):
     (prompts := tmp_path / "p").write_text('{"prompt": "Once"}')
     flags = f"--model-path {target} --context-length 64 --max-total-tokens 256 --prompts {prompts}"
@@ -161,6 +190,10 @@ def test_answers_of_one_token_and_a_prompt_that_is_too_long(capsys, tmp_path, ta
         ("--url localhost:1", "--url needs --prompts"),
         ("--prompts p --load-format dummy", "random weights give a step's cost"),
         ("--prompts p --url u --dtype float32", "--dtype has no effect"),
+        ("--workloads chat", "is not like chat-16"),
+        ("--workloads all --concurrency 4", "--concurrency does not go with"),
+        ("--workloads all --repeats 4", "--repeats is for measuring steps"),
+        ("--speculative-simulated-accept-length 2", "needs --load-format dummy"),
         ("--prompts=", "--prompts"),
         ("--shapes 5,4", "neither plain nor a shape"),
         ("--concurrency 1,0", "--concurrency"),

@@ -239,6 +239,19 @@ def test_bench_against_the_server(server, tmp_path, monkeypatch):
     assert row["tokens a step"] > 1.2
 
 
+def test_a_workload_against_the_server(server, tmp_path, monkeypatch, capsys):
+    flags = f"bench --url {server.url} --workloads burst-2 --output {tmp_path}/out.json".split()
+    assert main(flags) == 1
+    assert "status 401" in capsys.readouterr().err
+    monkeypatch.setenv("OPENAI_API_KEY", server.client.api_key)
+    monkeypatch.setattr("outrider.cli.bench.serving.TOKEN_IDS", range(200))
+    before = server.info()["num_output_tokens"]
+    assert main(flags) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (row["workload"], row["requests"]) == ("burst", 16)
+    assert server.info()["num_output_tokens"] - before == 8 * (16 + 1)  # and the warm-up
+
+
 def test_a_long_prefill_is_not_a_stall(server):
     pids = [rank["pid"] for rank in server.info()["ranks"]]
     with server.send("/v1/completions", ENDLESS | {"prompt": "slow " * 6500}):
