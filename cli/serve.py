@@ -1,6 +1,7 @@
 """Serve a model over HTTP, with OpenAI's routes and SGLang's."""
 
 import argparse
+import contextlib
 
 from outrider.cli.dry_run import describe_launch
 from outrider.cli.flags import add_flags, read_flags
@@ -28,13 +29,20 @@ def run(arguments: argparse.Namespace) -> None:
         print(describe_launch(settings))
         return
     interrupt_on_signals()
+    from outrider.cluster.serve.bootstrap.head import claim_port
+
+    with contextlib.ExitStack() as stack:
+        if not (settings.ray_address or settings.node_rank):
+            stack.enter_context(claim_port(settings.host, settings.port))
+            settings.check_tls_files()
+        _serve(settings)
+
+
+def _serve(settings: Settings) -> None:
     from outrider.cluster.serve.bootstrap.env import WorkerEnv
-    from outrider.cluster.serve.bootstrap.head import check_can_listen, ray_session
+    from outrider.cluster.serve.bootstrap.head import ray_session
     from outrider.cluster.serve.bootstrap.worker_node import join_head
 
-    if not (settings.ray_address or settings.node_rank):
-        check_can_listen(settings.host, settings.port, "change --host or --port")
-        settings.check_tls_files()
     with phase("Loading torch"):
         from outrider.workers.model_loader import detect_hardware
 

@@ -30,6 +30,7 @@ from outrider.configs.topology import Topology, choose_topology
 logger = logging.getLogger(__name__)
 
 _DEFAULT_STATE_BYTES = 10 * 2**30  # on each rank, for the states of a full batch
+_MAX_DEFAULT_API_SERVERS = 8  # they all run on the head node
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,18 @@ class EngineConfig:
         return self.max_running_requests * self.topology.attn_dp_size
 
     @property
+    def is_behind_proxy(self) -> bool:
+        """On the user's own cluster, the port is Serve's. On ours, the API servers listen on it."""
+        return bool(self.settings.ray_address)
+
+    @property
+    def num_api_servers(self) -> int:
+        """One is enough for CPU replicas or for Serve's proxy, and only one can follow --seed."""
+        needs_one = self.device == "cpu" or self.is_behind_proxy or self.settings.seed is not None
+        default = 1 if needs_one else min(self.topology.max_replicas, _MAX_DEFAULT_API_SERVERS)
+        return self.settings.api_server_count or default
+
+    @property
     def watchdog_timeout(self) -> float:
         """The default is longer on a CPU, where a large model's prefill chunk can take a minute."""
         return self.settings.watchdog_timeout or (60 if self.device == "cuda" else 300)
@@ -130,6 +143,7 @@ class EngineConfig:
         folder = self.draft and self.draft.folder
         return self.settings.model_dump() | {
             "served_model_name": self.model_name,
+            "api_server_count": self.num_api_servers,
             "device": self.device,
             "dtype": self.dtype,
             "context_length": self.context_length,

@@ -68,6 +68,9 @@ class ServerSettings(MonitoringSettings):
     port: int = Field(30000, ge=1, le=65535, description="port to listen on")
     ssl_certfile: str | None = Field(None, min_length=1, description="PEM certificate, for HTTPS")
     ssl_keyfile: str | None = Field(None, min_length=1, description="its unencrypted private key")
+    api_server_count: int | None = Field(
+        None, ge=1, le=64, description="processes that serve HTTP (default: one per GPU replica)"
+    )
     served_model_name: str | list[Annotated[str, Field(min_length=1)]] | None = Field(
         None, description="model names in the API; responses carry the first"
     )
@@ -143,7 +146,7 @@ class ServerSettings(MonitoringSettings):
                 )
 
     def check_tls_files(self) -> None:
-        """Loads them as the proxy will, which would otherwise fail later and without a cause."""
+        """Loads them as the HTTP server will, which would fail later and without a cause."""
         if not self.ssl_certfile:
             return
         try:

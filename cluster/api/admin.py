@@ -60,8 +60,12 @@ def admin_routes(api: ApiState) -> APIRouter:
     async def metrics() -> Response:
         with contextlib.suppress(UnavailableError):  # the last reports stand
             await client.watcher.poll()
-        reports = client.pool.ready_reports()
-        text = generate_latest(MetricsCollector(client.stats, reports, config.model_name, build))
+        stats = {client.rank: client.stats}
+        with contextlib.suppress(UnavailableError):
+            stats |= await api.on_every_server(lambda each: (each.client.rank, each.client.stats))
+        has_several, reports = config.num_api_servers > 1, client.pool.ready_reports()
+        collector = MetricsCollector(stats, has_several, reports, config.model_name, build)
+        text = generate_latest(collector)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/version")

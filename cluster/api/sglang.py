@@ -87,7 +87,8 @@ def sglang_routes(api: ApiState) -> APIRouter:
         body = await AbortBody.read(request)
         if not (body.rid or body.abort_all):
             raise RequestError("give rid, or set abort_all")
-        api.client.abort(None if body.abort_all else body.rid)
+        rid = None if body.abort_all else body.rid
+        await api.on_every_server(lambda each: each.client.abort(rid))
         return Response()
 
     return routes

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Response
 
@@ -13,6 +13,7 @@ from outrider.cluster.api.chat.preprocess import ChatPreprocessor
 from outrider.cluster.api.chat.reply import ChatReply
 from outrider.cluster.api.chat.request import ChatRequest
 from outrider.cluster.api.http.streaming import Writer, event_stream, json_response
+from outrider.cluster.api.responses.store import ResponseStore
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.routing.client import EngineClient
@@ -27,8 +28,18 @@ class ApiState:
     config: EngineConfig
     input_processor: InputProcessor
     client: EngineClient
+    call_other_servers: Callable[[Callable[["ApiState"], Any]], Awaitable[list[Any]]] | None = None
     # Queue places of the HTTP requests that are being tokenized. A refusal comes before that work.
     _reserved: dict[asyncio.Task | None, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        max_bytes = self.config.settings.max_stored_response_bytes // self.config.num_api_servers
+        self.responses = ResponseStore(max_bytes)
+
+    async def on_every_server(self, function: Callable[["ApiState"], T]) -> list[T]:
+        """Runs it here, and then on the other API servers, to which it is pickled."""
+        own = function(self)
+        return [own, *await self.call_other_servers(function)] if self.call_other_servers else [own]
 
     @property
     def model_names(self) -> list[str]:
@@ -99,6 +110,7 @@ class ApiState:
 
     def _reserve(self, num_choices: int) -> None:
         num_taken = len(self.client.requests) + sum(self._reserved.values())
+        num_taken += self.client.other_servers.num_requests
         if num_choices + num_taken > self.check_capacity(num_choices):
             raise HTTPException(429, "the queue is full; try again", {"Retry-After": "1"})
         task = asyncio.current_task()

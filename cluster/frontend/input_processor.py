@@ -38,10 +38,13 @@ class OutputFormat:
 
 
 class InputProcessor(PromptEncoder):
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, limit: LengthLimit) -> None:
+    def __init__(
+        self, config: EngineConfig, tokenizer: Tokenizer, limit: LengthLimit, api_rank: int = 0
+    ) -> None:
         super().__init__(config, tokenizer, limit)
         self._eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
-        self._seeds = random.Random(config.settings.seed)
+        seed = config.settings.seed  # which no two API servers may share
+        self._seeds = random.Random(None if seed is None else seed + (api_rank << 64))
         self._encode_prediction = lru_cache(1)(self._tokenize_prediction)  # a batch may share one
         self._grammars = GrammarBuilder(
             config.tokenizer_folder, self._vocab_size, config.eos_token_ids, tokenizer

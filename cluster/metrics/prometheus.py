@@ -37,7 +37,8 @@ def build_info() -> dict[str, str]:
 
 @dataclass
 class MetricsCollector(Collector):
-    stats: RequestStats
+    stats: Mapping[int, RequestStats]  # by the API server's rank
+    has_several_servers: bool
     reports: Sequence[ReplicaReport]
     model_name: str
     build: Mapping[str, str]
@@ -45,8 +46,8 @@ class MetricsCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         for family in (
             _family("build_info", "Versions", [*self.build], [([*self.build.values()], 1)]),
-            *self._histograms(),
-            *self._request_metrics(),
+            *self._api_metrics(),
+            *self._replica_metrics(),
             *self._scheduler_metrics(),
             *self._speculation_metrics(),
             *self._rank_metrics(),
@@ -55,8 +56,19 @@ class MetricsCollector(Collector):
                 sample.labels["model_name"] = self.model_name
             yield family
 
-    def _histograms(self) -> Iterator[Metric]:
-        stats, first_token = self.stats, self.stats.time_to_first_token
+    def _api_metrics(self) -> Iterable[Metric]:
+        """Each server has its own series, since a sum would fall when one of them restarts."""
+        families: dict[str, Metric] = {}
+        for rank, stats in sorted(self.stats.items()):
+            for own in (*self._histograms(stats), *self._request_metrics(stats)):
+                for sample in own.samples if self.has_several_servers else ():
+                    sample.labels["api_server"] = str(rank)
+                if (first := families.setdefault(own.name, own)) is not own:
+                    first.samples += own.samples
+        return families.values()
+
+    def _histograms(self, stats: RequestStats) -> Iterator[Metric]:
+        first_token = stats.time_to_first_token
         for name, meaning, histogram in (
             ("request_queue_time_seconds", "From tokenization to the first step", stats.queue_time),
             ("time_to_first_token_seconds", "From arrival to the first token", first_token),
@@ -67,8 +79,7 @@ class MetricsCollector(Collector):
         ):
             yield _histogram(name, meaning, histogram)
 
-    def _request_metrics(self) -> Iterator[Metric]:
-        stats = self.stats
+    def _request_metrics(self, stats: RequestStats) -> Iterator[Metric]:
         reasons = [((reason,), stats.finish_reasons[reason]) for reason in _FINISH_REASONS]
         yield _family("requests_total", "Choices that have ended", ["finish_reason"], reasons)
         codes = sorted({*_STATUS_CODES, *stats.status_codes})
@@ -78,10 +89,14 @@ class MetricsCollector(Collector):
             ("prompt_tokens_total", "Prompt tokens", stats.num_prompt_tokens),
             ("cached_tokens_total", "Prompt tokens found in the cache", stats.num_cached_tokens),
             ("generation_tokens_total", "Output tokens", stats.num_output_tokens),
-            ("replica_restarts_total", "Replicas that failed", stats.num_restarts),
-            ("replicas", "Replicas that take requests", len(self.reports)),
         ):
             yield _family(name, meaning, [], [((), value)])
+
+    def _replica_metrics(self) -> Iterator[Metric]:
+        # Every server sees every failure, so only one's count is given.
+        restarts = [((), self.stats[min(self.stats)].num_restarts)]
+        yield _family("replica_restarts_total", "Replicas that failed", [], restarts)
+        yield _family("replicas", "Replicas that take requests", [], [((), len(self.reports))])
 
     def _scheduler_metrics(self) -> Iterator[Metric]:
         each = self._each_replica

@@ -46,6 +46,10 @@ class RequestStats:
         self.num_restarts = 0
         self._timelines: dict[RequestState, Timeline] = {}  # of the unfinished choices
 
+    def __getstate__(self) -> dict[str, object]:
+        """Only the counts go to another API server."""
+        return vars(self) | {"tracer": None, "_timelines": {}}
+
     def on_submit(self, states: Sequence[RequestState]) -> None:
         http, now = current_http_request.get(HttpRequest()), time.monotonic()
         self._timelines |= {state: Timeline(http, now) for state in states}

@@ -13,6 +13,7 @@ from outrider.cluster.ipc.messages import Abort, EngineCoreOutput, EngineCoreOut
 from outrider.cluster.metrics.log_format import with_fields
 from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.cluster.routing.failover import FailoverPolicy
+from outrider.cluster.routing.other_servers import OtherServers, RoutingUpdate
 from outrider.cluster.routing.replica_pool import ReplicaClient, ReplicaPool
 from outrider.cluster.routing.replica_watcher import FetchReports, ReplicaWatcher
 from outrider.cluster.routing.request import OutputCollector, RoutedRequest
@@ -37,14 +38,17 @@ class EngineClient:
         fetch_reports: FetchReports,
         stats: RequestStats,
         recovery_timeout: float,
+        rank: int = 0,  # among the API servers
+        is_behind_proxy: bool = False,
     ) -> None:
-        self.pool, self.stats = pool, stats
+        self.pool, self.stats, self.rank = pool, stats, rank
+        self.other_servers = OtherServers(rank)
         self.watcher = ReplicaWatcher(pool, fetch_reports, self)
         self.refusal: str | None = None  # why new requests are refused, once shutdown has begun
         self.requests: dict[str, RoutedRequest] = {}  # by the engine core's id
         self._collectors: set[OutputCollector] = set()  # one for each open HTTP request
-        self._policy = FailoverPolicy(pool, self.requests.values())
-        self._interval = StreamInterval()
+        self._policy = FailoverPolicy(pool, self.requests.values(), self.other_servers)
+        self._interval = StreamInterval(is_behind_proxy)
         self._next_turn: asyncio.TimerHandle | None = None
         self._recovery_timeout = recovery_timeout
         self._overdue = f"a replica is not back after --recovery-timeout {recovery_timeout:g} s"
@@ -150,8 +154,17 @@ class EngineClient:
             self._finish([request.state.final_output("abort", failure) for request in given_up])
         self.dispatch_waiting()
 
+    def take_routing_update(self) -> RoutingUpdate:
+        return self._policy.take_update()
+
+    def receive_routing_update(self, rank: int, update: RoutingUpdate) -> None:
+        self.other_servers.receive(rank, update)
+        for replica, keys in update.new_routes:
+            self.pool.affinity.record(replica, keys, self.pool.replicas)
+
     def dispatch_waiting(self) -> None:
         """Sends the waiting requests that can go, and fails those that have waited too long."""
+        self.other_servers.forget_silent()
         self._send(self._policy.assign_waiting())
         if self._policy.has_backlog:
             return

@@ -4,12 +4,14 @@ When a replica fails, its requests resume on another with the tokens that they h
 may have caused the failure, and nothing tells which. So a request that was running at two failures
 in a row is a suspect. Suspects are tested one at a time on a replica set aside as the quarantine:
 one that runs some steps there is cleared, and one that makes it fail while alone is given up.
+Several API servers take turns at that, and keep their requests off each other's quarantine.
 """
 
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from outrider.cluster.routing.other_servers import OtherServers, RoutingUpdate
 from outrider.cluster.routing.replica_pool import ReplicaClient, ReplicaPool
 from outrider.cluster.routing.request import OutputCollector, RoutedRequest
 
@@ -22,16 +24,19 @@ _BYTES_PER_TURN = 2**20
 class FailoverPolicy:
     """Sets `replica` on the requests. The caller sends those that were given one."""
 
-    def __init__(self, pool: ReplicaPool, requests: Collection[RoutedRequest]) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: ReplicaPool, requests: Collection[RoutedRequest], others: OtherServers
+    ) -> None:
+        self._pool, self._others = pool, others
         self._requests = requests  # a live view of all that are unfinished, oldest first
         self._quarantine: ReplicaClient | None = None  # takes only suspects, while any is left
         self._under_test: RoutedRequest | None = None
+        self._test_start = 0.0
         self.has_backlog = False  # whether some requests wait only for their next turn
 
     def assign(self, requests: Iterable[RoutedRequest]) -> list[RoutedRequest]:
         """Balances requests over the replicas outside quarantine. Returns those that got one."""
-        loads = {r: load for r, load in self._loads().items() if r is not self._quarantine}
+        loads = self._loads_outside_quarantine()
         assigned: list[RoutedRequest] = []
         num_bytes: Counter[OutputCollector] = Counter()
         for request in requests if loads else ():
@@ -76,28 +81,50 @@ class FailoverPolicy:
         if replica is not self._quarantine:
             return []
         suspect, self._quarantine, self._under_test = self._under_test, None, None
-        if not suspect or lost != [suspect]:
+        was_shared = self._others.have_used(replica.report.name, since=self._test_start)
+        if not suspect or lost != [suspect] or was_shared:
             return []
         for request in self._requests:  # the cause is found, so the other suspects are released
             request.num_failovers = min(request.num_failovers, _FAILOVERS_TO_SUSPECT - 1)
         # Its other choices and prompts would likely do the same, at two restarts each.
         return [request for request in self._requests if request.collector is suspect.collector]
 
+    def take_update(self) -> RoutingUpdate:
+        loads = Counter(r.replica.report.name for r in self._requests if r.replica)
+        return RoutingUpdate(
+            len(self._requests),
+            dict(loads),
+            any(map(_is_suspect, self._requests)),
+            self._quarantine.report.name if self._quarantine else None,
+            self._pool.affinity.take_new_routes(),
+        )
+
     def _test_next(self, suspects: Iterable[RoutedRequest]) -> list[RoutedRequest]:
         """Quarantines the first suspect where it can harm none but those tested before it."""
         suspect, loads = next(iter(suspects), None), self._loads()
         usable = [r for r, load in loads.items() if r is self._quarantine or not load]
-        if not (suspect and usable):
+        if not (suspect and usable) or (self._others.test_first and not self._quarantine):
             self._quarantine = None
             return []
-        self._quarantine = suspect.replica = max(usable, key=loads.__getitem__)
-        self._under_test = suspect
+        self._quarantine = suspect.replica = min(usable, key=lambda r: (-loads[r], r.report.name))
+        self._under_test, self._test_start = suspect, time.monotonic()
         return [suspect]
 
     def _loads(self) -> dict[ReplicaClient, int]:
         """The number of unfinished requests on each replica that is ready."""
         counts = Counter(request.replica for request in self._requests)
-        return {replica: counts[replica] for replica in self._pool.ready}
+        return {r: counts[r] + self._others.load(r.report.name) for r in self._pool.ready}
+
+    def _loads_outside_quarantine(self) -> dict[ReplicaClient, int]:
+        loads, taken = self._loads(), self._others.quarantines
+        if self._others.have_suspects and not (taken or self._quarantine):
+            # Another server is about to take the first idle replica, and cannot say so in time.
+            taken = set(sorted(r.report.name for r, load in loads.items() if not load)[:1])
+        return {
+            replica: load
+            for replica, load in loads.items()
+            if replica is not self._quarantine and replica.report.name not in taken
+        }
 
 
 def _is_suspect(request: RoutedRequest) -> bool:

@@ -1,12 +1,14 @@
 """Prefix-aware routing: a prompt prefers where it is cached, unless that is much busier."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from outrider.cluster.scheduler.kv_cache.prefix_cache import further_page_hashes
 
 Destination = TypeVar("Destination", bound=Hashable)  # a replica, or an attention group
+
+Route = tuple[Destination, list[bytes]]  # and the hashes of prefixes that went there
 
 _BLOCK_SIZE = 64
 _PENALTY_PER_BLOCK = 2  # for computing it again, in requests of load
@@ -17,7 +19,8 @@ _MAX_KEYS = 2**18
 class PrefixAffinity(Generic[Destination]):
     """Estimates what is cached from where earlier prompts went, and never asks a cache."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_new_routes: bool = False) -> None:
+        self._new_routes: list[Route[Destination]] | None = [] if keeps_new_routes else None
         # By the hash of a prefix, least recently used first.
         self._sent_to: OrderedDict[bytes, tuple[Destination, ...]] = OrderedDict()
 
@@ -33,11 +36,27 @@ class PrefixAffinity(Generic[Destination]):
         most = max(cached[destination] for destination in loads)
         penalties = {d: min(_PENALTY_PER_BLOCK * (most - cached[d]), _MAX_PENALTY) for d in loads}
         chosen = min(loads, key=lambda d: loads[d] + penalties[d])
+        if (new_keys := self.record(chosen, keys, loads)) and self._new_routes is not None:
+            self._new_routes.append((chosen, new_keys))
+        return chosen
+
+    def record(
+        self, destination: Destination, keys: list[bytes], existing: Container[Destination]
+    ) -> list[bytes]:
+        """Returns the keys that are new there."""
+        new_keys = []
         for key in keys:
             earlier = self._sent_to.pop(key, ())
-            if chosen not in earlier:
-                earlier = (chosen, *filter(loads.__contains__, earlier))  # less any that are gone
+            if destination not in earlier:
+                earlier = (destination, *filter(existing.__contains__, earlier))
+                new_keys.append(key)
             self._sent_to[key] = earlier
         while len(self._sent_to) > _MAX_KEYS:
             self._sent_to.popitem(last=False)
-        return chosen
+        return new_keys
+
+    def take_new_routes(self) -> list[Route[Destination]]:
+        """What `choose` has recorded since the last call, for another router to record too."""
+        assert self._new_routes is not None
+        routes, self._new_routes = self._new_routes, []
+        return routes

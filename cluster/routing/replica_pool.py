@@ -75,7 +75,8 @@ class ReplicaClient:
 class ReplicaPool:
     """The replicas that serve this API's model, and the length limit that they set."""
 
-    def __init__(self, identity: str, context_length: int) -> None:
+    def __init__(self, identity: str, context_length: int, is_shared: bool = False) -> None:
+        """`is_shared` says that other API servers route to them too."""
         self.replicas: dict[str, ReplicaClient] = {}  # by name
         self.ready: list[ReplicaClient] = []  # those that take new requests
         self.max_length = context_length  # of a request: the least among the last ready replicas
@@ -85,7 +86,7 @@ class ReplicaPool:
         self._identity = identity
         self._context = zmq.asyncio.Context()
         self._failed: set[str] = set()  # a late report may still say that they work
-        self._affinity = PrefixAffinity[str]()
+        self.affinity = PrefixAffinity[str](keeps_new_routes=is_shared)
 
     def ready_reports(self) -> list[ReplicaReport]:
         return [replica.report for replica in self.ready]
@@ -101,7 +102,7 @@ class ReplicaPool:
         }
         if not fitting:
             return max(loads, key=lambda replica: replica.report.max_length)
-        return self.replicas[self._affinity.choose(request.prompt, fitting, request.cache_salt)]
+        return self.replicas[self.affinity.choose(request.prompt, fitting, request.cache_salt)]
 
     def update(
         self, reports: list[ReplicaReport]

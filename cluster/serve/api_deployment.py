@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI
-from ray.exceptions import RayError
-from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 
 from outrider.cluster.api.app import create_app
+from outrider.cluster.api.http.server import serve_http
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.tokenizer import Tokenizer
@@ -17,8 +17,9 @@ from outrider.cluster.ipc.stats import ReplicaReport
 from outrider.cluster.metrics.log_format import configure_logging
 from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.cluster.metrics.stats_logger import log_stats_forever
-from outrider.cluster.routing.client import EngineClient, UnavailableError
+from outrider.cluster.routing.client import EngineClient
 from outrider.cluster.routing.replica_pool import ReplicaPool
+from outrider.cluster.serve.api_group import ApiGroup, broadcast
 from outrider.cluster.serve.bootstrap.env import WorkerEnv, apply_worker_env
 from outrider.cluster.serve.grpc_port import check_replica_port, patch_replica_port
 from outrider.cluster.serve.reply_batches import patch_reply_batches
@@ -28,7 +29,6 @@ from outrider.configs.engine import EngineConfig, localize
 if TYPE_CHECKING:
     from outrider.cluster.metrics.tracing import Tracer
 
-_REPORT_TIMEOUT_SECONDS = 5
 _CONNECT_SECONDS = 3
 _NUM_THREADS = 64  # so that requests whose grammars are slow leave some for the others
 
@@ -45,30 +45,48 @@ class ApiDeployment:
         apply_worker_env(worker_env.variables)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
         settings, self._replicas = config.settings, replicas  # the `Router` deployment's handle
-        configure_logging("api", settings.log_level, settings.log_format)
-        pool = ReplicaPool(config.identity, config.context_length)
+        self._group = group = ApiGroup() if config.num_api_servers > 1 else None
+        rank, process = (group.rank, f"api {group.rank}") if group else (0, "api")
+        configure_logging(process, settings.log_level, settings.log_format)
+        pool = ReplicaPool(config.identity, config.context_length, is_shared=bool(group))
         if settings.otlp_traces_endpoint:
             from outrider.cluster.metrics.tracing import Tracer
 
             self._tracer = Tracer(settings.otlp_traces_endpoint, config.model_name)
         stats = RequestStats(settings.log_requests, self._tracer)
-        self._client = EngineClient(pool, self._fetch_reports, stats, settings.recovery_timeout)
+        self._client = client = EngineClient(
+            pool,
+            self._fetch_reports,
+            stats,
+            settings.recovery_timeout,
+            rank,
+            config.is_behind_proxy,
+        )
         config = localize(config, with_weights=False)
-        input_processor = InputProcessor(config, Tokenizer.of(config), pool)
-        self._state = ApiState(config, input_processor, self._client)
+        input_processor = InputProcessor(config, Tokenizer.of(config), pool, rank)
+        self._state = ApiState(config, input_processor, client, group and group.call_others)
+        self._app = create_app(self._state)
         self._tasks = [
-            asyncio.create_task(self._client.watcher.poll_forever()),
-            asyncio.create_task(log_stats_forever(pool.ready_reports)),
+            asyncio.create_task(client.watcher.poll_forever()),
+            asyncio.create_task(log_stats_forever(self._reports_to_log)),
         ]
+        if group:
+            self._tasks.append(asyncio.create_task(group.share_routing_forever(client)))
         # In a redeploy, traffic comes as soon as this returns.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.wait_until_ready(), _CONNECT_SECONDS)
         # The old API serves the old model until then: for good, if the new one never loads.
         while pool.sees_other_models and not pool.ready:
             await asyncio.sleep(0.25)
+        if not config.is_behind_proxy:
+            self._tasks.append(serve_http(self._app, settings))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._state)
+        return self._app
+
+    async def call(self, caller: str, function: Callable[[ApiState], object]) -> list[object]:
+        """Another API server's call. Serve's broadcast reaches the caller too."""
+        return [function(self._state)] if self._group and caller != self._group.name else []
 
     async def check_health(self) -> None:
         check_replica_port()
@@ -95,15 +113,10 @@ class ApiDeployment:
         """Serve calls it in a redeploy, after the last request."""
         await self.flush_traces()
 
+    def _reports_to_log(self) -> list[ReplicaReport]:
+        """All API servers have the same reports, so only the first logs them."""
+        return [] if self._client.other_servers.has_earlier else self._client.pool.ready_reports()
+
     async def _fetch_reports(self) -> list[ReplicaReport]:
-        try:
-            answers = await self._replicas.broadcast("report").results_async(
-                timeout_s=_REPORT_TIMEOUT_SECONDS, return_exceptions=True
-            )
-        except DeploymentUnavailableError:
-            return []
-        except TimeoutError:
-            raise UnavailableError("an engine core is not answering") from None
-        except (RayError, RayServeException) as error:
-            raise UnavailableError(f"Ray Serve cannot list the replicas: {error}") from None
+        answers = await broadcast(self._replicas, "an engine core", "report")
         return [answer for answer in answers if isinstance(answer, ReplicaReport)]

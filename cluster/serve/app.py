@@ -19,7 +19,7 @@ from outrider.configs.settings import Settings
 
 # Serve's default of 5 would cap the batch. Waiting belongs in the scheduler's queue.
 _MAX_ONGOING_REQUESTS = 16_384
-# The head node has Serve's proxy, and is the one node that an autoscaler never removes.
+# The head node has the public port, and is the one node that an autoscaler never removes.
 _ON_HEAD_NODE = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE_NAME: 0.001}}
 _LAUNCH_ONLY_FLAGS = (*ADDRESS_OPTIONS, "ray_address", "dist_init_addr", "node_rank")
 
@@ -60,7 +60,7 @@ def build_app(config: EngineConfig, worker_env: WorkerEnv) -> serve.Application:
     )
     # The API needs no device, so in a redeploy the new one starts before the old one stops.
     api = serve.deployment(serve.ingress()(ApiDeployment), name=API_DEPLOYMENT, **shared)
-    api = api.options(max_surge_percent=100)
+    api = api.options(num_replicas=config.num_api_servers, max_surge_percent=100)
     return api.bind(config, worker_env, replicas.bind(config, worker_env))
 
 

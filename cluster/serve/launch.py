@@ -13,6 +13,8 @@ import ray
 from ray import serve
 
 from outrider.cluster.ipc.transport import host_and_port
+from outrider.cluster.routing.client import UnavailableError
+from outrider.cluster.serve.api_group import broadcast
 from outrider.cluster.serve.app import build_app
 from outrider.cluster.serve.bootstrap.env import WorkerEnv
 from outrider.cluster.serve.bootstrap.processes import DRAIN_SECONDS, record_signals
@@ -31,11 +33,14 @@ from outrider.workers.start_up_log import phase
 logger = logging.getLogger(__name__)
 
 _APP_NAME = "outrider"
-_API_TIMEOUT_SECONDS = 5
 _POLL_SECONDS = 5
-_FLUSH_SECONDS = 0.5  # for the last chunks to pass through the proxy
-_CALL_ERRORS = (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
-_SERVE_ERRORS = (RuntimeError, *_CALL_ERRORS)
+_FLUSH_SECONDS = 0.5  # for the last chunks to leave
+_SERVE_ERRORS = (
+    RuntimeError,
+    TimeoutError,
+    ray.exceptions.RayError,
+    serve.exceptions.RayServeException,
+)
 _QUIET: Any = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -77,7 +82,8 @@ def _serve_instance(config: EngineConfig) -> Iterator[None]:
         try:
             if not running:
                 with phase("Starting Ray Serve"):
-                    serve.start("HeadOnly", address, logging_config=_QUIET)
+                    proxy = "HeadOnly" if config.is_behind_proxy else "Disabled"
+                    serve.start(proxy, address, logging_config=_QUIET)
         except _SERVE_ERRORS as error:
             cause = without_traceback(error)
             raise OutriderError(f"Ray Serve could not start at {_url(config)}: {cause}") from None
@@ -102,7 +108,8 @@ def _start_failure() -> str | None:
 
 
 async def _wait_until_ready(api: Any, config: EngineConfig) -> int:
-    return await api.wait_until_ready.remote(config.topology.min_replicas)
+    num_pages = api.broadcast("wait_until_ready", config.topology.min_replicas)
+    return max(await num_pages.results_async())
 
 
 async def _supervise(api: Any, config: EngineConfig, num_pages: int) -> None:
@@ -117,12 +124,12 @@ async def _supervise(api: Any, config: EngineConfig, num_pages: int) -> None:
         logger.info("Finishing open requests; a second signal ends them at once")
     deadline = time.monotonic() + DRAIN_SECONDS
     while signals == [signal.SIGTERM] and time.monotonic() < deadline:
-        if not await _call_api(api.refuse_new_requests.remote()):
+        if not any(await _call_api(api, "refuse_new_requests")):
             break
         await asyncio.sleep(0.25)
-    await _call_api(api.fail_open_requests.remote("the server is shutting down"))
+    await _call_api(api, "fail_open_requests", "the server is shutting down")
     await asyncio.sleep(_FLUSH_SECONDS)
-    await _call_api(api.flush_traces.remote())
+    await _call_api(api, "flush_traces")
 
 
 async def _log_start_failures() -> None:
@@ -136,12 +143,13 @@ async def _log_start_failures() -> None:
             last = cause
 
 
-async def _call_api(call: Any) -> Any:
-    """Returns the call's result, or None if the API is gone."""
+async def _call_api(api: Any, method: str, *arguments: object) -> list[Any]:
+    """Returns the result of each API server that is still there."""
     try:
-        return await asyncio.wait_for(call, _API_TIMEOUT_SECONDS)
-    except _CALL_ERRORS:
-        return None
+        answers = await broadcast(api, "an API server", method, *arguments)
+    except UnavailableError:
+        return []
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
 def _summary(config: EngineConfig) -> str:
@@ -151,6 +159,7 @@ def _summary(config: EngineConfig) -> str:
         topology.tp_size > 1 and f"TP {topology.tp_size}",
         topology.attn_dp_size > 1 and f"{topology.attn_dp_size} attention groups",
         topology.min_replicas > 1 and f"{topology.min_replicas} replicas",
+        config.num_api_servers > 1 and f"{config.num_api_servers} API servers",
         f"{draft.algorithm} with {tree_shapes}"
         if draft and tree_shapes.largest.depth
         else "no speculation",

@@ -4,17 +4,16 @@ By itself the proxy answers 404 until it learns of the route, and then holds req
 It loads this file by RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which deploy/ray.env also sets.
 """
 
-from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider.cluster.api.http.errors import error_response
+from outrider.cluster.api.http.server import with_one_request_id
 from outrider.cluster.serve.ray_internals import proxy_router
 
 API_DEPLOYMENT = "Api"
 _PROXYS_OWN_PREFIX = "/-/"
-_REQUEST_ID = "x-request-id"
 
 
 def middleware() -> list[Middleware]:
@@ -35,22 +34,8 @@ class _ApiProxy:
             is_starting = path == "/health" or not self._router.handles
         elif (handle := route[1]).deployment_name == API_DEPLOYMENT:
             is_starting = not handle.running_replicas_populated()
-            send = with_one_request_id(scope, send)
+            send = with_one_request_id(scope, send)  # Serve adds its header after the route's
         if is_starting:
             refusal = error_response(HTTPException(503, "the server is starting"), path)
             return await refusal(scope, receive, send)
         return await self._app(scope, receive, send)
-
-
-def with_one_request_id(scope: Scope, send: Send) -> Send:
-    """Serve adds its header after the route's. This keeps the client's id, or else the first."""
-    given = Headers(scope=scope).get(_REQUEST_ID)
-
-    async def send_one(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            headers = MutableHeaders(scope=message)
-            if request_id := given or headers.get(_REQUEST_ID):
-                headers[_REQUEST_ID] = request_id
-        await send(message)
-
-    return send_one

@@ -68,6 +68,11 @@ def replace_log_printer(printer: Callable[[dict[str, Any], bool], None]) -> None
     vars(worker)["print_to_stdstream"] = printer
 
 
+def without_size_limit(handle: Any) -> Any:
+    """A deployment's handle that makes Ray calls, since gRPC carries at most 4 MiB."""
+    return handle.options(_by_reference=True)
+
+
 def proxy_router(app: Any) -> Any:
     """The route table of Serve's proxy, from the ASGI app that the first middleware wraps."""
     return app._app.proxy_router

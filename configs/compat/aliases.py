@@ -20,6 +20,7 @@ ALIASES = {
     "max_num_seqs": "max_running_requests",
     "max_num_batched_tokens": "chunked_prefill_size",
     "block_size": "page_size",
+    "tokenizer_worker_num": "api_server_count",
     "enforce_eager": "disable_cuda_graph",
     "enable_log_requests": "log_requests",
     "disable_uvicorn_access_log": "disable_access_log",

@@ -25,7 +25,7 @@ IGNORED = read_table(
             --enable-eplb --eplb-config= --ep-num-redundant-experts= --ep-dispatch-algorithm=
             --expert-placement-strategy= --enable-dbo --enable-two-batch-overlap
             --enable-single-batch-overlap --distributed-executor-backend= --data-parallel-backend=
-            --api-server-count= --tokenizer-worker-num= --nccl-port= --numa-node=... --sleep-on-idle
+            --nccl-port= --numa-node=... --sleep-on-idle
             --disable-frontend-multiprocessing
         """,
         "CUDA graphs and compilation": """

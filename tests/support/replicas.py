@@ -42,16 +42,19 @@ class FakeReplica:
 
 
 class Cluster:
-    def __init__(self, num_replicas, num_requests, length=60, num_choices=1):
-        self.pool, self.stats = replica_pool.ReplicaPool("model", 100), RequestStats(False)
-        self.client = EngineClient(self.pool, None, self.stats, recovery_timeout=math.inf)
+    def __init__(self, num_replicas, num_requests, length=60, num_choices=1, rank=None):
+        self.pool = replica_pool.ReplicaPool("model", 100, is_shared=rank is not None)
+        self.stats = RequestStats(False)
+        self.client = EngineClient(self.pool, None, self.stats, math.inf, rank or 0)
         self.states, self._open, self._num_started = {}, contextlib.ExitStack(), 0
         for _ in range(num_replicas):
             self.start_replica()
         for number in range(num_requests):
-            choices = [new_state(f"{number}.{choice}", length) for choice in range(num_choices)]
-            self.states |= {state.id: state for state in choices}
-            self._open.enter_context(self.client.submit(choices, self.stats))
+            self.submit([new_state(f"{number}.{choice}", length) for choice in range(num_choices)])
+
+    def submit(self, choices):
+        self.states |= {state.id: state for state in choices}
+        self._open.enter_context(self.client.submit(choices, self.stats))
 
     def start_replica(self, max_length=100):
         self._num_started += 1

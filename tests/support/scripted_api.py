@@ -13,6 +13,7 @@ from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.cluster.ipc.messages import EngineCoreOutput
 from outrider.cluster.metrics.request_stats import RequestStats
+from outrider.cluster.routing.other_servers import OtherServers
 from outrider.configs.engine import resolve
 from outrider.configs.settings import Settings
 from outrider.workers.model_loader import detect_hardware
@@ -48,6 +49,7 @@ class ScriptedClient:
     def __init__(self):
         self.pool = SimpleNamespace(ready=[], max_length=CONTEXT)
         self.requests, self.stats = {}, RequestStats(False)
+        self.rank, self.other_servers = 0, OtherServers()
         self.text, self.ending, self.num_cached, self.state = "", "stop", 0, None
 
     def check_accepting(self):

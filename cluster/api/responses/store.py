@@ -1,6 +1,8 @@
 """The finished responses, in the API server's memory, for later requests to refer to."""
 
+import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +20,7 @@ class _Entry(NamedTuple):
     response: bytes
     history: bytes  # every message before the output, so that no entry needs an older one
     output: tuple[bytes, ...]  # a message for each output item
+    stored_at: float
 
     @property
     def size(self) -> int:
@@ -29,6 +32,17 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id}_{index}"
 
 
+def _split_item_id(id_: str) -> tuple[str, str]:
+    response_id, _, index = id_.partition("_")[2].rpartition("_")
+    return response_id, index
+
+
+def referenced_ids(previous_id: str | None, items: list[Item]) -> set[str]:
+    """The stored responses that a request needs."""
+    ids = {_split_item_id(item.id)[0] for item in items if isinstance(item, ItemReference)}
+    return ids if previous_id is None else ids | {previous_id}
+
+
 class ResponseStore:
     """Drops the oldest responses to stay within `max_bytes`. Only the event loop changes it."""
 
@@ -38,22 +52,33 @@ class ResponseStore:
 
     def add(self, response: Json, history: list[Message], output: list[Message]) -> None:
         encode = msgspec.json.encode
-        entry = _Entry(encode(response), encode(history), tuple(map(encode, output)))
-        if response["id"] in self._entries:  # a client has used its `rid` again
-            self.delete(response["id"])
+        entry = _Entry(
+            encode(response), encode(history), tuple(map(encode, output)), time.monotonic()
+        )
+        self.discard(response["id"])  # a client may have used its `rid` before
         if entry.size > self._max_bytes:
             return
         self._entries[response["id"]] = entry
         self._num_bytes += entry.size
         while self._num_bytes > self._max_bytes:
-            self.delete(next(iter(self._entries)))
+            self.discard(next(iter(self._entries)))
 
     def response(self, response_id: str) -> bytes:
         return self._entry(response_id).response
 
-    def delete(self, response_id: str) -> None:
-        self._num_bytes -= self._entry(response_id).size
-        del self._entries[response_id]
+    def discard(self, response_id: str) -> None:
+        if entry := self._entries.pop(response_id, None):
+            self._num_bytes -= entry.size
+
+    def entries(self, response_ids: Iterable[str]) -> list[tuple[str, _Entry]]:
+        return [(id_, self._entries[id_]) for id_ in response_ids if id_ in self._entries]
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[str, _Entry]], max_bytes: int) -> "ResponseStore":
+        """A store to read from, with the latest entry of each id."""
+        store = cls(max_bytes)
+        store._entries.update(sorted(entries, key=lambda item: item[1].stored_at))
+        return store
 
     def history(self, previous_id: str | None, items: list[Item]) -> list[Message]:
         """The conversation up to and including a stored response, and then `items`."""
@@ -73,7 +98,7 @@ class ResponseStore:
         ]
 
     def _item(self, id_: str) -> Message:
-        response_id, _, index = id_.partition("_")[2].rpartition("_")
+        response_id, index = _split_item_id(id_)
         entry = self._entries.get(response_id)
         by_index = {str(n): message for n, message in enumerate(entry.output if entry else ())}
         if index not in by_index:

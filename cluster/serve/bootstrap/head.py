@@ -55,6 +55,21 @@ def check_can_listen(host: str, port: int, remedy: str) -> str:
         ) from None
 
 
+def claim_port(host: str, port: int) -> socket.socket:
+    """Keeps a second Outrider off the port for as long as the returned socket is open.
+
+    API servers share their port, so two servers that start together would both get it.
+    """
+    remedy = "change --host or --port"
+    address, claim = check_can_listen(host, port, remedy), socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0outrider {address} {port}")  # an abstract name, which leaves no file
+    except OSError:
+        claim.close()
+        raise ConfigError(f"another Outrider is starting on {host} port {port}; {remedy}") from None
+    return claim
+
+
 @contextlib.contextmanager
 def _attach(address: str, seconds: float) -> Iterator[None]:
     with phase(f"Connecting to the Ray cluster at {address}"):
