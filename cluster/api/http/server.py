@@ -56,9 +56,8 @@ class _WithoutProxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if response := _PROXY_ROUTES.get(scope["path"]):
             return await response(scope, receive, send)
-        headers = MutableHeaders(scope=scope)
         send = with_one_request_id(scope, send, default=(new_id := str(uuid.uuid4())))
-        headers.setdefault(_REQUEST_ID, new_id)
+        MutableHeaders(scope=scope).setdefault(_REQUEST_ID, new_id)  # for the log
         # From this version on, Starlette leaves disconnects to us, which saves two tasks a stream.
         scope["asgi"] = {**scope["asgi"], "spec_version": "2.4"}
         deadline, watchers = asyncio.timeout(None), []
