@@ -97,6 +97,13 @@ class NewPages(Struct, frozen=True, array_like=True):
     copy_of: int | None = None  # a cached state that the first page starts as
 
 
+class HostCopies(Struct, frozen=True, array_like=True):
+    """Pages that go to host memory and come back from it, before a step."""
+
+    offloads: dict[int, int]  # the page for each host page
+    loads: dict[int, int]  # the host page for each page
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """A prefill chunk."""
 
@@ -194,6 +201,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     undrafted_rows: tuple[int, ...] = ()  # their trees are cut to the root
     new_grammars: dict[str, str] = field(default_factory=dict)  # to compile, by request id
     finished_grammars: Sequence[str] = ()  # request ids, whose grammars are dropped first
+    host_copies: dict[CacheKind, HostCopies] = field(default_factory=dict)
 
     @property
     def size(self) -> StepSize:
@@ -225,6 +233,7 @@ class Capacity(Struct, frozen=True):
 
     num_pages: dict[CacheKind, int]  # of each cache group, without the scratch page
     max_length: int  # of a request: the context length, or less if the cache is small
+    num_host_pages: dict[CacheKind, int] = field(default_factory=dict)  # for evicted prefixes
 
 
 class StepCost(Struct, frozen=True, array_like=True):

@@ -16,6 +16,7 @@ from outrider.workers.control import Command, StartProfile, StopProfile
 from outrider.workers.distributed.draft_channel import DraftChannel, FeatureBuffer, TargetChannel
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
+from outrider.workers.kv_cache.host_pool import HostPool, host_pools, staging_bytes
 from outrider.workers.kv_cache.interface import CachePool
 from outrider.workers.messages import Capacity, Chunk, DraftCatchUp, StepPlan, StepSize
 from outrider.workers.model_loader import load_models
@@ -57,7 +58,7 @@ class Worker:
         sizes = graph_sizes(config, self._is_sharded)
         compiling = "Compiling kernels and sizing the KV cache"
         with phase(compiling if self.device.type == "cuda" else "Sizing the KV cache", is_first):
-            self.capacity = self._size_kv_cache(free_bytes, sizes)
+            self.capacity = self._size_kv_cache(free_bytes, sizes, local_world_size)
         with (
             phase("Compiling and capturing CUDA graphs", is_first and bool(sizes)),
             explain_oom("the KV pool and the graphs", "lower --mem-fraction-static"),
@@ -65,6 +66,8 @@ class Worker:
             self.runner = self._build_runner(self.capacity.num_pages)
             self._capture_graphs(sizes)
             self._warm_up(has_graphs=bool(sizes))
+        with phase("Allocating the host cache", is_first and bool(self.capacity.num_host_pages)):
+            self._host_pools = self._build_host_pools()
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
@@ -122,7 +125,9 @@ class Worker:
         if target and config.settings.enable_nan_detection:
             self._nan_check = NanCheck(max_rows, self.groups.attention, self.device)
 
-    def _size_kv_cache(self, free_bytes: int, sizes: Sequence[StepSize]) -> Capacity:
+    def _size_kv_cache(
+        self, free_bytes: int, sizes: Sequence[StepSize], local_world_size: int
+    ) -> Capacity:
         """Measures a step's memory on a runner with no KV pages, and gives the rest to pages."""
         runner = self._build_runner(dict.fromkeys(self._config.cache_kinds, 0))
         if sizes:
@@ -137,8 +142,26 @@ class Worker:
         if self._drafter:
             slot_bytes = self._drafter.kv_layout.bytes_per_slot + torch.int32.itemsize  # history
             page_bytes[CacheKind.FULL] += page_size * slot_bytes
+        config, world = self._config, self.groups.world
+        has_host_cache = config.settings.enable_hierarchical_cache
+        work_bytes += staging_bytes(max(page_bytes.values())) if has_host_cache else 0
         num_bytes = (free_bytes, self.weight_bytes, work_bytes)
-        return sizing.fit_pools(self._config, self.groups.world, *num_bytes, page_bytes)
+        capacity = sizing.fit_pools(config, world, *num_bytes, page_bytes)
+        if not has_host_cache:
+            return capacity
+        pages = (capacity.num_pages, page_bytes)
+        on_host = sizing.fit_host_pools(config, world, local_world_size, *pages)
+        return Capacity(capacity.num_pages, capacity.max_length, on_host)
+
+    def _build_host_pools(self) -> dict[CacheKind, HostPool]:
+        by_page = {kind: pool.by_page() for kind, pool in self._pools.items()}
+        if draft_runner := self.runner.draft_runner:
+            by_page.setdefault(CacheKind.FULL, []).extend(draft_runner.by_page())
+        return host_pools(by_page, self.capacity)
+
+    @property
+    def _pools(self) -> Mapping[CacheKind, CachePool]:
+        return self.runner.pools if isinstance(self.runner, ModelRunner) else {}
 
     def _build_runner(self, num_pages: Mapping[CacheKind, int]) -> AnyRunner:
         """Allocates each cache group's pool, with a scratch page, and the runner that uses them."""
@@ -201,10 +224,20 @@ class Worker:
         """Takes in the new requests and pages. Returns the requests whose grammars are ready."""
         self._requests.add_requests(plan.new_requests)
         self._requests.add_pages(plan)
-        if plan.new_pages and isinstance(self.runner, ModelRunner):
-            for kind, pool in self.runner.pools.items():
-                pool.prepare(plan.new_pages.get(kind, ()))
+        if plan.new_pages or plan.host_copies:
+            self._prepare_pages(plan)
         return self._host_sampler.prepare(plan) if self._host_sampler else ()
+
+    def _prepare_pages(self, plan: StepPlan) -> None:
+        """Loads come last, because one may overwrite a state that another request starts from."""
+        hosts = self._host_pools
+        copies = [(hosts[kind], own) for kind, own in plan.host_copies.items() if kind in hosts]
+        for host, own in copies:
+            host.offload(own.offloads)
+        for kind, pool in self._pools.items():
+            pool.prepare(plan.new_pages.get(kind, ()))
+        for host, own in copies:
+            host.load(own.loads)
 
     def _prepare_trees(self, plan: StepPlan, size: StepSize, rows: list[int]) -> None:
         """Brings the drafter up to date, and fits the stored trees to this step's tree shape."""

@@ -123,6 +123,7 @@ def _totals(reports: list[ReplicaReport]) -> Json:
         "pages": _pages([each.pages[CacheKind.FULL] for each in stats]),
         "window_pages": _pages([each.pages[CacheKind.SLIDING_WINDOW] for each in stats]),
         "recurrent_states": _pages([each.pages[CacheKind.RECURRENT] for each in stats]),
+        "host_pages": _pages([each.host_pages for each in stats]),
         "requests": {"running": counts.num_running, "waiting": counts.num_waiting},
         "num_steps": sum(each.num_steps for each in stats),
         "num_preemptions": counts.num_preemptions,

@@ -95,7 +95,8 @@ class Coordinator:
         own = self._acceptance
         trees = (dict(own.num_trees_by_depth), dict(own.num_trees_by_accepted))
         counts = ({kind: self.pages(kind) for kind in CacheKind}, self.counts(), self.num_steps)
-        return EngineStats(*counts, self.tuner.shape, *trees, worker_stats)
+        host_pages = add_up([scheduler.kv_cache.host.counts() for scheduler in self.schedulers])
+        return EngineStats(*counts, self.tuner.shape, *trees, worker_stats, host_pages)
 
     def counts(self) -> SchedulerStats:
         return add_up([scheduler.counts() for scheduler in self.schedulers])

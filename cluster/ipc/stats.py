@@ -53,6 +53,7 @@ class EngineStats:
     num_trees_by_depth: dict[int, int]
     num_trees_by_accepted: dict[int, int]  # by the number of draft tokens accepted
     worker_stats: dict[int, WorkerStats]  # by rank
+    host_pages: PageCounts  # of the full-attention group
 
 
 @dataclass(frozen=True)

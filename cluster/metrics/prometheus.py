@@ -106,6 +106,12 @@ class MetricsCollector(Collector):
         yield each("steps_total", "Steps", lambda s: s.num_steps)
         for kind, (name, meaning) in _POOLS.items():
             yield self._by_label("state", name, meaning, partial(_page_states, kind))
+        yield self._by_label(
+            "state",
+            "host_pages",
+            "KV pages in host memory",
+            lambda s: {"free": s.host_pages.free, "cached": s.host_pages.cached},
+        )
 
     def _speculation_metrics(self) -> Iterator[Metric]:
         each, by = self._each_replica, self._by_label

@@ -1,6 +1,6 @@
 """A scheduler's limits, for one attention group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import EngineConfig
@@ -19,6 +19,7 @@ class SchedulerConfig:
     draft_can_fall_behind: bool = False  # it writes no KV in steps that do not speculate
     window: int | None = None  # of the sliding-window group
     snapshot_interval: int = 0  # a multiple of the page size, at which states may be cached
+    num_host_pages: dict[CacheKind, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: EngineConfig, capacity: Capacity) -> "SchedulerConfig":
@@ -33,6 +34,7 @@ class SchedulerConfig:
             draft_can_fall_behind=bool(config.draft and config.draft.can_fall_behind),
             window=config.window,
             snapshot_interval=config.page_size_of(CacheKind.RECURRENT),
+            num_host_pages=capacity.num_host_pages,
         )
 
     def pages_for(self, num_slots: int) -> int:

@@ -105,6 +105,7 @@ class Scheduler:
             undrafted_rows=batch.undrafted_rows,
             new_grammars=new_grammars,
             finished_grammars=finished_grammars,
+            host_copies=self.kv_cache.take_host_copies(),
         )
 
     def commit(self, batch: ScheduledBatch, result: StepResult) -> list[EngineCoreOutput]:
@@ -221,7 +222,7 @@ class Scheduler:
             self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
         insort(self._prefilling, request, key=lambda each: each.priority)
         self._features.add(sequence.request, 1)
-        self._catch_up.on_admit(request)
+        self._catch_up.on_admit(request, self.kv_cache.host.copies.loads)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = request.length_bound
         batch.new_requests.append(sequence.as_new_request(request.row))

@@ -46,6 +46,7 @@ IGNORED = read_table(
         "caches": """
             --mamba-cache-mode= --mamba-scheduler-strategy= --mamba-block-size=
             --mamba-radix-cache-strategy= --mamba-track-interval=
+            --hicache-write-policy= --hicache-io-backend= --hicache-mem-layout=
             --swap-space= --prefix-caching-hash-algo=
             --radix-eviction-policy= --disable-chunked-prefix-cache
             --disable-hybrid-kv-cache-manager --disable-hybrid-swa-memory

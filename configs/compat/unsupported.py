@@ -68,10 +68,10 @@ UNSUPPORTED = read_table(
         "KV cache size in bytes or pages (use --max-total-tokens)": """
             --kv-cache-memory-bytes= --kv-cache-memory= --num-gpu-blocks-override=
         """,
-        "offloading of weights or KV cache": """
-            --cpu-offload-gb=0 --kv-offloading-size= --kv-offloading-backend=
-            --enable-hierarchical-cache --hicache-ratio= --hicache-size= --hicache-write-policy=
-            --hicache-io-backend= --hicache-mem-layout= --hicache-storage-backend= --enable-lmcache
+        "offloading of weights": "--cpu-offload-gb=0",
+        "KV offloading but --enable-hierarchical-cache, which uses host memory": """
+            --kv-offloading-size= --kv-offloading-backend= --hicache-storage-backend=
+            --enable-lmcache
         """,
         "scheduling of the highest priority value first": "--enable-priority-scheduling",
         "sleep mode": "--enable-sleep-mode --enable-memory-saver",

@@ -1,8 +1,9 @@
 """The settings for the batch, the caches and the memory that they take."""
 
 import logging
+from typing import Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from outrider.configs.flag_values import Count
 from outrider.configs.settings.base import FlagGroup
@@ -41,6 +42,15 @@ class BatchSettings(FlagGroup):
         description="prompt tokens per step (default: 4096 on a GPU, 512 on a CPU; -1: no limit)",
     )
     disable_radix_cache: bool = Field(False, description="turn off prefix caching")
+    enable_hierarchical_cache: bool = Field(
+        False, description="keep evicted prefixes in host memory"
+    )
+    hicache_ratio: float = Field(
+        2.0, gt=0, allow_inf_nan=False, description="size of that cache, relative to the device's"
+    )
+    hicache_size: float = Field(
+        0, ge=0, allow_inf_nan=False, description="its size in GB for each rank, if not 0"
+    )
     disable_cuda_graph: bool = Field(False, description="run without CUDA graphs")
     enable_nan_detection: bool = Field(False, description="fail a request whose logits contain NaN")
     enable_deterministic_inference: bool = Field(
@@ -62,3 +72,14 @@ class BatchSettings(FlagGroup):
         if size is not None and size < 1 and size != -1:
             raise ValueError("must be positive, or -1 for no limit")
         return size
+
+    @model_validator(mode="after")
+    def _check_host_cache(self) -> Self:
+        if self.enable_hierarchical_cache and self.disable_radix_cache:
+            raise ValueError(
+                "--enable-hierarchical-cache extends the prefix cache, "
+                "which --disable-radix-cache turns off"
+            )
+        if not self.enable_hierarchical_cache and (self.hicache_size or self.hicache_ratio != 2):
+            raise ValueError("--hicache-size and --hicache-ratio need --enable-hierarchical-cache")
+        return self

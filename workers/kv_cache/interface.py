@@ -6,6 +6,8 @@ The scheduler decides which request has which pages.
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.attention.metadata import PageTable
 from outrider.kernels.speculative.accept import Accepted
@@ -35,6 +37,9 @@ class CachePool(Protocol):
 
     def prepare(self, new_pages: Sequence[NewPages]) -> None:
         """Readies the pages that a plan gives out, before its step runs."""
+
+    def by_page(self) -> list[tuple[Tensor, int]]:
+        """Its tensors, each with the dimension along which its pages lie."""
 
 
 class CacheLayout(Protocol):

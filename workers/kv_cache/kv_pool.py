@@ -38,6 +38,9 @@ class KVPool:
     def prepare(self, new_pages: Sequence[NewPages]) -> None:
         """Cached KV pages are shared, and never copied."""
 
+    def by_page(self) -> list[tuple[Tensor, int]]:
+        return [(self.kv, 2)]
+
 
 @dataclass(frozen=True)
 class KVLayout:

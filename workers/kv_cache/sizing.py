@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 _MAX_POOL_TOKENS = 2**24
+_MAX_HOST_PAGES = 2**30
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
 _WINDOW_RATIO = 0.5  # window pages for each main page; right for requests of two windows' length
@@ -81,6 +82,30 @@ def fit_pools(
         if most < config.max_running_requests:
             logger.warning("The pool of recurrent states limits a batch to %d requests", most)
     return Capacity(num_pages, max_length)
+
+
+def fit_host_pools(
+    config: EngineConfig,
+    world: Group,
+    local_world_size: int,
+    num_pages: Mapping[CacheKind, int],
+    page_bytes: Mapping[CacheKind, int],
+) -> dict[CacheKind, int]:
+    """Each group's pages in host memory, in the proportions of those on the device."""
+    settings, device = config.settings, torch.device(config.device)
+    device_bytes = max(sum(num_pages[kind] * page_bytes[kind] for kind in num_pages), 1)
+    ratio = settings.hicache_size * 1e9 / device_bytes or settings.hicache_ratio
+    own = {kind: min(int(ratio * count), _MAX_HOST_PAGES) for kind, count in num_pages.items()}
+    counts = {kind: world.minimum(count, device) for kind, count in own.items()}
+    needed = sum(counts[kind] * page_bytes[kind] for kind in counts)
+    available = psutil.virtual_memory().available // local_world_size
+    # A collective, so that no rank allocates before all have looked.
+    if not world.minimum(int(needed <= available), device):
+        raise ConfigError(
+            f"the host cache does not fit every node: a rank would take {needed / 1e9:.1f} GB, and "
+            f"has {available / 1e9:.1f} here. Lower --hicache-size or --hicache-ratio"
+        )
+    return counts
 
 
 def _has_default_cpu_pools(config: EngineConfig) -> bool:

@@ -68,6 +68,9 @@ class StatePool:
                 for tensor in (self.conv, self.states):
                     tensor[:, new.pages[0]] = tensor[:, new.copy_of]
 
+    def by_page(self) -> list[tuple[Tensor, int]]:
+        return [(self.conv, 1), (self.states, 1)]
+
     def _empty_records(self, num_nodes: int) -> TreeRecords:
         num_layers, _, num_heads, value_dim, key_dim = self.states.shape
         nodes, num_channels = (num_layers, num_nodes), self.conv.shape[-1]

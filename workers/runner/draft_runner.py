@@ -54,6 +54,10 @@ class DraftRunner:
             candidates = add_ngram_branch(candidates, roots, shape)
         return select(roots.tokens, candidates, shape.size)
 
+    def by_page(self) -> list[tuple[Tensor, int]]:
+        """Its part of each full-attention page, as `CachePool.by_page` gives the target's."""
+        return [(self.kv, 2), (self.history, 0)]
+
     def catch_up(self, inputs: InputBatch) -> None:
         """Writes KV for chunks that the drafter missed. `history` has all but their first token."""
         entries = inputs.forward_batch(self.requests.page_table, inputs.tree_rows, 1)  # no trees

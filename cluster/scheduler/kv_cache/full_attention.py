@@ -1,6 +1,7 @@
 """The KV pages of full-attention layers, of which a request holds one for every page of tokens."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
@@ -11,17 +12,16 @@ class FullAttentionGroup(CacheGroup):
     """It takes a whole prompt's pages at once, so that a prefill never waits for them halfway."""
 
     def match(self, hashes: Sequence[bytes]) -> CacheHit:
-        pages = self.pool.prefix_cache.match(hashes)
-        return CacheHit(len(pages), pages)
+        cached = list(takewhile(self.pool.is_cached, hashes))
+        return CacheHit(len(cached), cached)
 
     def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
         num_new = self._pages_to_start(sequence) - hit.num_pages
-        return self.pool.has_room(hit.pages, num_new + headroom)
+        return self.pool.has_room(hit.hashes, num_new + headroom)
 
     def admit(self, request: RunningRequest, hit: CacheHit) -> None:
-        self.pool.acquire(hit.pages)
         num_new = self._pages_to_start(request.sequence) - hit.num_pages
-        request.pages = hit.pages + self.pool.allocate(num_new)
+        request.pages = self.pool.acquire(hit.hashes) + self.pool.allocate(num_new)
         self.new_pages.append(NewPages(request.row, 0, list(request.pages)))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:

@@ -17,12 +17,12 @@ class CacheHit(NamedTuple):
     """A prefix that a group can resume from."""
 
     num_pages: int
-    pages: list[int]  # the cached pages that resuming needs, up to the prefix's end
+    hashes: Sequence[bytes]  # of the cached pages that resuming needs, up to the prefix's end
 
 
 class CacheGroup(ABC):
-    def __init__(self, config: SchedulerConfig, num_pages: int) -> None:
-        self.config, self.pool = config, PagePool(num_pages)
+    def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
+        self.config, self.pool = config, pool
         self.new_pages: list[NewPages] = []  # updates to the ranks' page table, not yet sent
 
     @abstractmethod

@@ -9,14 +9,15 @@ from outrider.cluster.ipc.stats import PageCounts
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.kv_cache.full_attention import FullAttentionGroup
 from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
+from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
 from outrider.cluster.scheduler.kv_cache.prefix_cache import further_page_hashes
 from outrider.cluster.scheduler.kv_cache.recurrent import RecurrentGroup
 from outrider.cluster.scheduler.kv_cache.sliding_window import SlidingWindowGroup
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.configs.cache_kind import CacheKind
-from outrider.workers.messages import NewPages
+from outrider.workers.messages import HostCopies, NewPages
 
-_GROUPS: dict[CacheKind, Callable[[SchedulerConfig, int], CacheGroup]] = {
+_GROUPS: dict[CacheKind, Callable[[SchedulerConfig, PagePool], CacheGroup]] = {
     CacheKind.FULL: FullAttentionGroup,
     CacheKind.SLIDING_WINDOW: SlidingWindowGroup,
     CacheKind.RECURRENT: RecurrentGroup,
@@ -27,7 +28,11 @@ _NO_PAGES = range(0)
 class KVCacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self.groups = {kind: _GROUPS[kind](config, n) for kind, n in config.num_pages.items()}
+        self.groups = {
+            kind: _GROUPS[kind](config, PagePool(num_pages, config.num_host_pages.get(kind, 0)))
+            for kind, num_pages in config.num_pages.items()
+        }
+        self.host = self.groups[CacheKind.FULL].pool.host  # of the pages that the drafter shares
 
     def counts(self, kind: CacheKind) -> PageCounts:
         return self.groups[kind].pool.counts() if kind in self.groups else PageCounts()
@@ -54,13 +59,13 @@ class KVCacheManager:
         num_pages = self._config.pages_for(len(sequence.tokens) - num_tokens)
         if num_pages <= 0:
             return True
-        hashes, cached = sequence.page_hashes, self.groups[CacheKind.FULL].pool.prefix_cache
+        hashes, is_cached = sequence.page_hashes, self.groups[CacheKind.FULL].pool.is_cached
         further = self._further_hashes(sequence)
         while len(hashes) < num_pages:  # it hashes no further than the first miss
-            if (hashes and hashes[-1] not in cached) or not (page_hash := next(further, None)):
+            if (hashes and not is_cached(hashes[-1])) or not (page_hash := next(further, None)):
                 return False
             hashes.append(page_hash)
-        if hashes[num_pages - 1] not in cached:
+        if not is_cached(hashes[num_pages - 1]):
             return False
         hashes += further
         return self._match(sequence)[1] >= num_pages
@@ -105,6 +110,10 @@ class KVCacheManager:
         for kind in updates:
             self.groups[kind].new_pages = []
         return updates
+
+    def take_host_copies(self) -> dict[CacheKind, HostCopies]:
+        hosts = ((kind, self.groups[kind].pool.host) for kind in self._config.num_host_pages)
+        return {k: h.take_copies() for k, h in hosts if h.copies.offloads or h.copies.loads}
 
     def _further_hashes(self, sequence: SequenceState) -> Iterator[bytes]:
         page_size, salt = self._config.page_size, sequence.request.cache_salt

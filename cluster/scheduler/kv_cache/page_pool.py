@@ -1,19 +1,21 @@
 """The page allocator: reference counts, a free list, and LRU eviction from the prefix cache.
 
-It hands out page numbers, and knows neither the tensors behind them nor the requests.
+It hands out page numbers, and knows neither the tensors behind them nor the requests. A cached
+page is asked for by its hash, since an evicted one may come back from host memory as another page.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from outrider.cluster.ipc.stats import PageCounts
+from outrider.cluster.scheduler.kv_cache.host_cache import HostCache
 from outrider.cluster.scheduler.kv_cache.prefix_cache import PrefixCache
 from outrider.workers.messages import SCRATCH_PAGE
 
 
 class PagePool:
-    def __init__(self, num_pages: int) -> None:
-        self.prefix_cache = PrefixCache()
+    def __init__(self, num_pages: int, num_host_pages: int = 0) -> None:
+        self.prefix_cache, self.host = PrefixCache(), HostCache(num_host_pages)
         self._num_pages = num_pages
         self._num_touched = 0  # pages past these are free, and need no list
         self._free: list[int] = []
@@ -28,14 +30,27 @@ class PagePool:
         num_free = len(self._free) + self._num_pages - self._num_touched
         return PageCounts(self._num_pages, num_free, len(self._evictable), len(self._ref_counts))
 
-    def has_room(self, cached: Iterable[int], num_new: int) -> bool:
-        """Whether it can `acquire` the cached pages, and then `allocate` so many more."""
-        return sum(page in self._evictable for page in cached) + num_new <= self.num_available
+    def is_cached(self, page_hash: bytes) -> bool:
+        return page_hash in self.prefix_cache.page_by_hash or page_hash in self.host
 
-    def acquire(self, cached: Iterable[int]) -> None:
-        for page in cached:
-            self._evictable.pop(page, None)
-            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
+    def has_room(self, cached: Iterable[bytes], num_new: int) -> bool:
+        """Whether it can `acquire` the cached pages, and then `allocate` so many more."""
+        pages = map(self.prefix_cache.page_by_hash.get, cached)
+        return sum(page not in self._ref_counts for page in pages) + num_new <= self.num_available
+
+    def acquire(self, cached: Sequence[bytes]) -> list[int]:
+        on_device, on_host = self.prefix_cache.page_by_hash, []
+        for page_hash in cached:
+            if (page := on_device.get(page_hash)) is None:
+                on_host.append(page_hash)
+            else:
+                self._evictable.pop(page, None)
+                self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
+        self.host.hold(on_host)
+        for page_hash, page in zip(on_host, self.allocate(len(on_host)), strict=True):
+            self.host.load(page_hash, page)
+            self.prefix_cache.insert(page, page_hash)
+        return [on_device[page_hash] for page_hash in cached]
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.num_available
@@ -73,6 +88,7 @@ class PagePool:
         self._free += self._evictable
         self._evictable.clear()
         self.prefix_cache = PrefixCache()
+        self.host.flush()
 
     def _take(self) -> int:
         if self._free:
@@ -81,5 +97,6 @@ class PagePool:
             self._num_touched += 1
             return SCRATCH_PAGE + self._num_touched
         page, _ = self._evictable.popitem(last=False)
+        self.host.offload(page, self.prefix_cache.hash_by_page[page])
         self.prefix_cache.remove(page)
         return page

@@ -2,8 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
 
 
 def further_page_hashes(
@@ -25,13 +24,6 @@ class PrefixCache:
     def __init__(self) -> None:
         self.page_by_hash: dict[bytes, int] = {}
         self.hash_by_page: dict[int, bytes] = {}
-
-    def __contains__(self, page_hash: bytes) -> bool:
-        return page_hash in self.page_by_hash
-
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        return [self.page_by_hash[h] for h in takewhile(self.page_by_hash.__contains__, hashes)]
 
     def insert(self, page: int, page_hash: bytes) -> None:
         """Offers a page whose KV is final. If an equal one came first, this one stays private."""

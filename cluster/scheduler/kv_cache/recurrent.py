@@ -19,6 +19,7 @@ from enum import Enum, auto
 
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
+from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.configs.cache_kind import num_reserved_states
 from outrider.workers.messages import SCRATCH_PAGE, NewPages
@@ -44,18 +45,17 @@ class _HeldSlots:
 
 
 class RecurrentGroup(CacheGroup):
-    def __init__(self, config: SchedulerConfig, num_pages: int) -> None:
-        super().__init__(config, num_pages)
+    def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
+        super().__init__(config, pool)
         self._interval = config.snapshot_interval
         self._stride = self._interval // config.page_size  # pages from one boundary to the next
         self.held: dict[RunningRequest, _HeldSlots] = {}
-        self._num_reserved = num_reserved_states(num_pages, config.enable_prefix_cache)
+        self._num_reserved = num_reserved_states(pool.counts().total, config.enable_prefix_cache)
         self._forks: list[bytes] = []  # the hashes in the reserved slots, least recently used first
 
     def match(self, hashes: Sequence[bytes]) -> CacheHit:
         ends = range(len(hashes) // self._stride * self._stride, 0, -self._stride)
-        cached = self.pool.prefix_cache.page_by_hash
-        hits = (CacheHit(n, [cached[hashes[n - 1]]]) for n in ends if hashes[n - 1] in cached)
+        hits = (CacheHit(n, [hashes[n - 1]]) for n in ends if self.pool.is_cached(hashes[n - 1]))
         return next(hits, CacheHit(0, []))
 
     def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
@@ -63,14 +63,19 @@ class RecurrentGroup(CacheGroup):
         return has_room and self._has_slot_beside_forks()  # a state never grows: no headroom
 
     def admit(self, request: RunningRequest, hit: CacheHit) -> None:
-        hashes = request.sequence.page_hashes
-        if hit.pages and hashes[hit.num_pages - 1] in self._forks:
-            self._keep_fork(hashes[hit.num_pages - 1])
+        if hit.hashes and hit.hashes[0] in self._forks:
+            self._keep_fork(hit.hashes[0])
+        cached = self.pool.prefix_cache.page_by_hash
+        on_device = [cached[page_hash] for page_hash in hit.hashes if page_hash in cached]
+        on_host = () if on_device else hit.hashes
         # The hit may be evicted at once, but its copy comes before any other use of its slot.
-        self.pool.touch(hit.pages)
+        self.pool.touch(on_device)
+        self.pool.host.hold(on_host)
         live = self._take_slot()
+        for page_hash in on_host:
+            self.pool.host.load(page_hash, live)
         self.held[request] = _HeldSlots(live, hit.num_pages // self._stride + 1)
-        self.new_pages.append(NewPages(request.row, 0, [live], *hit.pages))
+        self.new_pages.append(NewPages(request.row, 0, [live], *on_device))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:
         return True  # a snapshot that finds no slot is skipped

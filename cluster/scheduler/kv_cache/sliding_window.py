@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.kv_cache.group import CacheGroup, CacheHit
+from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
 from outrider.cluster.scheduler.request import RunningRequest, SequenceState
 from outrider.workers.messages import NewPages
 
@@ -24,8 +25,8 @@ class _Window:
 
 
 class SlidingWindowGroup(CacheGroup):
-    def __init__(self, config: SchedulerConfig, num_pages: int) -> None:
-        super().__init__(config, num_pages)
+    def __init__(self, config: SchedulerConfig, pool: PagePool) -> None:
+        super().__init__(config, pool)
         assert config.window
         self._window_size = config.window
         self.windows: dict[RunningRequest, _Window] = {}
@@ -33,25 +34,24 @@ class SlidingWindowGroup(CacheGroup):
     def match(self, hashes: Sequence[bytes]) -> CacheHit:
         num_pages = first_cached = 0
         for end, page_hash in enumerate(hashes, 1):
-            if page_hash not in self.pool.prefix_cache.page_by_hash:
+            if not self.pool.is_cached(page_hash):
                 first_cached = end
             if first_cached <= self._first_page(end * self.config.page_size):
                 num_pages = end
         window = hashes[self._first_page(num_pages * self.config.page_size) : num_pages]
-        return CacheHit(num_pages, self.pool.prefix_cache.match(window))
+        return CacheHit(num_pages, window)
 
     def can_admit(self, sequence: SequenceState, hit: CacheHit, headroom: int) -> bool:
         config = self.config
         chunk_end = hit.num_pages * config.page_size + config.chunked_prefill_size
         num_pages = config.pages_for(min(chunk_end, len(sequence.tokens)) + config.max_lookahead)
-        return self.pool.has_room(hit.pages, num_pages - hit.num_pages + headroom)
+        return self.pool.has_room(hit.hashes, num_pages - hit.num_pages + headroom)
 
     def admit(self, request: RunningRequest, hit: CacheHit) -> None:
-        start = hit.num_pages - len(hit.pages)
-        self.windows[request] = _Window(start, list(hit.pages))
-        if hit.pages:
-            self.pool.acquire(hit.pages)
-            self.new_pages.append(NewPages(request.row, start, hit.pages))
+        start, pages = hit.num_pages - len(hit.hashes), self.pool.acquire(hit.hashes)
+        self.windows[request] = _Window(start, list(pages))
+        if pages:
+            self.new_pages.append(NewPages(request.row, start, pages))
 
     def can_grow(self, request: RunningRequest, num_slots: int) -> bool:
         num_missing = self.config.pages_for(num_slots) - self.windows[request].end

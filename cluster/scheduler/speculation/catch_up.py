@@ -4,7 +4,7 @@ That drafter is skipped while speculation is off, so it writes no KV for the tok
 Once speculation is back, each step first has it read a budget of the tokens that it missed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from outrider.cluster.scheduler.batch import ScheduledBatch
 from outrider.cluster.scheduler.request import RunningRequest
@@ -17,8 +17,11 @@ class CatchUpPlanner:
         self._stale_from: dict[RunningRequest, int] = {}  # the first position without draft KV
         self._stale_trees: set[RunningRequest] = set()  # their next tree came from stale KV
         self._stale_pages: set[int] = set()  # meaningful only for pages in the prefix cache
+        self._has_cached_stale = False
 
-    def on_admit(self, request: RunningRequest) -> None:
+    def on_admit(self, request: RunningRequest, pages_from_host: Iterable[int]) -> None:
+        if self._has_cached_stale:  # host memory does not record which of its pages are stale
+            self._stale_pages.update(pages_from_host)
         for index, page in enumerate(request.pages[: request.num_cached_pages]):
             if page in self._stale_pages:
                 self._stale_from[request] = index * self._page_size
@@ -29,6 +32,7 @@ class CatchUpPlanner:
         for index in page_indices:
             if stale_from is not None and stale_from < (index + 1) * self._page_size:
                 self._stale_pages.add(request.pages[index])
+                self._has_cached_stale = True
             else:
                 self._stale_pages.discard(request.pages[index])
 

@@ -1,4 +1,5 @@
 import random
+from itertools import takewhile
 
 import pytest
 
@@ -24,7 +25,19 @@ def test_eviction_takes_the_oldest_request_from_its_end():
             pool.prefix_cache.insert(page, key)
         pool.release(pages)
     pool.allocate(1)
-    assert [len(pool.prefix_cache.match(keys)) for keys in chains] == [1, 2]
+    assert [sum(map(pool.is_cached, keys)) for keys in chains] == [1, 2]
+
+
+def test_the_host_keeps_what_is_evicted_last_and_never_overwrites_what_it_loads():
+    pool = PagePool(1, num_host_pages=2)
+    for key in (b"a", b"b", b"c", b"d"):
+        pool.prefix_cache.insert(*(pages := pool.allocate(1)), key)
+        pool.release(pages)
+        pool.host.take_copies()
+    assert [pool.is_cached(key) for key in (b"a", b"b", b"c", b"d")] == [False, True, True, True]
+    assert pool.acquire([b"b"]) == [1]  # which evicts d, in place of c and not of the older b
+    copies = pool.host.take_copies()
+    assert (copies.offloads, copies.loads, pool.is_cached(b"c")) == ({0: 1}, {1: 1}, False)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -36,13 +49,14 @@ def test_random_use_against_a_plain_model(seed):
             pool.release(holdings.pop(rng.randrange(len(holdings))))
         else:
             keys = hashes_of([rng.randrange(2) for _ in range(rng.randint(3, 12))])
-            shared = pool.prefix_cache.match(keys)
+            hit = list(takewhile(pool.is_cached, keys))
+            shared = [pool.prefix_cache.page_by_hash[key] for key in hit]
             assert [contents[page] for page in shared] == keys[: len(shared)]
             needed, before = len(keys) - len(shared), pool.num_available
             cost = len(set(shared).difference(*holdings)) + needed
-            assert pool.has_room(shared, needed) == (cost <= before)
+            assert pool.has_room(hit, needed) == (cost <= before)
             if cost <= before:
-                pool.acquire(shared)
+                assert pool.acquire(hit) == shared
                 fresh = pool.allocate(needed)
                 assert pool.num_available == before - cost
                 assert not set(fresh) & {page for pages in [*holdings, shared] for page in pages}

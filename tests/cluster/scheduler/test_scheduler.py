@@ -66,6 +66,7 @@ class ModelRank:
         self.states, self.state_tables, self.num_state_hits = {}, {}, 0
         self.grammars, self.compiling = {}, []
         self.salts, self.slot_salts = {}, {}  # by request id or row, and by slot
+        self.host, self.num_loads = {}, Counter()
 
     def run(self, plan):
         self.shape = plan.shape
@@ -90,6 +91,12 @@ class ModelRank:
         for new_pages in plan.new_pages.get(FULL, ()):
             assert new_pages.start == len(self.tables[new_pages.row])
             self.tables[new_pages.row] += new_pages.pages
+        for kind, copies in plan.host_copies.items():
+            for host_page, page in copies.offloads.items():
+                assert 0 <= host_page < self.config.num_host_pages[kind]
+                self.host[kind, host_page] = [
+                    cache.get(key) for cache, key in self._entries(kind, page)
+                ]
         for new_pages in plan.new_pages.get(RECURRENT, ()):
             assert all(0 <= slot <= self.config.num_pages[RECURRENT] for slot in new_pages.pages)
             table = self.state_tables.setdefault(
@@ -99,6 +106,12 @@ class ModelRank:
             if new_pages.copy_of:
                 self.states[new_pages.pages[0]] = self.states[new_pages.copy_of]
                 self.num_state_hits += 1
+        for kind, copies in plan.host_copies.items():
+            self.num_loads[f"{kind} from the host"] += len(copies.loads)
+            for page, host_page in copies.loads.items():
+                saved = zip(self._entries(kind, page), self.host[kind, host_page], strict=True)
+                for (cache, key), value in saved:
+                    cache[key] = value
         rows = plan.tree_rows + [chunk.row for chunk in plan.chunks]
         assert len(set(rows)) == len(rows)
         assert max(rows, default=0) < self.config.max_running_requests
@@ -125,6 +138,14 @@ class ModelRank:
                 assert self.slot_salts[self._slot(row, index)] == self.salts[row]
             self.has_stale_draft[row] = not self._is_drafted(row, len(text) - 1)
         return result
+
+    def _entries(self, kind, page):
+        if kind is RECURRENT:
+            return [(self.states, page)]
+        caches = (
+            [self.slots, self.slot_salts, self.drafted] if kind is FULL else [self.window_slots]
+        )
+        return [(cache, (page, n)) for cache in caches for n in range(self.config.page_size)]
 
     def _decode(self, row):
         text, start = self.texts[row], len(self.texts[row])
@@ -271,6 +292,9 @@ def simulate(seed):
     if seed % 3 == 0:
         config = replace(config, snapshot_interval=page_size * rng.choice([1, 2]))
         config.num_pages[RECURRENT] = rng.choice([1, 2, 5, 100])
+    if seed % 5 < 2:
+        ratio = rng.choice([0.2, 1, 10])
+        config.num_host_pages.update({k: int(ratio * n) for k, n in config.num_pages.items()})
     ranks = [ModelRank(config, rng) for _ in range(rng.choice([1, 1, 3]))]
     coordinator = Coordinator(
         [Scheduler(config) for _ in ranks], RandomTuner(shapes, rng), AcceptanceStats()
@@ -340,6 +364,7 @@ def simulate(seed):
             assert not open_requests
             assert not any(coordinator.pages(kind).held for kind in CacheKind)
             events.update(["state hit"] * sum(rank.num_state_hits for rank in ranks))
+            events += sum((rank.num_loads for rank in ranks), Counter())
             for scheduler, rank in zip(coordinator.schedulers, ranks, strict=True):
                 last = scheduler.make_plan(scheduler.schedule(0, NO_SPECULATION), [])
                 assert set(last.finished_grammars) == rank.grammars.keys()
@@ -367,6 +392,7 @@ def test_random_traffic(seeds, monkeypatch):
         "stale draft",
         "forced",
         "less urgent preempted",
+        *(f"{kind} from the host" for kind in CacheKind),
     }
 
 

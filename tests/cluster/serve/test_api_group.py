@@ -52,7 +52,9 @@ def connect(server):
     with contextlib.ExitStack() as stack:
 
         def try_once(index):
-            connection = stack.enter_context(contextlib.closing(Connection("127.0.0.1", server.port)))
+            connection = stack.enter_context(
+                contextlib.closing(Connection("127.0.0.1", server.port))
+            )
             connection.call("GET", "/version")
             process = sorted(api_processes(server), key=lambda p: p.pid)[index]
             clients = [each.raddr for each in process.net_connections()]
@@ -137,8 +139,12 @@ def test_one_serves_while_the_other_is_replaced(server, connect):
     assert kept.answer()[0] == 200
 
     def are_both_listening():
-        ports = [c.laddr.port for p in api_processes(server) for c in p.net_connections()
-                 if c.status == psutil.CONN_LISTEN]
+        ports = [
+            c.laddr.port
+            for p in api_processes(server)
+            for c in p.net_connections()
+            if c.status == psutil.CONN_LISTEN
+        ]
         return ports.count(server.port) == 2
 
     wait_until(are_both_listening, 240)
