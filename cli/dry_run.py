@@ -62,7 +62,7 @@ def _check_model(settings: Settings) -> str:
     if target := named_target(raw):
         return f"{target}, with {settings.model_path} as its draft"
     family, fields = find_family(raw, folder), text_fields(raw)
-    check_model_fields(fields, folder)
+    check_model_fields(fields, family, folder)
     try:
         fp8 = parse_quantization(quantization_fields(fields, folder))
     except ValueError as error:

@@ -1,7 +1,6 @@
 """Weight sources: a checkpoint that is read shard by shard, or random weights."""
 
 import math
-import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.models.quantization import Fp8Config
 from outrider.kernels.gemm.fp8_weights import E4M3, MIN_BLOCK, Fp8Matrix, Matrix, dequantize
 from outrider.workers.stacked_experts import shape_of, unstack_experts
+from outrider.workers.tensor_names import VISION_PREFIXES, common_name
 
 ALL = slice(None)
 _NEVER_READ = (
@@ -25,9 +25,6 @@ _NEVER_READ = (
     ".v_scale",
     ".kv_scale",
 )
-_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
-_NESTING = re.compile(r"^(model\.|language_model\.|backbone\.)+")
-_NEMOTRON_NAMES = {"embeddings.weight": "embed_tokens.weight", "norm_f.weight": "norm.weight"}
 
 
 class Weights(ABC):
@@ -37,13 +34,13 @@ class Weights(ABC):
         self.num_bytes = 0
         self.names = frozenset[str]()
         self.keeps_fp8 = device.type == "cuda"  # a CPU would dequantize them again in every matmul
-        self._skipped: tuple[str, ...] = _VISION
+        self._skipped: tuple[str, ...] = VISION_PREFIXES
 
     def read(
         self, name: str, shape: tuple[int, ...], *part: slice, dtype: torch.dtype | None = None
     ) -> Tensor:
         """Reads the slice `part` of the tensor `name`. The whole tensor must have `shape`."""
-        tensor = self._fetch(name, shape, part or (ALL,))
+        tensor = self._fetch(name, shape, part or (ALL,) * bool(shape))
         if dtype is None:
             _require_unquantized(name, tensor)
         # Always a copy: a view of the file would change, or fault, when the file does.
@@ -134,8 +131,7 @@ class Checkpoint(Weights):
         self._tensors: dict[str, Any] = {}
         for path in weight_files(folder):
             for stored_name, tensor in _open(path).items():
-                name = _NESTING.sub("", stored_name)
-                self._tensors |= unstack_experts(_NEMOTRON_NAMES.get(name, name), tensor)
+                self._tensors |= unstack_experts(common_name(stored_name), tensor)
         self.names = frozenset(self._tensors)
         self._unread = set(self._tensors)
 

@@ -59,7 +59,7 @@ class ModelConfig:
     recurrent: RecurrentConfig | None = None
 
     mlp_bias: bool = False
-    activation: Literal["silu", "gelu", "relu2"] = "silu"  # the last has no gate projection
+    activation: Literal["silu", "gelu", "relu2", "xielu"] = "silu"
     moe: MoEConfig | None = None
     # If given, these layers are only an MLP or a MoE, and the other layers have neither.
     mlp_only_layers: tuple[int, ...] | None = None
@@ -75,6 +75,10 @@ class ModelConfig:
     @property
     def rotary_dim(self) -> int:
         return self.partial_rotary_dim or self.head_dim
+
+    @property
+    def has_gated_mlp(self) -> bool:
+        return self.activation in ("silu", "gelu")
 
     def is_moe(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
@@ -133,7 +137,7 @@ def parse_model_config(raw: dict[str, Any], family: str, folder: Path) -> ModelC
     # Imported late: it takes seconds, and the engine core needs only the dataclass.
     from transformers import CONFIG_MAPPING
 
-    check_model_fields(raw, folder)
+    check_model_fields(raw, family, folder)
     try:
         # transformers fills in defaults and rewrites the older spellings of the RoPE fields.
         config: Any = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})

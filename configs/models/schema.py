@@ -69,12 +69,15 @@ class _MoE(_Fields):
     routed_scaling_factor: Positive | None = None
     first_k_dense_replace: Index | None = None
     decoder_sparse_step: Count = 1
+
+
+class _Hybrid(_Fields):
+    """Other families have some of these too, unused and with values such as 0."""
+
     shared_expert_intermediate_size: Count = 1
     moe_shared_expert_intermediate_size: Count = 1
     moe_latent_size: Count | None = None
-
-
-class _Recurrent(_Fields):
+    mtp_num_hidden_layers: Index | None = None
     linear_num_value_heads: Count = 1
     linear_num_key_heads: Count = 1
     linear_key_head_dim: Count = 1
@@ -115,7 +118,18 @@ class _Speculators(_Fields):
     verifier: _Verifier | None = None
 
 
-class _Model(_MoE, _MLA, _Recurrent):
+class _MiniMax(_Fields):
+    rotary_dim: Even | None = None
+    attn_type_list: list[int] | None = None
+
+
+_FAMILY_FIELDS: dict[str, type[_Fields]] = {
+    **dict.fromkeys(("nemotron_h", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), _Hybrid),
+    "minimax_m2": _MiniMax,
+}
+
+
+class _Model(_MoE, _MLA):
     """Only validates. The defaults make fields optional, and their values are never used."""
 
     vocab_size: Count = 1
@@ -136,7 +150,6 @@ class _Model(_MoE, _MLA, _Recurrent):
     partial_rotary_factor: Positive | None = None
     query_pre_attn_scalar: Positive = 1
     num_nextn_predict_layers: Index | None = None
-    mtp_num_hidden_layers: Index | None = None
     quantization_config: _Quantization | None = None
 
 
@@ -167,8 +180,9 @@ def read_fields(path: Path, overrides: dict[str, Any] | None = None) -> dict[str
     return raw
 
 
-def check_model_fields(raw: dict[str, Any], folder: Path) -> None:
-    _validate(_Model, raw, folder / "config.json")
+def check_model_fields(raw: dict[str, Any], family: str, folder: Path) -> None:
+    for schema in (_Model, _FAMILY_FIELDS.get(family, _Fields)):
+        _validate(schema, raw, folder / "config.json")
 
 
 def read_eos_field(path: Path, overrides: dict[str, Any] | None = None) -> list[int]:

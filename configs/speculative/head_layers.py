@@ -42,7 +42,7 @@ def read_head_layers(raw: dict[str, Any], folder: Path, target: ModelConfig) -> 
     ropes = {name: layer[name] for name in _ROPE_FIELDS if name in layer}
     fields |= {name: _head_rope(rope) for name, rope in ropes.items()}
     quantization = quantization_fields(layer, folder)
-    check_model_fields(fields | windows | {"quantization_config": quantization}, folder)
+    check_model_fields(fields | windows | {"quantization_config": quantization}, "llama", folder)
 
     model = _parse_llama(fields, folder)
     # Any other format was the target's. If it is the head's too, its tensors are refused by name.

@@ -58,6 +58,16 @@ FAMILIES = {
     "Glm4Moe": _SHARED_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
     "DeepseekV2": _SHARED_EXPERTS | _LATENT | {"topk_method": "group_limited_greedy"},
     "DeepseekV3": _SHARED_EXPERTS | _LATENT,
+    "Glm4MoeLite": _SHARED_EXPERTS
+    | _LATENT
+    | {"mlp_layer_types": ["dense", "sparse", "dense", "sparse"], "pad_token_id": None},
+    "MiniMaxM2": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "partial_rotary_factor": 0.5,
+    },
+    "Apertus": {"attention_bias": True},
     "Gemma3": {
         "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"] * 2,

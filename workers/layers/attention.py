@@ -117,8 +117,12 @@ class GroupedQueryAttention(Attention):
             query, key = (RMSNorm(context, f"{name}.{n}_norm", self.head_dim) for n in "qk")
             self.head_norms = HeadNorms(query.weight, key.weight, config.rms_norm_eps)
 
+    def project(self, x: Tensor) -> Tensor:
+        """This rank's queries, keys, values and any gates, side by side."""
+        return self.qkv_proj(x)
+
     def store(self, x: Tensor, forward_batch: ForwardBatch, kv: Tensor) -> Queries:
-        qkv, gates = self.qkv_proj(x), None
+        qkv, gates = self.project(x), None
         if self._gates_size:
             qkv, gates = qkv.tensor_split([-self._gates_size], dim=1)
         qkv = qkv.view(len(x), -1, self.head_dim)

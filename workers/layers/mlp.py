@@ -1,6 +1,7 @@
 """Dense MLPs, and the collectives that they share with MoE layers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -43,13 +44,20 @@ class GatedMLP(FeedForward):
         return self.down_proj(self.gate_up_proj(x, is_gated=True))
 
 
-class SquaredReluMLP(FeedForward):
-    def __init__(self, context: LoadContext, name: str, intermediate_size: int) -> None:
+class UngatedMLP(FeedForward):
+    def __init__(
+        self,
+        context: LoadContext,
+        name: str,
+        intermediate_size: int,
+        activation: Callable[[Tensor], Tensor] = squared_relu,
+    ) -> None:
         super().__init__(context)
+        self.activation = activation
         inner = (intermediate_size, self.group.shard(intermediate_size))
         outputs = [(f"{name}.up_proj", *inner)]
         self.up_proj = ColumnParallelLinear(context, outputs, context.config.hidden_size)
         self.down_proj = RowParallelLinear(context, self.group, f"{name}.down_proj", *inner, False)
 
     def partial_output(self, x: Tensor) -> Tensor:
-        return self.down_proj(squared_relu(self.up_proj(x)))
+        return self.down_proj(self.activation(self.up_proj(x)))

@@ -15,7 +15,7 @@ from outrider.kernels.moe.select_experts import Routes, select_experts
 from outrider.workers.distributed.groups import even_shard
 from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.load_context import LoadContext
-from outrider.workers.layers.mlp import FeedForward, GatedMLP, SquaredReluMLP
+from outrider.workers.layers.mlp import FeedForward, GatedMLP, UngatedMLP
 from outrider.workers.weights import ALL
 
 
@@ -33,13 +33,13 @@ class MoE(FeedForward):
         self.bias = None
         if config.is_biased_sigmoid:
             self.bias = read(f"{name}.gate.e_score_correction_bias", (size,), dtype=torch.float32)
-        is_gated, shared = context.config.activation != "relu2", f"{name}.{shared}"
+        is_gated, shared = context.config.has_gated_mlp, f"{name}.{shared}"
         experts = [f"{name}.experts.{number}" for number in range(size)]
         self.shared = None
         if self._is_like_an_expert(context, shared, experts[0]):
             experts.append(shared)  # which saves its own two products
         elif config.shared_intermediate_size:
-            mlp = GatedMLP if is_gated else SquaredReluMLP
+            mlp = GatedMLP if is_gated else UngatedMLP
             self.shared = mlp(context, shared, config.shared_intermediate_size)
         self.latent_projs = None
         if latent_size := config.latent_size:

@@ -5,7 +5,7 @@ from torch import Tensor
 from outrider.workers.layers.attention import GroupedQueryAttention
 from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.load_context import LoadContext
-from outrider.workers.layers.mlp import SquaredReluMLP
+from outrider.workers.layers.mlp import UngatedMLP
 from outrider.workers.layers.moe import MoE
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.layers.recurrent import Mamba2
@@ -48,4 +48,4 @@ def _layer(context: LoadContext, index: int, cos_sin: Tensor) -> Layer:
         return MixerLayer(norm, GroupedQueryAttention(context, name, cos_sin))
     if config.is_moe(index):
         return MLPLayer(norm, MoE(context, name))
-    return MLPLayer(norm, SquaredReluMLP(context, name, config.intermediate_size))
+    return MLPLayer(norm, UngatedMLP(context, name, config.intermediate_size))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from outrider.workers.layers.load_context import LoadContext
-from outrider.workers.models import gemma, llama, nemotron, qwen_next
+from outrider.workers.models import apertus, gemma, llama, minimax, nemotron, qwen_next
 from outrider.workers.models.layer import Layer, MTPLayer
 
 
@@ -15,7 +15,9 @@ class Builders(NamedTuple):
 
 _QWEN_NEXT = Builders(qwen_next.layers, qwen_next.mtp_layer)
 _BUILDERS = {
+    "apertus": Builders(apertus.layers),
     "gemma3_text": Builders(gemma.layers),
+    "minimax_m2": Builders(minimax.layers),
     "nemotron_h": Builders(nemotron.layers, nemotron.mtp_layer),
     "qwen3_5_moe_text": _QWEN_NEXT,
     "qwen3_5_text": _QWEN_NEXT,

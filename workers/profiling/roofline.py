@@ -81,7 +81,7 @@ def _model_bytes(
 ) -> float:
     """One forward pass, less its KV. Norms, biases and scales are too small to count."""
     hidden, (attention, _) = model.hidden_size, _attention_elements(model)
-    num_matrices = 2 if model.activation == "relu2" else 3  # of an MLP
+    num_matrices = 3 if model.has_gated_mlp else 2  # of an MLP
     linear, other = 0.0, model.vocab_size * hidden
     for layer in range(model.num_layers):
         if model.has_attention(layer):

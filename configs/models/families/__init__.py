@@ -6,15 +6,28 @@ It raises a ValueError for an option that the layers do not implement.
 from collections.abc import Callable
 from typing import Any
 
-from outrider.configs.models.families import deepseek, gemma, glm, llama, nemotron, qwen, qwen_next
+from outrider.configs.models.families import (
+    apertus,
+    deepseek,
+    gemma,
+    glm,
+    llama,
+    minimax,
+    nemotron,
+    qwen,
+    qwen_next,
+)
 
 # By transformers' `model_type`.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "apertus": apertus.apertus,
     "deepseek_v2": deepseek.v2,
     "deepseek_v3": deepseek.v3,
     "gemma3_text": gemma.gemma3,
     "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": glm.glm4_moe_lite,
     "llama": llama.llama,
+    "minimax_m2": minimax.minimax_m2,
     "mistral": llama.mistral,
     "nemotron_h": nemotron.nemotron_h,
     "qwen2": qwen.qwen2,
@@ -25,12 +38,17 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "qwen3_next": qwen_next.qwen3_next,
 }
 ARCHITECTURES = {
+    "ApertusForCausalLM": "apertus",
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
     "Gemma3ForCausalLM": "gemma3_text",
     "Gemma3ForConditionalGeneration": "gemma3_text",
     "Glm4MoeForCausalLM": "glm4_moe",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
+    "KimiK25ForConditionalGeneration": "deepseek_v3",
+    "Kimi_K25ForConditionalGeneration": "deepseek_v3",  # as transformers writes it
     "LlamaForCausalLM": "llama",
+    "MiniMaxM2ForCausalLM": "minimax_m2",
     "MistralForCausalLM": "mistral",
     "NemotronHForCausalLM": "nemotron_h",
     "Qwen2ForCausalLM": "qwen2",

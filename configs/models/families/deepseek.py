@@ -30,8 +30,9 @@ def v3_moe_and_mtp(config: Any) -> dict[str, Any]:
 
 def _moe(config: Any, is_grouped: bool, is_biased_sigmoid: bool) -> MoEConfig:
     require(config, moe_layer_freq=1)
+    num_dense = getattr(config, "first_k_dense_replace", None) or 0
     return MoEConfig(
-        layers=tuple(range(config.first_k_dense_replace or 0, config.num_hidden_layers)),
+        layers=tuple(range(num_dense, config.num_hidden_layers)),
         num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok or 0,
         intermediate_size=config.moe_intermediate_size,

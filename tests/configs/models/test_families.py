@@ -117,3 +117,11 @@ def test_a_field_that_says_nothing_changes_nothing(families, tmp_path, fields):
 def test_a_null_that_the_layers_need_is_refused(families, tmp_path, fields):
     with pytest.raises(ConfigError, match=r"num_experts|rope_theta"):
         read_model_config(tiny.edited_copy(families["Qwen3Moe"], tmp_path, **fields))
+
+
+@pytest.mark.parametrize("value", [0, None])
+def test_fields_that_only_other_families_read_may_hold_anything(families, tmp_path, value):
+    """Qwen3-Coder's config has a shared expert of size 0."""
+    names = ("shared_expert_intermediate_size", "conv_kernel", "n_groups", "rotary_dim")
+    edited = tiny.edited_copy(families["Qwen3Moe"], tmp_path, **dict.fromkeys(names, value))
+    assert read_model_config(edited) == read_model_config(families["Qwen3Moe"])

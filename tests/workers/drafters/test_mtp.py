@@ -24,6 +24,7 @@ from tests.support.engines import (
 )
 
 NEXTN = {"speculative_algorithm": "NEXTN"}
+FAMILIES = ["DeepseekV3", "Glm4Moe", pytest.param("Glm4MoeLite", marks=pytest.mark.slow)]
 PROMPTS = tiny.prompts(5, 130, 30, 1)
 
 
@@ -36,7 +37,7 @@ def families(families, tmp_path_factory):
         tensors = {name: 2 * load_file(folder / "model.safetensors")[name]}
         return tiny.edited_copy(folder, tmp_path_factory.mktemp("steadier"), tensors)
 
-    return {name: steadier(families[name]) for name in ("DeepseekV3", "Glm4Moe")}
+    return {name: steadier(families[name]) for name in ("DeepseekV3", "Glm4Moe", "Glm4MoeLite")}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def oracle_logits(model, predictor, tokens, num_drafted):
     not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"),
     reason="needs a transformers that runs one prediction layer at a time",
 )
-@pytest.mark.parametrize("family", ["DeepseekV3", "Glm4Moe"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("num_tokens", [1, 20], ids=["after prefill", "after accepted runs"])
 def test_every_node_has_transformers_logits(families, models, monkeypatch, family, num_tokens):
     model = AutoModelForCausalLM.from_pretrained(families[family], dtype=torch.float32)
@@ -97,7 +98,7 @@ def test_every_node_has_transformers_logits(families, models, monkeypatch, famil
         paths = [[*paths[source], token] for source, token in children]
 
 
-@pytest.mark.parametrize("family", ["DeepseekV3", "Glm4Moe"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_output_equals_plain_decodings(models, family):
     plain = answers(make_engine(models[family], speculative_algorithm="NONE"))
     for shape, page_size in (((2, 2, 4), 16), ((3, 1, 4), 1), ((4, 3, 10), 5)):

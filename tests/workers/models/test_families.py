@@ -50,11 +50,14 @@ def check_every_layout(rank, cases):
     layouts = {  # the groups, --ep-size, and this rank's text
         "tp 2": (Groups(pair, pair, pair), 1, 0),
         "tp 2, ep 2": (Groups(pair, pair, pair), 2, 0),
+        "tp 4": (Groups(world, world, world), 1, 0),
         "tp 2, dp 2": (Groups(pair, Group(), pair, pair), 1, rank % 2),
         "tp 4, dp 2, ep 2": (Groups(world, pair, world, across), 2, rank // 2),
     }
     for folder, quantization, expected in cases:
         for name, (groups, ep_size, text) in layouts.items():
+            if name == "tp 4" and "MiniMax" not in folder.name:  # whose norm spans copied KV heads
+                continue
             context = kept_in_fp8(folder, groups, quantization, CPU)
             context = LoadContext(context.config, context.weights, groups, ep_size)
             (logits,) = run_context(context, tokens=TEXTS[text])
@@ -162,6 +165,21 @@ def test_the_text_model_of_a_qwen_that_sees_images_with_stacked_experts(
     model.save_pretrained(tmp_path, save_original_format=False)
     stacked = "model.language_model.layers.0.mlp.experts.gate_up_proj"
     assert (stacked in tiny.tensor_names(tmp_path, "model.")) == (family == "Qwen3_5Moe")
+    assert_close(run(tmp_path, Groups())[0], model(torch.tensor([TOKENS])).logits[0].detach())
+
+
+def test_the_text_model_of_a_kimi_that_sees_images(families, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(families["DeepseekV3"])
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Kimi_K25Config(
+        text_config=text,
+        vision_config=sizes | {"num_hidden_layers": 1},
+        projection_hidden_size=8,
+        tie_word_embeddings=False,
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config).eval()
+    tiny.randomize(model)
+    model.save_pretrained(tmp_path)
     assert_close(run(tmp_path, Groups())[0], model(torch.tensor([TOKENS])).logits[0].detach())
 
 

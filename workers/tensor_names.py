@@ -1,0 +1,28 @@
+"""The names by which layers ask for a checkpoint's tensors, whatever its family calls them."""
+
+import re
+
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.")
+_RENAMES = tuple(
+    (re.compile(stored), name)
+    for stored, name in (
+        (r"^(model\.|language_model\.|backbone\.)+", ""),
+        # Nemotron-H
+        (r"^embeddings\.weight$", "embed_tokens.weight"),
+        (r"^norm_f\.weight$", "norm.weight"),
+        # Kimi K2.5, once transformers has saved it
+        (r"^blocks\.", "layers."),
+        # MiniMax-M2
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.mlp\.e_score", ".mlp.gate.e_score"),
+        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+    )
+)
+
+
+def common_name(stored_name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        stored_name = pattern.sub(replacement, stored_name)
+    return stored_name
