@@ -181,6 +181,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     check_kv_cache_dtype(settings, dtype)
     if settings.enable_deterministic_inference:
         _check_can_be_deterministic(model, on_gpu)
+    if model.has_4_bit:
+        logger.warning("4-bit weights are dequantized as they load, so they save no memory")
     draft = find_draft(settings, model, folder, tokenizer_folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas

@@ -13,6 +13,7 @@ from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.quantization import Fp8Config
 from outrider.kernels.gemm.fp8_weights import E4M3, MIN_BLOCK, Fp8Matrix, Matrix, dequantize
+from outrider.workers.four_bit import merge_4_bit_layers
 from outrider.workers.stacked_experts import shape_of, unstack_experts
 from outrider.workers.tensor_names import VISION_PREFIXES, common_name
 
@@ -21,6 +22,7 @@ _NEVER_READ = (
     "rotary_emb.inv_freq",  # older checkpoints store this computed table
     # Activations' scales are computed as they run, and only an FP8 KV cache reads the others.
     ".input_scale",
+    ".input_global_scale",
     ".k_scale",
     ".v_scale",
     ".kv_scale",
@@ -132,6 +134,7 @@ class Checkpoint(Weights):
         for path in weight_files(folder):
             for stored_name, tensor in _open(path).items():
                 self._tensors |= unstack_experts(common_name(stored_name), tensor)
+        merge_4_bit_layers(self._tensors, folder, device)
         self.names = frozenset(self._tensors)
         self._unread = set(self._tensors)
 
@@ -186,7 +189,7 @@ def _require_unquantized(name: str, tensor: Tensor) -> Tensor:
     if not (tensor.is_floating_point() and tensor.itemsize > 1):
         raise ConfigError(
             f"the tensor {name} is {tensor.dtype}, but only a linear layer may be quantized: "
-            "in FP8, with a scale, and with a quantization_config that says so"
+            "in FP8 or 4 bits, with its scales, and with a quantization_config that says so"
         )
     return tensor
 

@@ -133,6 +133,7 @@ class Worker:
         if sizes:
             warmup.compile_kernels(runner, sizes)
         work_bytes = working_bytes(self._config, runner, sizes)
+        work_bytes += self._requests.predictions.tokens.nbytes
         work_bytes += self._host_sampler.num_bytes if self._host_sampler else 0
 
         page_size = self._config.settings.page_size

@@ -47,6 +47,7 @@ class ModelConfig:
     tie_word_embeddings: bool = False  # the LM head shares the embedding's weight
     dtype: str | None = None
     fp8: Fp8Config | None = None
+    has_4_bit: bool = False  # whether any of its weights are stored so
 
     qkv_bias: bool = False
     output_bias: bool = False  # of o_proj
@@ -96,7 +97,7 @@ class ModelConfig:
         """Applies `--quantization`. A checkpoint that is FP8 already is left as it is."""
         return (
             replace(self, fp8=Fp8Config(quantize_on_load=True))
-            if quantization and not self.fp8
+            if quantization == "fp8" and not self.fp8
             else self
         )
 
@@ -160,7 +161,7 @@ def _from_transformers(config: Any, raw: dict[str, Any], family: str) -> ModelCo
         or config.hidden_size // config.num_attention_heads,
         "windows": (None,) * config.num_hidden_layers,
         "dtype": raw.get("dtype") or raw.get("torch_dtype"),
-        "fp8": parse_quantization(raw.get("quantization_config")),
+        **parse_quantization(raw.get("quantization_config"))._asdict(),
     }
     model = ModelConfig(family=family, **llama | own)
     if model.activation == "silu":

@@ -1,8 +1,12 @@
-"""Reads a checkpoint's `quantization_config`. Only FP8 (e4m3 weights with scales) is supported."""
+"""Reads a checkpoint's `quantization_config`, to refuse an unsupported one before the download.
+
+Which layers are quantized, and how, is read from the tensors: real ignore lists are unreliable.
+Any activation scheme is ignored, since activations' scales are computed as they run.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outrider.configs.checkpoint.hub import read_json
 
@@ -13,8 +17,19 @@ class Fp8Config:
     quantize_on_load: bool = False  # the checkpoint is unquantized, and is quantized on load
 
 
-# By `quant_algo`, which is null where only the KV cache was quantized.
-_MODELOPT_FORMATS = {None: None, "FP8": Fp8Config(), "FP8_PER_CHANNEL_PER_TOKEN": Fp8Config()}
+class Quantization(NamedTuple):
+    """A checkpoint may mix the two."""
+
+    fp8: Fp8Config | None = None
+    has_4_bit: bool = False
+
+
+_MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}
+_MODELOPT_FP4 = {"NVFP4", "W4A16_NVFP4"}
+_COMPRESSED_FORMATS = {
+    "int4": ("pack-quantized",),
+    "float4": ("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+}
 
 
 def quantization_fields(raw: dict[str, Any], folder: Path) -> Any:
@@ -26,25 +41,67 @@ def quantization_fields(raw: dict[str, Any], folder: Path) -> Any:
     return modelopt.get("quantization", modelopt)
 
 
-def parse_quantization(fields: dict[str, Any] | None) -> Fp8Config | None:
-    """Any activation scheme is ignored: activations are never quantized."""
+def parse_quantization(fields: dict[str, Any] | None) -> Quantization:
     if not fields:
-        return None
+        return Quantization()
     match method := fields.get("quant_method") or ("modelopt" if "quant_algo" in fields else None):
         case "modelopt":
-            if (algorithm := fields.get("quant_algo")) in _MODELOPT_FORMATS:
-                return _MODELOPT_FORMATS[algorithm]
-            method = f"{method} {algorithm}"
+            return _modelopt(fields)
         case "fp8" | "fbgemm_fp8":
-            return _fp8_config(fields.get("weight_block_size"))
+            has_4_bit = fields.get("moe_quant_algo") in _MODELOPT_FP4
+            return Quantization(_fp8_config(fields.get("weight_block_size")), has_4_bit)
         case "compressed-tensors":
-            groups = (fields.get("config_groups") or {}).values()
-            schemes = [group.get("weights") or {} for group in groups]
-            kinds = sorted({f"{scheme.get('type')}{scheme.get('num_bits')}" for scheme in schemes})
-            if kinds == ["float8"]:
-                return _fp8_config(schemes[0].get("block_structure"))
-            method = " ".join([method, *kinds])
-    raise ValueError(f"it is quantized ({method or 'unnamed'}), which is not supported; FP8 is")
+            return _compressed_tensors(fields)
+        case "awq":
+            _require(method, fields, bits=(4,), version=("gemm", "GEMM"), zero_point=(True,))
+        case "gptq":
+            _require(method, fields, bits=(4,), desc_act=(False,), dynamic=({},))
+            _require(method, fields, checkpoint_format=("gptq", "gptq_v2"))
+        case _:
+            raise _unsupported(method or "unnamed")
+    return Quantization(has_4_bit=True)
+
+
+def _modelopt(fields: dict[str, Any]) -> Quantization:
+    algorithms = {fields.get("quant_algo")} - {None}  # which means that only the KV cache was
+    if algorithms == {"MIXED_PRECISION"}:
+        layers = (fields.get("quantized_layers") or {}).values()
+        algorithms = {layer.get("quant_algo") for layer in layers} or _MODELOPT_FP4 | _MODELOPT_FP8
+    if unknown := algorithms - _MODELOPT_FP8 - _MODELOPT_FP4:
+        raise _unsupported(f"modelopt {min(map(str, unknown))}")
+    fp8 = Fp8Config() if algorithms & _MODELOPT_FP8 else None
+    return Quantization(fp8, bool(algorithms & _MODELOPT_FP4))
+
+
+def _compressed_tensors(fields: dict[str, Any]) -> Quantization:
+    found = Quantization()
+    _require("compressed-tensors", fields, transform_config=({},))
+    for group in (fields.get("config_groups") or {}).values():
+        scheme = group.get("weights") or {}
+        kind = f"{scheme.get('type')}{scheme.get('num_bits')}"
+        name = f"compressed-tensors {kind}"
+        if kind == "float8" and not scheme.get("group_size"):
+            found = found._replace(fp8=found.fp8 or _fp8_config(scheme.get("block_structure")))
+        elif kind in _COMPRESSED_FORMATS:
+            stored = {"format": group.get("format") or fields.get("format")}
+            _require(name, stored, format=_COMPRESSED_FORMATS[kind])
+            _require(name, scheme, actorder=(False, "weight", "static"))
+            found = found._replace(has_4_bit=True)
+        else:
+            raise _unsupported(name)
+    return found
+
+
+def _require(method: str, fields: dict[str, Any], **supported: tuple[object, ...]) -> None:
+    for name, values in supported.items():
+        if fields.get(name) not in (None, *values):
+            raise _unsupported(f"{method} with {name} {str(fields[name])[:40]}")
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(
+        f"it is quantized ({what}), which is not supported; FP8, NVFP4, MXFP4 and int4 are"
+    )
 
 
 def _fp8_config(block: list[int] | None) -> Fp8Config:

@@ -50,7 +50,13 @@ class _SchemeGroup(_Fields):
     weights: _WeightScheme | None = None
 
 
+class _LayerScheme(_Fields):
+    quant_algo: str | None = None
+
+
 class _Quantization(_Fields):
+    quantized_layers: dict[str, _LayerScheme] | None = None
+    moe_quant_algo: str | None = None
     quant_method: str | None = None
     quant_algo: str | None = None
     weight_block_size: Block | None = None

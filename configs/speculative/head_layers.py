@@ -45,9 +45,9 @@ def read_head_layers(raw: dict[str, Any], folder: Path, target: ModelConfig) -> 
     check_model_fields(fields | windows | {"quantization_config": quantization}, "llama", folder)
 
     model = _parse_llama(fields, folder)
-    # Any other format was the target's. If it is the head's too, its tensors are refused by name.
+    # Any other format was the target's. If it is the head's too, its tensors say so.
     with suppress(ValueError):
-        model = replace(model, fp8=parse_quantization(quantization))
+        model = replace(model, fp8=parse_quantization(quantization).fp8)
     kinds = dict(enumerate(windows["layer_types"] or []))
     window = windows["sliding_window"] or None
     return replace(

@@ -69,7 +69,7 @@ def test_it_finds_what_start_up_would(capsys, flags, cause):
     ("fields", "cause"),
     [
         ({"architectures": ["BertModel"]}, "the architecture BertModel is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized (awq)"),
+        ({"quantization_config": {"quant_method": "quark"}}, "quantized (quark)"),
     ],
 )
 def test_it_reads_the_config_of_a_folder(capsys, target, tmp_path, fields, cause):

@@ -20,12 +20,13 @@ FORMATS = {
 }
 
 
-def save_copies(source, folder, format_name, spared=()):
+def save_copies(source, folder, format_name, spared=(), others=()):
     """The FP8 checkpoint, and a float32 one of the same values."""
     fields, suffix, block = FORMATS[format_name]
     quantized, widened = {}, {}
     for name, weight in load_file(source / "model.safetensors").items():
-        if "_proj" in name and weight.ndim == 2 and not any(word in name for word in spared):
+        is_linear = any(word in name for word in ("_proj", *others))
+        if is_linear and weight.ndim == 2 and not any(word in name for word in spared):
             values, scales, widened[name] = _quantize(weight, block)
             quantized |= {name: values, f"{name}_{suffix}": scales}
             if block == (None, None):

@@ -59,6 +59,8 @@ def save_export(folder, target):
 
 def oracle(model, target):
     """transformers' own prediction model for `model`, which was read from `target`."""
+    if not hasattr(model.config, "num_mtp_layers"):  # transformers knows of none in GLM-4.7-Flash
+        model.config.num_mtp_layers, model.config.mtp_mlp_layer_types = 1, ["sparse"]
     layer, predictor = _layer(target), modeling_layers.MtpModel(model, 1).eval()
 
     def stack(name):

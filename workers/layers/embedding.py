@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider.kernels.gemm.batch_invariant import batch_invariant_linear
 from outrider.kernels.gemm.fp8_gemm import scaled_mm
-from outrider.kernels.gemm.fp8_weights import Fp8Matrix, concat_rows
+from outrider.kernels.gemm.fp8_weights import Fp8Matrix, concat_rows, dequantize
 from outrider.kernels.gemm.linear import linear, prepack
 from outrider.workers.distributed.groups import Group
 from outrider.workers.layers.load_context import LoadContext
@@ -93,7 +93,10 @@ def load_lm_head(
 
 def _read_shard(context: LoadContext, name: str, vocab_size: int) -> Tensor:
     shard = context.groups.attention.shard(vocab_size)
-    return context.weights.read(f"{name}.weight", (vocab_size, context.config.hidden_size), shard)
+    weights, shape = context.weights, (vocab_size, context.config.hidden_size)
+    if weights.scale_name(name):  # stored in FP8
+        return dequantize(context.read_matrix(name, shape, shard), weights.dtype)
+    return weights.read(f"{name}.weight", shape, shard)
 
 
 class VocabLayers:

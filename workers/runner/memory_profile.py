@@ -11,7 +11,7 @@ from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.runner.model_runner import AnyRunner, ModelRunner, dummy_run
 
 _BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
-_LIBRARY_BYTES = GIB // 2  # loaded kernels, cuBLAS's workspaces and the request table
+_LIBRARY_BYTES = GIB // 2  # loaded kernels, cuBLAS's workspaces and the page tables
 
 
 def working_bytes(config: EngineConfig, runner: AnyRunner, graph_sizes: Sequence[StepSize]) -> int:

@@ -9,7 +9,10 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.configs.settings import Settings
 from tests.support import tiny
 
-INT4 = {"config_groups": {"0": {"weights": {"type": "int", "num_bits": 4}}}}
+INT4 = {
+    "config_groups": {"0": {"weights": {"type": "int", "num_bits": 4}}},
+    "format": "int-quantized",
+}
 
 
 @pytest.mark.parametrize("name", ["Mamba2", "Jamba", "Lfm2", "RecurrentGemma"])
@@ -23,11 +26,18 @@ def test_other_recurrent_models_are_refused_by_name(name, tmp_path):
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
-        ("Qwen3Moe", {"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
+        ("Qwen3Moe", {"quantization_config": {"quant_method": "quark"}}, r"quantized \(quark\)"),
+        ("Qwen3Moe", {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "with bits 8"),
+        (
+            "Qwen3Moe",
+            {"quantization_config": {"quant_method": "gptq", "desc_act": True}},
+            "desc_act",
+        ),
+        ("Qwen3Moe", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
         (
             "Qwen3Moe",
             {"quantization_config": {"quant_method": "compressed-tensors"} | INT4},
-            r"quantized \(compressed-tensors int4\)",
+            r"quantized \(compressed-tensors int4 with format int-quantized\)",
         ),
         (
             "Qwen3Moe",
@@ -91,8 +101,8 @@ def test_a_mistral_that_names_its_layers_has_windows_in_those_alone(tmp_path):
 
 def test_a_quantization_that_only_modelopts_file_names_is_refused(target, tmp_path):
     path = tiny.edited_copy(target, tmp_path) / "hf_quant_config.json"
-    path.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(ConfigError, match=r"quantized \(modelopt NVFP4\)"):
+    path.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
+    with pytest.raises(ConfigError, match=r"quantized \(modelopt NVFP4_AWQ\)"):
         read_model_config(tmp_path)
 
 
