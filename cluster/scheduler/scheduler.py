@@ -153,7 +153,10 @@ class Scheduler:
         return True
 
     def _schedule_prefills(self, batch: ScheduledBatch, may_admit: bool) -> None:
-        """Prompts go in order, but short ones may take half the budget from one under way."""
+        """Prompts go in order, but short or more urgent ones take half the budget from the first.
+
+        A more urgent one is then the first itself.
+        """
         budget = self.config.chunked_prefill_size
         under_way = [request for request in self._prefilling if not request.is_decoding]
         if under_way:
@@ -165,20 +168,23 @@ class Scheduler:
                 may_admit = False
             if may_admit:
                 share = budget // 2
-                budget += self._admit_prompts(batch, share, only_whole=True) - share
+                budget += self._admit_prompts(batch, share, ahead_of=first) - share
         for request in under_way:
             if (budget := self._schedule_chunk(batch, request, budget)) <= 0:
                 return
         if may_admit:
-            self._admit_prompts(batch, budget, only_whole=False)
+            self._admit_prompts(batch, budget)
 
-    def _admit_prompts(self, batch: ScheduledBatch, budget: int, only_whole: bool) -> int:
+    def _admit_prompts(
+        self, batch: ScheduledBatch, budget: int, ahead_of: RunningRequest | None = None
+    ) -> int:
         """Starts waiting requests, and returns the budget that is left."""
         num_admitted = len(batch.new_requests)
         for sequence in self.waiting:
             if budget <= 0 or not self._free_rows:
                 break
             num_affordable = budget // _token_cost(batch, len(sequence.tokens))
+            only_whole = ahead_of and ahead_of.priority <= sequence.request.priority
             if only_whole and not self.kv_cache.has_all_but(sequence, num_affordable):
                 continue
             if should_wait_for_prefix(sequence, self._prefilling, self.config):

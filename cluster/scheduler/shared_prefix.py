@@ -24,6 +24,8 @@ def should_wait_for_prefix(
     if not config.enable_prefix_cache or usable < size:
         return False
     for other in prefilling:
+        if other.priority > sequence.request.priority:
+            continue  # other prompts may overtake it for any length of time
         start, theirs = other.num_cached_pages * config.page_size, other.sequence.tokens
         will_cache = other.may_cache and start + size <= min(other.prefill_end, usable)
         parts = (slice(size), slice(start, start + size))

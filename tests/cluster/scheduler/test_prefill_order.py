@@ -102,6 +102,21 @@ def test_lower_priorities_go_first_and_equals_in_order():
     assert list(dict(chunk for chunks in steps for chunk in chunks)) == [2, 5, 1, 3, 0, 4]
 
 
+@pytest.mark.parametrize("kind", CacheKind)
+def test_an_urgent_long_prompt_overtakes_one_under_way(kind):
+    urgent = (2, [1] * 10_000, {"priority": -1})
+    steps, _ = serve([(0, [0] * 100_000), (0, [2] * 10_000), urgent], kind)
+    assert sum(dict(chunks).get(2, 0) for chunks in steps[:5]) == 10_000
+    assert num_prefilled(steps) == 120_000
+
+
+def test_a_request_does_not_wait_for_a_less_urgent_ones_prefix():
+    shared = list(range(50_000))
+    others = [(1, [n] * 10_000, {"priority": 1}) for n in range(1, 9)]
+    steps, _ = serve([(0, shared, {"priority": 2}), *others, (2, shared)])
+    assert 9 in dict(steps[2])
+
+
 def test_a_request_neither_waits_for_nor_shares_a_prefix_of_another_salt():
     prompt = list(range(1000))
     steps, _ = serve([(0, prompt, {"cache_salt": salt}) for salt in (b"", b"a", b"b", b"a")])
