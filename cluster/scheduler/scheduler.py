@@ -58,6 +58,10 @@ class Scheduler:
 
     def add(self, request: EngineCoreRequest) -> None:
         """Queues a request. It must fit the KV cache alone, which `Capacity.max_length` ensures."""
+        if request.grammar and (
+            displaced := self._grammar_queue.make_room(request.priority, self.running)
+        ):
+            self.waiting.remove(displaced.request.id)
         queue = self._grammar_queue if request.grammar else self.waiting
         queue.add(SequenceState.of(request))
 

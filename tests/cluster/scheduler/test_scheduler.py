@@ -72,8 +72,9 @@ class ModelRank:
         self.shape = plan.shape
         for request_id in plan.finished_grammars:
             del self.grammars[request_id]
-        assert not self.grammars.keys() & plan.new_grammars.keys()  # each is sent once
+        assert not self.grammars.keys() & plan.new_grammars.keys()  # none is sent twice
         self.grammars |= plan.new_grammars
+        assert len(self.grammars) <= self.config.max_running_requests + 1
         self.compiling += plan.new_grammars
         num_compiled = self.rng.randrange(2)
         compiled, self.compiling = self.compiling[:num_compiled], self.compiling[num_compiled:]
@@ -340,6 +341,8 @@ def simulate(seed):
                     else "prefill"
                 ] += 1
             coordinator.abort(victim)
+        if rng.random() < 0.005:
+            coordinator.flush_cache()
         if plans := schedule_by_priority(coordinator, events):
             events.update("forced" for plan in plans for chunk in plan.chunks if chunk.is_forced)
             results.append([rank.run(plan) for rank, plan in zip(ranks, plans, strict=True)])
@@ -377,6 +380,7 @@ def simulate(seed):
 )
 def test_random_traffic(seeds, monkeypatch):
     monkeypatch.setattr("outrider.cluster.scheduler.shared_prefix._MIN_SHARED_TOKENS", 8)
+    monkeypatch.setattr("outrider.cluster.scheduler.scheduler._GRAMMARS_AHEAD", 1)
     events = sum(map(simulate, seeds), Counter())
     assert set(events) == {
         "stop",
@@ -433,6 +437,34 @@ def test_grammars_past_the_ranks_capacity_wait_their_turn():
     assert (len(queue), queue.take_updates()) == (2, ({}, []))
     queue.finish("a")
     assert queue.take_updates() == ({"d": "dd"}, ["a"])
+
+
+def test_less_urgent_requests_that_wait_give_up_their_grammars_place(monkeypatch):
+    """Otherwise, traffic that starves them would starve the most urgent request too."""
+    monkeypatch.setattr("outrider.cluster.scheduler.scheduler._GRAMMARS_AHEAD", 1)
+    config = SchedulerConfig({FULL: 100}, 4, 1, 64, True, 1)
+    coordinator = Coordinator([Scheduler(config)], PLAIN, AcceptanceStats())
+    rank, finished = ModelRank(config, random.Random(0)), []
+
+    def add(name, priority, has_grammar=True):
+        logits = LogitsParams(grammar=f"of {name}") if has_grammar else None
+        fields = {"logits_params": logits, "priority": priority}
+        coordinator.add(EngineCoreRequest(name, [1], SamplerParams(0), 21, **fields))
+        rank.salts[name] = b""
+
+    add("plain 1", 0, has_grammar=False)
+    add("plain 2", 0, has_grammar=False)
+    for name in ("batch 1", "batch 2", "batch 3"):
+        add(name, 5)
+    while not coordinator.is_idle:
+        if coordinator.num_steps == 5:
+            add("urgent", -1)
+        (plan,) = coordinator.schedule()
+        finished += (
+            output.id for output in coordinator.commit([rank.run(plan)]) if output.finish_reason
+        )
+        assert len(rank.grammars) <= 2
+    assert finished == ["plain 1", "urgent", "plain 2", "batch 1", "batch 2", "batch 3"]
 
 
 def test_chunks_shrink_deep_in_a_prompt_only_while_a_stream_waits():
