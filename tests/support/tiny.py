@@ -20,6 +20,7 @@ from outrider.workers.training.trainer import Trainer
 from tests.support.engines import config_of
 
 EOS = 256
+THINK, END_THINK = 257, 258  # after `with_thinking_tags`
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<a>{% endif %}"
@@ -201,6 +202,14 @@ def edited_copy(source, folder, tensors=None, **fields):
     save_file(
         {name: x for name, x in edited.items() if x is not None}, folder / "model.safetensors"
     )
+    return folder
+
+
+def with_thinking_tags(source, folder):
+    edited_copy(source, folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
     return folder
 
 

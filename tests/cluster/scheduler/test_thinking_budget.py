@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import transformers
 
 from outrider.cluster.frontend.input_processor import OutputFormat
 from outrider.cluster.ipc.messages import ThinkingBudget
@@ -12,23 +11,15 @@ from outrider.configs.sampling_params import SamplingParams
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, client_of, coordinator_of, make_engine, output_ids
 
-THINK, END_THINK = 257, 258
+THINK, END_THINK = tiny.THINK, tiny.END_THINK
 PROMPTS = [[*prompt, THINK] for prompt in tiny.prompts(5, 70, 18, 30)]
 BUDGETS = [0, 1, 9, 22]
 NEVER_ENDS = {"logit_bias": {END_THINK: -100, tiny.EOS: -100}}
 
 
-def with_tags(source, folder):
-    tiny.edited_copy(source, folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory, target):
-    return with_tags(target, tmp_path_factory.mktemp("thinker"))
+    return tiny.with_thinking_tags(target, tmp_path_factory.mktemp("thinker"))
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +60,9 @@ def test_the_end_is_forced_at_the_same_place_under_speculation(plain, crowded, p
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Qwen3_5", "Gemma3"])
 def test_with_recurrent_and_windowed_layers(tmp_path, family):
-    target = with_tags(tiny.save_target(tmp_path / "target", family), tmp_path / "thinker")
+    target = tiny.with_thinking_tags(
+        tiny.save_target(tmp_path / "target", family), tmp_path / "thinker"
+    )
     engine = make_engine(target, speculative_algorithm="NGRAM", page_size=4)
     params = GREEDY | NEVER_ENDS
     assert output_ids(limited(engine, params)) == list(by_hand(engine, params))

@@ -95,6 +95,41 @@ def test_requests_that_do_not_fit_together(model, cold, limit):
     assert (coordinator_of(engine).counts().num_preemptions > 0) == ("max_total_tokens" in limit)
 
 
+@pytest.mark.slow
+def test_request_features_together_in_a_crowd(model, tmp_path):
+    folder = tiny.with_thinking_tags(model, tmp_path)
+    plain = make_engine(folder, speculative_algorithm="NONE", disable_radix_cache=True)
+    crowded = {"max_total_tokens": 200, "page_size": 4, "speculative_ngram_merge": "on"}
+    engine = make_engine(folder, **NEXTN | crowded)
+    system, *questions = tiny.prompts(75, 2, 9, 5)
+    prompts = [[*system, *question, tiny.THINK] for question in questions]
+    budgets = [{"thinking_token_budget": 3, "priority": 1}, {"thinking_token_budget": 30}, {}]
+    common = SEEDED | {"n": 2, "logit_bias": {tiny.END_THINK: -100}}
+    params = [common | own for own in budgets]
+    expected = plain.generate(None, params, prompts, prompt_logprobs=0)
+    assert expected[0]["output_ids"][3] == expected[2]["output_ids"][30] == tiny.END_THINK
+    params[2] |= {"prediction": expected[4]["output_ids"], "priority": -1}
+
+    def run(extra, **return_params):
+        results = engine.generate(None, [own | extra for own in params], prompts, **return_params)
+        assert output_ids(results) == output_ids(expected)
+        assert not any(coordinator_of(engine).pages(kind).held for kind in CacheKind)
+        return [result["meta_info"] for result in results]
+
+    def logprobs(metas):
+        entries = (entry for meta in metas for entry in meta["prompt_logprobs"][1:])
+        return [value["logprob"] for entry in entries for value in entry.values()]
+
+    run({})
+    assert run({})[4]["cached_tokens"] == 64
+    assert run({"cache_salt": "mine"})[4]["cached_tokens"] == 0
+    coordinator_of(engine).flush_cache()
+    assert run({"cache_salt": "mine"})[4]["cached_tokens"] == 0
+    reference = logprobs(result["meta_info"] for result in expected)
+    assert logprobs(run({}, prompt_logprobs=0)) == pytest.approx(reference, abs=1e-3)
+    assert coordinator_of(engine).counts().num_preemptions > 0
+
+
 @pytest.mark.parametrize("page_size", [64, 256])
 def test_a_request_at_the_context_limit_spares_the_next_rows_state(model, tmp_path, page_size):
     """The page tables are at least 1,024 tokens long, so a shorter context would not reach it."""
