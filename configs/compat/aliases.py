@@ -22,7 +22,6 @@ ALIASES = {
     "block_size": "page_size",
     "tokenizer_worker_num": "api_server_count",
     "enforce_eager": "disable_cuda_graph",
-    "enable_log_requests": "log_requests",
     "disable_uvicorn_access_log": "disable_access_log",
     "profiler_config.torch_profiler_dir": "torch_profiler_dir",
     "structured_outputs_config.reasoning_parser": "reasoning_parser",

@@ -66,7 +66,7 @@ IGNORED = read_table(
             --enable-request-id-headers --enable-auto-tool-choice --enable-reasoning
             --enable-prefix-caching --enable-chunked-prefill --language-model-only
             --enable-return-hidden-states --enable-tokenizer-info-endpoint --scheduling-policy=
-            --schedule-low-priority-values-first
+            --schedule-low-priority-values-first --enable-log-requests
         """,
         "the image encoder, which is not loaded": """
             --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-attention-backend=

@@ -42,6 +42,9 @@ class Translation:
         flags = {spelling(key): value for key, value in flags.items()}
         if flags.get("schedule_low_priority_values_first"):  # which is Outrider's order
             flags.pop("enable_priority_scheduling", None)
+        # At these levels SGLang logs no prompt, and the access log has the rest.
+        if str(flags.get("log_requests_level")) in ("0", "1") and flags.pop("log_requests", None):
+            self.ignored.append("--log-requests")
         for given, value in flags.items():
             self._add(given, value)
         try:

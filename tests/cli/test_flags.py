@@ -87,6 +87,10 @@ def given(line):
         ("""-pp 1 --runner generate --limit-mm-per-prompt '{"image": 0}' """, {}),
         ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
         ("--limit-mm-per-prompt.image 0 --no-enable-lora", {}),
+        ("--enable-log-requests --max-log-len 0", {}),
+        ("--log-requests --log-requests-level 0", {}),
+        ("--log-requests-level 1 --log-requests", {}),
+        ("--log-requests --log-requests-level 3", {"log_requests": True}),
     ],
 )
 def test_a_line_means(line, expected):
