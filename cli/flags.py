@@ -103,11 +103,11 @@ def _check_model(arguments: argparse.Namespace, values: dict[str, Any]) -> list[
     return [
         f"{as_flag(name)} takes all the words after it, so name the model before it"
         for name, value in arguments.flags.items()
-        if isinstance(value, list) and _may_be_a_model(value[-1])
+        if isinstance(value, list) and may_be_a_model(value[-1])
     ]
 
 
-def _may_be_a_model(word: str) -> bool:
+def may_be_a_model(word: str) -> bool:
     return os.path.isdir(word) or ("/" in word and "://" not in word)
 
 

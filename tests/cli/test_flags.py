@@ -175,3 +175,24 @@ def test_prompts_stay_as_they_are():
     words = ["--served-model-name", "a", "--stop=--x_y", *prompts[:2], "--", prompts[2]]
     _, arguments = parse_command(["generate", *words])
     assert (arguments.prompts, arguments.stop) == (prompts, ["--x_y"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --api-key a hush",
+        "m --api_key a hush hush2 --port 1",
+        "--api-key a hush",
+        "--api-key a hush/2 --port 1 m",
+        "--model m --api-key a hush",
+    ],
+)
+def test_a_second_key_is_neither_shown_nor_taken_for_the_model(capsys, line):
+    code, printed, errors = run(capsys, "serve", "--dry-run", *line.split())
+    assert (code, printed, "hush" in errors) == (2, "", False)
+    assert "no list of keys" in errors
+
+
+def test_a_model_or_a_prompt_may_follow_the_key():
+    assert parse("--api-key a org/m").model_path == "org/m"
+    assert parse_command(["generate", "--api-key", "a", "Hello"])[1].prompts == ["Hello"]
