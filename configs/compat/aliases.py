@@ -14,6 +14,7 @@ ALIASES = {
     "pp": "pipeline_parallel_size",
     "pp_size": "pipeline_parallel_size",
     "nccl_init_addr": "dist_init_addr",
+    "distributed_timeout_seconds": "dist_timeout",
     "mem_fraction": "mem_fraction_static",  # SGLang's own examples shorten it so
     "gpu_memory_utilization": "mem_fraction_static",
     "max_model_len": "context_length",

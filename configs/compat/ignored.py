@@ -16,7 +16,9 @@ IGNORED = read_table(
             --attention-config.flash-attn-version= --attention-config.mla-prefill-backend=
             --attention-config.use-trtllm-attention= --attention-config.use-cudnn-prefill=
             --attention-config.use-trtllm-ragged-deepseek-prefill=
-            --attention-config.disable-flashinfer-prefill=
+            --attention-config.disable-flashinfer-prefill= --kda-prefill-backend=
+            --kda-decode-backend= --flashinfer-mla-disable-ragged --enable-tf32-matmul
+            --triton-attention-reduce-in-fp32 --disable-outlines-disk-cache
         """,
         "communication and processes": """
             --disable-custom-all-reduce --enable-p2p-check --enable-symm-mem --enable-nccl-nvls
@@ -26,7 +28,11 @@ IGNORED = read_table(
             --expert-placement-strategy= --enable-dbo --enable-two-batch-overlap
             --enable-single-batch-overlap --distributed-executor-backend= --data-parallel-backend=
             --nccl-port= --numa-node=... --sleep-on-idle
-            --disable-frontend-multiprocessing
+            --disable-frontend-multiprocessing --enable-ep-moe --enable-deepep-moe --enable-mscclpp
+            --eplb-algorithm= --eplb-rebalance-num-iterations= --init-expert-location=
+            --enable-ep-weight-filter --dbo-decode-token-threshold= --dbo-prefill-token-threshold=
+            --disable-nccl-for-dp-synchronization --numa-bind --detokenizer-worker-num=
+            --renderer-num-workers= --enable-tokenizer-batch-encode
         """,
         "CUDA graphs and compilation": """
             --cuda-graph-max-bs= --cuda-graph-bs=... --cudagraph-capture-sizes=...
@@ -34,6 +40,7 @@ IGNORED = read_table(
             --disable-cuda-graph-padding --enable-piecewise-cuda-graph
             --disable-piecewise-cuda-graph --enable-torch-compile --torch-compile-max-bs=
             --compilation-config= --optimization-level= --performance-mode= --skip-server-warmup
+            --warmups= --cuda-graph-max-bs-decode= --cuda-graph-bs-decode=...
         """,
         "scheduling and limits": """
             --schedule-policy= --schedule-conservativeness= --enable-mixed-chunk
@@ -41,7 +48,7 @@ IGNORED = read_table(
             --num-continuous-decode-steps= --scheduler-recv-interval= --max-prefill-tokens=
             --max-num-partial-prefills= --max-long-partial-prefills=
             --long-prefill-token-threshold= --load-balance-method= --stream-interval=
-            --max-logprobs=
+            --max-logprobs= --max-num-scheduled-tokens= --prefill-max-requests=
         """,
         "caches": """
             --mamba-cache-mode= --mamba-scheduler-strategy= --mamba-block-size=
@@ -53,20 +60,30 @@ IGNORED = read_table(
         """,
         "loading": """
             --model-loader-extra-config= --safetensors-load-strategy= --weight-loader-disable-mmap
-            --max-parallel-loading-workers= --use-tqdm-on-load
+            --max-parallel-loading-workers= --use-tqdm-on-load --ignore-patterns=...
+            --safetensors-prefetch-num-threads=
         """,
         "logs": """
             --disable-log-requests --disable-log-stats --uvicorn-log-level= --log-level-http=
             --disable-access-log-for-endpoints= --decode-log-interval= --show-time-cost
             --enable-trace --collect-detailed-traces= --profiler-config.profiler=
             --log-requests-level= --max-log-len= --enable-server-load-tracking
+            --enable-log-outputs --enable-log-deltas --log-error-stack --aggregate-engine-logging
+            --enable-request-time-stats-logging --crash-dump-folder= --collect-tokens-histogram
+            --bucket-time-to-first-token=... --bucket-inter-token-latency=...
+            --bucket-e2e-request-latency=... --kv-cache-metrics --cudagraph-metrics
+            --enable-mfu-metrics --profiler-config.torch-profiler-with-stack=
+            --profiler-config.torch-profiler-record-shapes=
+            --profiler-config.torch-profiler-with-memory=
+            --profiler-config.torch-profiler-with-flops= --profiler-config.torch-profiler-use-gzip=
+            --profiler-config.ignore-frontend=
         """,
         "features that are always on": """
             --enable-metrics --enable-cache-report --enable-prompt-tokens-details
             --enable-request-id-headers --enable-auto-tool-choice --enable-reasoning
             --enable-prefix-caching --enable-chunked-prefill --language-model-only
             --enable-return-hidden-states --enable-tokenizer-info-endpoint --scheduling-policy=
-            --schedule-low-priority-values-first --enable-log-requests
+            --schedule-low-priority-values-first --enable-log-requests --disable-fastapi-docs
         """,
         "the image encoder, which is not loaded": """
             --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-attention-backend=
@@ -99,6 +116,6 @@ IGNORED = read_table(
 )
 # Values of Outrider's own flags. They name what the checkpoint says, or a way to read its files.
 IGNORED_VALUES = {
-    "load_format": ("pt", "fastsafetensors", "instanttensor", "runai_streamer"),
+    "load_format": ("pt", "fastsafetensors", "instanttensor", "runai_streamer", "layered"),
     "quantization": ("modelopt", "modelopt_fp8", "compressed-tensors", "fbgemm_fp8"),
 }

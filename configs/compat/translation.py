@@ -101,6 +101,8 @@ class Translation:
             return
         if is_object(self._fields.get(field)):
             value = merge_objects(self.values.get(field, {}), read_object(value or {}))
+        if field == "override_generation_config" and "max_new_tokens" in value:
+            raise UnsupportedError("server-wide limit on output tokens (use --context-length)")
         self.values[field], self.spellings[field] = value, given
 
     def _add_peer_flag(self, given: str, name: str, value: Any) -> None:
@@ -138,9 +140,16 @@ def _is_harmless(name: str, value: Any) -> bool:
     if flag.arity == "switch":
         return not read_switch(value)
     if name == "limit_mm_per_prompt":  # all zeros is how vLLM is told to serve only text
-        limits = read_scalar(value)
-        return isinstance(limits, dict) and not any(limits.values())
+        return _allows_no_media(read_scalar(value))
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     if flag.others and text.lower() not in flag.harmless + flag.others:
         raise ValueError(f"must be {' or '.join(flag.harmless)}")
     return text.lower() in flag.harmless
+
+
+def _allows_no_media(limits: Any) -> bool:
+    """Takes `{"image": 0}`, `{"image": {"count": 0}}`, and the older `image=0,video=0`."""
+    if not isinstance(limits, dict):
+        return all(limit.strip().endswith("=0") for limit in str(limits).split(","))
+    counts = (each.get("count", 1) if isinstance(each, dict) else each for each in limits.values())
+    return not any(counts)

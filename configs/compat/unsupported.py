@@ -10,26 +10,31 @@ UNSUPPORTED = read_table(
         "image, audio or video input": """
             --enable-multimodal --limit-mm-per-prompt= --allowed-local-media-path=
             --allowed-media-domains=... --media-io-kwargs= --mm-processor-kwargs=
-            --mm-process-config= --enable-mm-embeds --video-pruning-rate=
+            --mm-process-config= --enable-mm-embeds --video-pruning-rate= --interleave-mm-strings
         """,
         "embedding, reranking or classification": """
-            --runner=auto|generate/pooling --convert=auto|none/embed|classify|reward --is-embedding
+            --runner=auto|generate/pooling|draft --convert=auto|none/embed|classify|reward
+            --is-embedding
             --task=auto|generate/embed|embedding|classify|score|reward --pooler-config=
         """,
+        "prompts given as embeddings": "--enable-prompt-embeds",
         "diffusion language models": "--dllm-algorithm= --dllm-algorithm-config=",
         "LoRA adapters (merge the adapter into a copy of the model)": """
             --enable-lora --lora-paths=... --lora-modules=... --lora-target-modules=...
             --max-loras= --max-cpu-loras= --max-lora-rank= --max-loras-per-batch= --lora-backend=
+            --lora-dtype= --fully-sharded-loras
         """,
         "way to run transformers' model code": "--model-impl=auto|vllm|sglang/transformers",
         _MISTRAL_FORMAT: "--config-format=auto|hf/mistral",
         "tokenizer modes besides transformers' tokenizer and a Jinja template": """
-            --tokenizer-mode=auto|hf|slow/mistral|deepseek_v32|deepseek_v4|grok2|inkling|custom
-            --skip-tokenizer-init
+            --tokenizer-mode=auto|hf|slow/mistral|deepseek_v32|deepseek_v4|grok2|inkling|cohere|custom
+            --skip-tokenizer-init --tokens-only
         """,
         "way to give a template a message's content as a list": """
             --chat-template-content-format=auto|string/openai
         """,
+        "template for fill-in-the-middle completions": "--completion-template=",
+        "config from another folder (use --hf-overrides)": "--hf-config-path=",
         "assistant role under another name": "--response-role=assistant",
         "revision for a tokenizer's code alone (use --tokenizer-revision)": "--code-revision=main",
         "templates that come with a request": "--trust-request-chat-template",
@@ -41,7 +46,10 @@ UNSUPPORTED = read_table(
         """,
         "server-wide defaults for these request fields": """
             --allow-auto-truncate --enable-force-include-usage --return-tokens-as-token-ids
+            --stream-response-default-include-usage --default-priority-value=0
         """,
+        "`/generate` stream of only the new text": "--stream-output --incremental-streaming-output",
+        "output of the routed experts": "--enable-return-routed-experts",
         "grammars that hold inside reasoning": """
             --structured-outputs-config.enable-in-reasoning=false
         """,
@@ -60,15 +68,24 @@ UNSUPPORTED = read_table(
             --mamba-ssm-dtype=auto|float32/bfloat16|float16
             --mamba-ssm-cache-dtype=auto|float32/bfloat16|float16
         """,
-        "setting for the type of convolution states": "--mamba-cache-dtype=auto/float16|float32",
+        "setting for the type of convolution states": """
+            --mamba-cache-dtype=auto/bfloat16|float16|float32
+        """,
         "calibration of KV scales": "--calculate-kv-scales --quantization-param-path=",
-        "sparse attention": "--attention-config.use-fp4-indexer-cache=false",
+        "quantization that is set by layer": """
+            --quantization-config= --kv-cache-dtype-skip-layers=... --torchao-config=
+        """,
+        "sparse attention": """
+            --attention-config.use-fp4-indexer-cache=false --enable-double-sparsity
+        """,
         "float32 LM head in a 16-bit model": "--enable-fp32-lm-head",
         "switch for a model's sliding window": "--disable-sliding-window",
         "KV cache size in bytes or pages (use --max-total-tokens)": """
             --kv-cache-memory-bytes= --kv-cache-memory= --num-gpu-blocks-override=
         """,
-        "offloading of weights": "--cpu-offload-gb=0",
+        "offloading of weights": """
+            --cpu-offload-gb=0 --offload-backend= --cpu-offload-params=... --offload-group-size=0
+        """,
         "KV offloading but --enable-hierarchical-cache, which uses host memory": """
             --kv-offloading-size= --kv-offloading-backend= --hicache-storage-backend=
             --enable-lmcache
@@ -89,8 +106,11 @@ UNSUPPORTED = read_table(
         "data-parallel ranks that are started one by one (use --nnodes and --node-rank)": """
             --data-parallel-size-local= --data-parallel-address= --data-parallel-rpc-port=
             --data-parallel-start-rank= --data-parallel-rank= --data-parallel-hybrid-lb
+            --data-parallel-external-lb
         """,
-        "flag that picks GPUs (set CUDA_VISIBLE_DEVICES)": "--base-gpu-id=0 --gpu-id-step=1",
+        "flag that picks GPUs (set CUDA_VISIBLE_DEVICES)": """
+            --base-gpu-id=0 --gpu-id-step=1 --device-ids=
+        """,
         "flag for the hub's token (set HF_TOKEN)": "--hf-token=",
         "hardware or worker plugins": """
             --additional-config={} --worker-cls=auto --worker-extension-cls= --scheduler-cls=
@@ -101,6 +121,8 @@ UNSUPPORTED = read_table(
         "client certificates, or encrypted or reloaded TLS keys (put a proxy in front)": """
             --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-keyfile-password= --enable-ssl-refresh
         """,
+        "choice of TLS ciphers (put a proxy in front)": "--ssl-ciphers=",
+        "logging config file (use --log-format and --log-level)": "--log-config-file=",
         "CORS settings but --allowed-origins": """
             --allow-credentials --allowed-methods=["*"] --allowed-headers=["*"]
         """,
@@ -113,16 +135,21 @@ _UNSUPPORTED_VALUES = {
     "quantization": {
         "4-bit or integer weights": """
             awq awq_marlin gptq gptq_marlin marlin bitsandbytes gguf modelopt_fp4 mxfp4 moe_wna16
-            w4afp8 w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4
+            w4afp8 w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4 auto-round-int8
+            nvfp4_online quark_mxfp4 quark_int4fp8_moe mxfp_w4a8
         """,
-        "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8",
+        "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8 modelopt_mixed",
     },
     "kv_cache_dtype": {
-        "KV cache in {} (use fp8_e4m3)": "fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 nvfp4"
+        "KV cache in {} (use fp8_e4m3)": """
+            fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 fp4_mx_block16 nvfp4 mxfp8
+        """
     },
     "load_format": {
         _MISTRAL_FORMAT: "mistral",
-        "loader for {} checkpoints": "gguf bitsandbytes tensorizer sharded_state npcache",
+        "loader for {} checkpoints": """
+            gguf bitsandbytes tensorizer sharded_state presharded npcache remote remote_instance
+        """,
     },
     "device": {"{} backend": "tpu xpu hpu npu neuron"},
     "speculative_algorithm": {"{} drafter": "dflash dspark medusa mlp_speculator suffix"},

@@ -87,6 +87,13 @@ def given(line):
         ("""-pp 1 --runner generate --limit-mm-per-prompt '{"image": 0}' """, {}),
         ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
         ("--limit-mm-per-prompt.image 0 --no-enable-lora", {}),
+        ("--limit-mm-per-prompt image=0,video=0", {}),
+        ("--limit-mm-per-prompt.image.count 0", {}),
+        ("--distributed-timeout-seconds 900 --disable-fastapi-docs", {"dist_timeout": 900}),
+        (
+            "--profiler-config.torch_profiler_dir p --profiler-config.torch_profiler_with_stack 0",
+            {"torch_profiler_dir": "p"},
+        ),
         ("--enable-log-requests --max-log-len 0", {}),
         ("--log-requests --log-requests-level 0", {}),
         ("--log-requests-level 1 --log-requests", {}),
@@ -105,6 +112,21 @@ def test_tuning_flags_get_one_notice(caplog):
         "--no-async-scheduling, --quantization modelopt, --speculative-config.enforce_eager: "
         "no result depends on how another engine is tuned"
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "feature"),
+    [
+        ("--limit-mm-per-prompt image=0,video=10", "image, audio or video input"),
+        ("--limit-mm-per-prompt.image.width 0", "image, audio or video input"),
+        ("--override-generation-config.max_new_tokens 9", "server-wide limit on output tokens"),
+        ("--stream-output", "`/generate` stream of only the new text"),
+        ("--load-format remote", "loader for remote checkpoints"),
+    ],
+)
+def test_a_missing_feature_is_not_taken_for_a_mistake(line, feature):
+    with pytest.raises(UnsupportedError, match=f"Outrider has no {feature}"):
+        parse(line)
 
 
 def test_missing_features_are_named_all_at_once():
@@ -139,7 +161,7 @@ def test_missing_features_are_named_all_at_once():
         ("-ep -dp two", "--data-parallel-size: Input should be a valid integer"),
         ("--generation-config vlm", "must be auto or vllm"),
         ("--override-generation-config.top_p 2", "top_p"),
-        ("--override-generation-config.max_new_tokens 9", "cannot set max_new_tokens"),
+        ("--override-generation-config.max_new_token 9", "cannot set max_new_token,"),
         ("--speculative-draft-model-revision v2", "without --speculative-draft-model-path"),
         ("--headless", "needs a --node-rank above 0"),
         ("--model a b", "the model is given twice"),
