@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
@@ -19,7 +20,9 @@ KEY_FIELDS = {
 }
 _PROFILER_VARIABLES = ("SGLANG_TORCH_PROFILER_DIR", "VLLM_TORCH_PROFILER_DIR")
 _BLANK_KEY = "is blank: give it a key, or remove it to serve without one"
-_HOST = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?"
+_HOST = r"([\w.-]+|\[[\da-fA-F:]+\])"
+_PORT = r":\d{1,5}"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def _first_set(variables: Sequence[str]) -> str | None:
@@ -33,6 +36,16 @@ def _key_from_the_environment(field: str) -> SecretStr | None:
 
 def _profiler_dir_from_the_environment() -> str | None:
     return next(filter(None, map(os.getenv, _PROFILER_VARIABLES)), None)
+
+
+def _check_port(address: str) -> None:
+    if urlsplit(address if "//" in address else f"//{address}").port == 0:  # it raises past 65535
+        raise ValueError("the port must not be 0")
+
+
+def _as_a_browser_sends_it(origin: str) -> str:
+    origin = origin.removesuffix("/").lower()
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
 
 
 class MonitoringSettings(BaseModel):
@@ -53,9 +66,17 @@ class MonitoringSettings(BaseModel):
     @field_validator("otlp_traces_endpoint")
     @classmethod
     def _check_collector(cls, endpoint: str | None) -> str | None:
-        pattern = rf"(grpc://)?{_HOST}/?|https?://{_HOST}(/\S*)?"
-        if endpoint is not None and not re.fullmatch(pattern, endpoint):
+        if endpoint is None:
+            return None
+        # Without a port, gRPC would try 443, which only suits TLS.
+        forms = (
+            rf"((grpc|http)://)?{_HOST}{_PORT}/?",
+            rf"https://{_HOST}({_PORT})?/?",
+            rf"https?://{_HOST}({_PORT})?/\S+",
+        )
+        if not re.fullmatch("|".join(forms), endpoint):
             raise ValueError("must be like localhost:4317 or http://localhost:4318/v1/traces")
+        _check_port(endpoint)
         return endpoint
 
 
@@ -122,9 +143,10 @@ class ServerSettings(MonitoringSettings):
         for word in map(str, given if isinstance(given, list | tuple) else [given]):
             origins += map(str, json.loads(word)) if word.startswith("[") else [word]
         for origin in origins:
-            if not re.fullmatch(rf"\*|[\w+.-]+://{_HOST}/?", origin):
+            if not re.fullmatch(rf"\*|[\w+.-]+://{_HOST}({_PORT})?/?", origin):
                 raise ValueError(f"{origin!r} is neither * nor like https://example.com")
-        return [origin.removesuffix("/").lower() for origin in origins]  # as a browser sends it
+            _check_port(origin)
+        return list(map(_as_a_browser_sends_it, origins))
 
     @model_validator(mode="after")
     def _check_tls_flags(self) -> Self:

@@ -17,6 +17,7 @@ def test_served_model_names(given, names):
         '["https://a.test", "http://[::1]:3000"]',
         ['["https://a.test"]', "http://[::1]:3000"],
         ["https://A.test/", "http://[::1]:3000"],
+        ["https://a.test:443", "http://[::1]:3000"],
     ],
 )
 def test_origins(given):
@@ -31,7 +32,12 @@ def test_origins(given):
         ("allowed-origins", "a.test"),
         ("allowed-origins", "https://a.test/page"),
         ("allowed-origins", "[*]"),
+        ("allowed-origins", "http://a.test:99999"),
         ("otlp-traces-endpoint", ""),
+        ("otlp-traces-endpoint", "localhost"),
+        ("otlp-traces-endpoint", "http://localhost/"),
+        ("otlp-traces-endpoint", "localhost:0"),
+        ("otlp-traces-endpoint", "localhost:99999"),
         ("otlp-traces-endpoint", "localhost:4318/v1/traces"),
         ("ssl-certfile", "without-a-key.pem"),
         ("admin-api-key", ""),
@@ -40,6 +46,13 @@ def test_origins(given):
 def test_a_bad_value_is_refused_by_its_flag(name, value):
     with pytest.raises(ConfigError, match=f"--{name}"):
         Settings.parse({name: value})
+
+
+@pytest.mark.parametrize(
+    "endpoint", ["[::1]:4317", "http://a.test:4317/", "https://a.test", "http://a.test/v1/traces"]
+)
+def test_a_collectors_address(endpoint):
+    assert Settings.parse({"otlp_traces_endpoint": endpoint}).otlp_traces_endpoint == endpoint
 
 
 def test_the_admin_key_comes_from_the_environment_and_is_never_shown(monkeypatch):
