@@ -4,6 +4,7 @@ A choice's spans are made from its timeline when it ends, so no step does any wo
 Only a server with --otlp-traces-endpoint imports this module.
 """
 
+import logging
 import os
 import time
 from collections.abc import Mapping
@@ -23,9 +24,14 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.metrics.timeline import Timeline
 
+# These quote a malformed `baggage` or `tracestate` header, even one from a client with no key.
+_HEADER_LOGGERS = ("opentelemetry.baggage", "opentelemetry.trace.span")
+
 
 class Tracer:
     def __init__(self, endpoint: str, model_name: str) -> None:
+        for logger in map(logging.getLogger, _HEADER_LOGGERS):
+            logger.setLevel(logging.ERROR)
         name = os.environ.get("OTEL_SERVICE_NAME") or "outrider"
         resource = Resource.create({"service.name": name, "service.version": version("outrider")})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)

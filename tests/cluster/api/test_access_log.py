@@ -137,6 +137,18 @@ def test_a_failed_request_has_error_spans_and_only_the_stages_that_it_reached():
     }
 
 
+def test_malformed_trace_headers_stay_out_of_the_log(caplog):
+    headers = dict.fromkeys(("baggage", "tracestate"), "private matter")
+    with Collector() as collector:
+        tracer = Tracer(f"127.0.0.1:{collector.ports['grpc']}", "tiny")
+        client_of(tracer).post(
+            "/run/0", headers=headers | {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+        )
+        tracer.flush()
+    assert {span.trace_id.hex() for span in collector.spans()} == {TRACE}
+    assert "private" not in caplog.text
+
+
 @pytest.mark.slow
 def test_the_api_loads_no_tracing_code_unless_it_is_asked_to():
     code = "import sys, outrider.cluster.serve.api_deployment; print(*sys.modules)"
