@@ -5,6 +5,7 @@ import json
 import sys
 
 from outrider.cli.flags import add_flags, read_flags
+from outrider.cluster.metrics.log_format import take_over_library_logs
 from outrider.configs.errors import RequestError, as_flag
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.settings import Settings
@@ -38,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos")}
     params = SamplingParams.parse({name: v for name, v in given.items() if v is not None})
     prompts = arguments.prompts + arguments.prompt or [_read_standard_input()]
+    take_over_library_logs(settings.log_format)
     from outrider.cluster.engine import Engine
 
     with Engine(**settings.model_dump(exclude_unset=True)) as engine:

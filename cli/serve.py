@@ -5,6 +5,7 @@ import contextlib
 
 from outrider.cli.dry_run import describe_launch
 from outrider.cli.flags import add_flags, read_flags
+from outrider.cluster.metrics.log_format import take_over_library_logs
 from outrider.cluster.serve.bootstrap.processes import interrupt_on_signals
 from outrider.configs.engine import EngineConfig, Hardware, resolve
 from outrider.configs.settings import Settings
@@ -44,6 +45,7 @@ def _serve(settings: Settings) -> None:
     from outrider.cluster.serve.bootstrap.worker_node import join_head
 
     with phase("Loading torch"):
+        take_over_library_logs(settings.log_format)
         from outrider.workers.model_loader import detect_hardware
 
         hardware = detect_hardware()

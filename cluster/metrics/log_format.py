@@ -21,6 +21,19 @@ def configure_logging(process: str, level: str = "info", log_format: str = "text
     logging.getLogger("outrider").setLevel(level.upper())
 
 
+def take_over_library_logs(log_format: str) -> None:
+    """For a command's own process, whose output no one else wraps. It imports transformers."""
+    import huggingface_hub.utils
+    import transformers
+
+    ours = [handler for handler in logging.getLogger().handlers if handler.name == _HANDLER_NAME]
+    for library in (transformers.logging.get_logger(), huggingface_hub.logging.get_logger()):
+        library.handlers = [] if library.propagate else ours
+    logging.captureWarnings(True)
+    if log_format == "json":
+        huggingface_hub.utils.disable_progress_bars()
+
+
 def with_fields(**fields: Any) -> dict[str, Any]:
     """A log call's `extra`: keys of the JSON object, or `name=value` after the text."""
     return {"fields": {name: value for name, value in fields.items() if value is not None}}

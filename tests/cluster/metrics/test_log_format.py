@@ -1,11 +1,14 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 from datetime import datetime
 
 import pytest
 
 from outrider.cluster.metrics.log_format import configure_logging, with_fields
+from tests.support.servers import free_port
 
 logger = logging.getLogger("outrider.anywhere")
 
@@ -41,3 +44,29 @@ def test_json_is_one_line_even_with_a_traceback(capfd):
         "status": 500,
         "exception": "KeyError: 'odd'",
     }
+
+
+# In a process of its own, since pytest handles warnings itself.
+NOISY_COMMAND = """
+import logging, sys, warnings
+from outrider.cli.main import main
+main()
+from huggingface_hub.utils import tqdm
+logging.getLogger("huggingface_hub.file_download").warning("from the hub")
+warnings.warn("from Python")
+list(tqdm(range(3)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["serve"], ["generate", "Hi"]])
+def test_what_libraries_say_in_a_commands_process_is_json_too(target, command):
+    words = [*command, "--model", target, "--log-format=json", "--hf-overrides.bos_token_id=999"]
+    words += [f"--port={free_port()}", "--context-length=1m"]  # which ends it before Ray starts
+    done = subprocess.run(
+        [sys.executable, "-c", NOISY_COMMAND, *words], capture_output=True, text=True
+    )
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("outrider: error")]
+    messages = [json.loads(line)["message"] for line in lines]
+    for text in ("bos_token_id", "from the hub", "from Python"):
+        assert sum(text in message for message in messages) == 1
