@@ -6,7 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from outrider.configs.drafter_registry import NONE
+from outrider.cluster.ipc.transport import host_and_port
+from outrider.configs.drafter_registry import NONE, find_algorithm
 from outrider.configs.engine import check_kv_cache_dtype
 from outrider.configs.errors import ConfigError, as_flag
 from outrider.configs.models.model_config import find_family, text_fields
@@ -25,13 +26,14 @@ _FILE_FIELDS = ("chat_template", "ssl_certfile", "ssl_keyfile")
 def describe_launch(settings: Settings) -> str:
     """The line in Outrider's own flags, without its keys, and then what it would start."""
     check_kv_cache_dtype(settings, settings.dtype)
+    _check_draft_path(settings)
     has_draft = settings.speculative_algorithm not in (NONE, "NGRAM")
     scheme = "https" if settings.ssl_certfile else "http"
     rows = {
         "model": _check_model(settings),
         "speculation": _speculation(settings),
         "layout": _layout(plan_topology(settings, has_draft)),
-        "address": f"{scheme}://{settings.host}:{settings.port}, "
+        "address": f"{scheme}://{host_and_port(settings.host, settings.port)}, "
         f"{'with' if settings.api_key else 'without'} an API key",
         "not checked": ", ".join(["the devices", "the weights", *_check_files(settings)]),
     }
@@ -68,6 +70,26 @@ def _check_model(settings: Settings) -> str:
     except ValueError as error:
         raise ConfigError(f"{folder}: {error}") from None
     return f"{settings.model_path} ({family}{', FP8' * bool(fp8)}{', 4-bit' * has_4_bit})"
+
+
+def _check_draft_path(settings: Settings) -> None:
+    """Only what is sure: EAGLE and NEXTN may use the target's own layer."""
+    algorithm, path = settings.speculative_algorithm, settings.speculative_draft_model_path
+    if algorithm not in ("NGRAM", "STANDALONE", "EAGLE3") or find_algorithm(algorithm).plugin:
+        return
+    if algorithm == "NGRAM":
+        if path:
+            raise ConfigError("NGRAM has no model, but --speculative-draft-model-path is given")
+    elif not path and (algorithm == "STANDALONE" or not _may_have_a_head(settings.model_path)):
+        raise ConfigError(
+            f"{algorithm} on {settings.model_path} needs --speculative-draft-model-path"
+        )
+
+
+def _may_have_a_head(model: str) -> bool:
+    """A repository may be the default model, or a `speculators` checkpoint, which is a head."""
+    folder = Path(os.path.expanduser(model))
+    return not os.path.isdir(folder) or bool(named_target(read_fields(folder / "config.json")))
 
 
 def _speculation(settings: Settings) -> str:

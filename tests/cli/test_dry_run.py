@@ -57,6 +57,8 @@ def test_it_opens_no_socket_and_loads_no_torch(target):
         ("--dtype half --kv-cache-dtype bf16", "no KV cache in another type than the weights"),
         ("--kv-cache-dtype fp8_e5m2", "no KV cache in fp8_e5m2"),
         ("--api-key=", "is blank"),
+        ("-sc.method ngram -sc.model org/draft", "NGRAM has no model"),
+        ("-sc.method draft_model", "STANDALONE on org/m needs --speculative-draft-model-path"),
     ],
 )
 def test_it_finds_what_start_up_would(capsys, flags, cause):
@@ -78,3 +80,14 @@ def test_it_reads_the_config_of_a_folder(capsys, target, tmp_path, fields, cause
     )
     assert code == 1
     assert cause in errors
+
+
+def test_eagle3_needs_a_draft_unless_the_model_may_bring_one(capsys, target):
+    flags = ("--dry-run", "--speculative-algorithm", "EAGLE3")
+    code, _, errors = run(capsys, "serve", target, *flags)
+    assert (code, "needs --speculative-draft-model-path" in errors) == (1, True)
+    assert run(capsys, "serve", *flags)[0] == 0
+
+
+def test_an_ipv6_address_is_in_brackets(capsys):
+    assert "http://[::1]:30000," in run(capsys, "serve", "--dry-run", "--host", "::1")[1]
