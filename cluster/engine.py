@@ -60,6 +60,9 @@ class Engine:
         With `stream`, it returns an iterator, which gives a choice's dict each time that it grows.
         `return_params` is `return_logprob` and the like. Any list may be a NumPy array.
         """
+        shape: Sequence[int] = getattr(input_ids, "shape", ())
+        if prompt is None and len(shape) == 2 and not shape[0]:
+            prompt, input_ids = [], None  # as a list, no rows would look like one empty prompt
         prompts = as_batch(*map(without_arrays, (prompt, input_ids)))
         args = GenerateArgs.parse(*prompts, *map(without_arrays, (sampling_params, return_params)))
         return self._answer(args, None, progress, stream)
@@ -80,6 +83,9 @@ class Engine:
         """Like `generate`, for one conversation or several, through the model's chat template."""
         if not isinstance(chat_template_kwargs, dict | None):
             raise RequestError("chat_template_kwargs must be one dict, for all the conversations")
+        tools = without_arrays(tools)
+        if not isinstance(tools, list | None) or not all(isinstance(t, dict) for t in tools or ()):
+            raise RequestError("tools must be one list of dicts, for all the conversations")
         options = {
             "tools": tools,
             "template_kwargs": chat_template_kwargs,

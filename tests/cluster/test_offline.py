@@ -44,6 +44,7 @@ def test_arrays_are_taken_as_lists(engine):
     same(engine.chat, "messages", chats, [[HI, ANSWER, HELLO], [HELLO]])
     same(engine.chat, "messages", np.array([[HI], [HELLO]]), [[HI], [HELLO]])
     assert engine.generate(np.array([], str)) == engine.chat(column()) == []
+    assert engine.generate(input_ids=np.zeros((0, 3), int)) == []
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,10 @@ def test_template_arguments(engine, options, prompt):
         ("chat", {"messages": [[HI], [{"role": "cat"}]]}, "row 1: messages.0.role"),
         ("chat", {"messages": [None, [HI]]}, "row 0: messages"),
         ("chat", {"messages": [HI], "chat_template_kwargs": [{}]}, "chat_template_kwargs must"),
+        ("chat", {"messages": [HI], "tools": {"function": {"name": "f"}}}, "tools must"),
+        ("chat", {"messages": [[HI]], "tools": [[{"function": {"name": "f"}}]]}, "tools must"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_an_error_names_the_row_that_caused_it(engine, method, arguments, message):
     with pytest.raises(RequestError, match=f"^{message}"):
