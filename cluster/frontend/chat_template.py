@@ -8,7 +8,11 @@ from typing import Any
 
 from outrider.cluster.frontend.chat_messages import Message, normalize
 from outrider.cluster.frontend.simpler_tools import simpler_tools
-from outrider.cluster.frontend.tool_history import ToolHistoryFormat, render_with_dropped_content
+from outrider.cluster.frontend.tool_history import (
+    ToolHistoryFormat,
+    render_with_dropped_content,
+    with_results_paired,
+)
 from outrider.cluster.frontend.tool_prompt import with_calls_as_text, with_tools_described
 from outrider.configs.errors import RequestError
 from outrider.configs.text.chat_template import without_list_changes
@@ -67,6 +71,7 @@ class ChatTemplate:
 
     def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Brings normalized messages and their tools into a form that this template shows."""
+        messages = list(with_results_paired(messages))
         if tools and not reads_tools(self._source):
             fmt = find_tool_format(None, self._source)
             assert fmt

@@ -11,6 +11,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Literal
 
 from outrider.cluster.frontend.chat_messages import Message
@@ -102,6 +103,30 @@ def arguments_as_object(arguments: Any) -> dict[str, Any]:
     if isinstance(arguments, dict):
         return arguments
     return {} if arguments is None or not str(arguments).strip() else {"arguments": arguments}
+
+
+def with_results_paired(messages: list[Message]) -> Iterator[Message]:
+    """Puts results in the order of their calls, and gives each the name of its function.
+
+    Agents send results as they finish, but most templates show no ids. Kimi's shows the name.
+    """
+    calls: list[dict[str, Any]] = []
+    for role, group in itertools.groupby(messages, itemgetter("role")):
+        run = list(group)
+        if role == "tool":
+            yield from _paired(run, calls)
+        else:
+            calls = run[-1].get("tool_calls", [])
+            yield from run
+
+
+def _paired(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
+    places = {str(call.get("id")): place for place, call in enumerate(calls)}
+    ids = [str(result.get("tool_call_id")) for result in results]
+    if len(places) < len(calls) or not places.keys() >= set(ids):  # the ids do not tell
+        return results
+    pairs = sorted(zip(map(places.__getitem__, ids), results, strict=True), key=itemgetter(0))
+    return [{"name": calls[place]["function"]["name"]} | result for place, result in pairs]
 
 
 def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:

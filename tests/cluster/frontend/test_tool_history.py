@@ -73,7 +73,17 @@ def test_any_arguments(target, arguments, items):
 def test_parallel_calls_are_split_only_where_they_must_be(target):
     messages = (answer(call("f", "{}"), call("g", "{}")), result("g"), result("f"), USER)
     assert render(target, ONE_AT_A_TIME, *messages) == "[f{}][F][g{}][G][Q]"
-    assert render(target, BY_KEY, *messages) == "[f{}g{}][G][F][Q]"
+    assert render(target, BY_KEY, *messages) == "[f{}g{}][F][G][Q]"
+
+
+def test_results_take_the_order_and_the_names_of_their_calls(target):
+    source = BY_KEY.replace("{{ m.content }}", "{{ m.name }}{{ m.content }}")
+    calls = answer(call("f", "{}"), call("g", "{}"))
+    own_name = result("g") | {"name": "own"}
+    assert render(target, source, calls, own_name, result("f")) == "[f{}g{}][fF][ownG]"
+    assert render(target, source, calls, result("h"), result("f")) == "[f{}g{}][H][F]"
+    twins = answer(call("f", "{}"), call("g", "{}") | {"id": "call_f"})
+    assert render(target, source, twins, result("f")) == "[f{}g{}][F]"
 
 
 @pytest.mark.parametrize(("content", "before"), [(None, ""), ("", ""), ("A", "[A]")])
@@ -116,7 +126,7 @@ def test_text_that_mistrals_template_drops_comes_before_its_calls(target):
 def test_ids_that_stand_for_names_are_written_as_kimi_writes_them(target):
     source = NINE.replace("c.function.name", "''").replace("length != 9", "length < 0")
     text = render(target, source, answer(call("f"), call("g")), result("g"), result("f"))
-    assert text == "[functions.f:0functions.g:1][functions.g:1][functions.f:0]"
+    assert text == "[functions.f:0functions.g:1][functions.f:0][functions.g:1]"
 
 
 def test_a_template_that_keeps_a_queue(target):
