@@ -14,6 +14,7 @@ from outrider.cluster.frontend.tool_history import (
     with_results_paired,
 )
 from outrider.cluster.frontend.tool_prompt import with_calls_as_text, with_tools_described
+from outrider.cluster.frontend.turn_order import TurnOrder
 from outrider.configs.errors import RequestError
 from outrider.configs.text.chat_template import without_list_changes
 from outrider.configs.text.tool_formats import detect_tool_format, find_tool_format, reads_tools
@@ -79,7 +80,7 @@ class ChatTemplate:
                 messages = list(with_calls_as_text(messages, fmt))
             role = "system" if self._takes_system else "user"
             messages, tools = with_tools_described(messages, tools, fmt, role), None
-        return self._history_format.apply(messages), tools
+        return self._history_format.apply(self._turn_order.apply(messages)), tools
 
     def _render(self, messages: list[Message], variables: dict[str, Any], tools: Tools) -> str:
         def render(messages: list[Message]) -> str:
@@ -108,6 +109,12 @@ class ChatTemplate:
     @cached_property
     def _history_format(self) -> ToolHistoryFormat:
         return ToolHistoryFormat.detect(partial(self._try, tools=_TOOLS))
+
+    @cached_property
+    def _turn_order(self) -> TurnOrder:
+        return TurnOrder.detect(
+            lambda sample: self._try(self._history_format.apply(sample), _TOOLS)
+        )
 
     def _try(self, messages: list[Message], tools: Tools) -> str | None:
         with contextlib.suppress(Exception):

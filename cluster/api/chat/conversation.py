@@ -4,12 +4,13 @@ Coding agents send several system messages, some in mid-conversation, and severa
 row. Many templates refuse those.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from outrider.cluster.frontend.chat_messages import Message
+from outrider.cluster.frontend.turn_order import system_only_first
 
 
 def call_message(call_id: str, name: str, arguments: Any) -> Message:
@@ -20,7 +21,7 @@ def call_message(call_id: str, name: str, arguments: Any) -> Message:
 def merge_turns(messages: Iterable[Message]) -> list[Message]:
     """Makes one message of each run that has one role, except of tools' results."""
     turns: list[Message] = []
-    for role, group in groupby(_system_only_first(messages), itemgetter("role")):
+    for role, group in groupby(system_only_first(messages), itemgetter("role")):
         run = list(group)
         if role == "tool":
             turns += run
@@ -33,14 +34,3 @@ def merge_turns(messages: Iterable[Message]) -> list[Message]:
         turn = {name: text for name, text in turn.items() if text}
         turns.append({"role": role, "content": "", **turn, "tool_calls": calls})
     return turns
-
-
-def _system_only_first(messages: Iterable[Message]) -> Iterator[Message]:
-    """A later system message becomes the user's. Moved to the top, it would undo prefix caching."""
-    has_begun = False
-    for message in messages:
-        if message["role"] in ("system", "developer"):
-            yield message | {"role": "user" if has_begun else "system"}
-        else:
-            has_begun = True
-            yield message
