@@ -11,9 +11,14 @@ from outrider.cluster.frontend.simpler_tools import simpler_tools
 from outrider.cluster.frontend.tool_history import (
     ToolHistoryFormat,
     render_with_dropped_content,
+    sample_calls,
     with_results_paired,
 )
-from outrider.cluster.frontend.tool_prompt import with_calls_as_text, with_tools_described
+from outrider.cluster.frontend.tool_prompt import (
+    calls_as_text,
+    with_calls_as_text,
+    with_tools_described,
+)
 from outrider.cluster.frontend.turn_order import TurnOrder
 from outrider.configs.errors import RequestError
 from outrider.configs.text.chat_template import without_list_changes
@@ -73,13 +78,18 @@ class ChatTemplate:
     def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Brings normalized messages and their tools into a form that this template shows."""
         messages = list(with_results_paired(messages))
-        if tools and not reads_tools(self._source):
+        has_calls = any("tool_calls" in message for message in messages)
+        if (tools or has_calls) and not reads_tools(self._source):
             fmt = find_tool_format(None, self._source)
             assert fmt
-            if not (self._history_format.shows_calls and fmt is detect_tool_format(self._source)):
+            is_own_format = fmt is detect_tool_format(self._source)
+            if not self._history_format.shows_calls or (tools and not is_own_format):
                 messages = list(with_calls_as_text(messages, fmt))
-            role = "system" if self._takes_system else "user"
-            messages, tools = with_tools_described(messages, tools, fmt, role), None
+            elif is_own_format and self._opens_calls_once:
+                messages = [calls_as_text(message, fmt) for message in messages]
+            if tools:
+                role = "system" if self._takes_system else "user"
+                messages, tools = with_tools_described(messages, tools, fmt, role), None
         return self._history_format.apply(self._turn_order.apply(messages)), tools
 
     def _render(self, messages: list[Message], variables: dict[str, Any], tools: Tools) -> str:
@@ -109,6 +119,14 @@ class ChatTemplate:
     @cached_property
     def _history_format(self) -> ToolHistoryFormat:
         return ToolHistoryFormat.detect(partial(self._try, tools=_TOOLS))
+
+    @cached_property
+    def _opens_calls_once(self) -> bool:
+        """DeepSeek-V3's and R1's write the start tag only before a conversation's first calls."""
+        fmt, turn = detect_tool_format(self._source), sample_calls(["f"], "")
+        assert fmt
+        text = self._try(self._history_format.apply([*turn, *turn]), None)
+        return text is not None and text.count(fmt.start) == 1
 
     @cached_property
     def _turn_order(self) -> TurnOrder:

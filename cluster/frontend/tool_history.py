@@ -38,7 +38,7 @@ class ToolHistoryFormat:
         """The format with the fewest changes in which every call reaches the prompt."""
 
         def shows(fmt: ToolHistoryFormat, names: list[str], content: str = "") -> bool:
-            text = render(fmt.apply(_sample(names, content))) or ""
+            text = render(fmt.apply(sample_calls(names, content))) or ""
             return all(word in text for word in [*names, content])
 
         flags = (False, True)
@@ -48,10 +48,10 @@ class ToolHistoryFormat:
         if fmt is None:
             return cls(shows_calls=False)
         # Mistral's drops text beside calls too, but counts a message for that text as a turn.
-        answered = [*_sample(["alpha"], "gamma"), {"role": "assistant", "content": "a"}]
+        answered = [*sample_calls(["alpha"], "gamma"), {"role": "assistant", "content": "a"}]
         takes_text_apart = render(replace(fmt, content_apart=True).apply(answered)) is not None
         drops_text = not shows(fmt, ["alpha"], "gamma")
-        user, call, result = fmt.apply(_sample(["alpha"], "gamma"))
+        user, call, result = fmt.apply(sample_calls(["alpha"], "gamma"))
         return replace(
             fmt,
             one_call_a_message=not shows(fmt, ["alpha", "omega"]),
@@ -191,7 +191,7 @@ def _short_id(given: Any) -> str:
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:_SHORT_ID_LENGTH]
 
 
-def _sample(names: list[str], content: str) -> list[Message]:
+def sample_calls(names: list[str], content: str) -> list[Message]:
     ids = [f"call_{number}" for number in range(len(names))]
     calls = [
         {"id": id_, "type": "function", "function": {"name": name, "arguments": '{"a": 1}'}}

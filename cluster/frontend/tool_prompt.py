@@ -48,12 +48,14 @@ def with_calls_as_text(messages: list[Message], fmt: ToolFormat) -> Iterator[Mes
         elif results:
             yield {"role": "user", "content": "\n".join(results)}
         results.clear()
-        yield _as_text(message, fmt) if "tool_calls" in message else message
+        yield calls_as_text(message, fmt)
     if results:
         yield {"role": "user", "content": "\n".join(results)}
 
 
-def _as_text(message: Message, fmt: ToolFormat) -> Message:
+def calls_as_text(message: Message, fmt: ToolFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
     functions = (call["function"] for call in message["tool_calls"])
     calls = _written(fmt, [(f["name"], arguments_as_object(f.get("arguments"))) for f in functions])
     rest = {name: value for name, value in message.items() if name != "tool_calls"}

@@ -57,3 +57,19 @@ def test_a_template_that_writes_calls_keeps_its_format(target):
     assert assistant[1] == "Wait" + f"{DEEPSEEK_V31.start}weather" * 2
     assert results == [["tool", "Rain"], ["tool", "Snow"]]
     assert find_tool_format("llama3", template) is DEEPSEEK_V31
+
+
+def test_earlier_calls_are_shown_even_if_no_tool_is_offered(target):
+    assert turns(target, PLAIN, TURN, tools=None) == turns(target, PLAIN, TURN)[1:]
+
+
+def test_later_calls_get_the_start_tag_that_a_template_writes_only_once(target):
+    calls = (
+        f"{{% for c in m.tool_calls %}}{{{{ '{DEEPSEEK_V31.start}' if not ns.has_begun }}}}"
+        "{% set ns.has_begun = true %}{{ c.function.name }}{% endfor %}"
+    )
+    template = "{% set ns = namespace() %}" + PLAIN.replace("{% endfor %}", calls + "{% endfor %}")
+    *_, assistant, rain, snow = turns(target, template, TURN + TURN[1:])
+    calls = parsed_calls(DEEPSEEK_V31, {"weather": {}}, assistant[1].removeprefix("Wait\n"))
+    assert calls == [("weather", {"city": "Zürich"})] * 2
+    assert [rain, snow] == [["tool", "Rain"], ["tool", "Snow"]]

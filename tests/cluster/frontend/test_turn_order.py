@@ -6,7 +6,7 @@ from outrider.cluster.frontend.tokenizer import Tokenizer
 
 ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
 CALL = {"id": "1", "function": {"name": "f"}}
-SHOW = "[{{ 'f' if m.tool_calls else m.role[0] }}{{ m.content }}]"
+SHOW = "[{{ m.tool_calls[0].function.name if m.tool_calls else m.role[0] }}{{ m.content }}]"
 ANY_ORDER = f"{{% for m in messages %}}{SHOW}{{% endfor %}}"
 DROPS_SYSTEM = ANY_ORDER.replace("messages", "messages if m.role != 'system'")
 KEEPS_FIRST_SYSTEM = (
@@ -21,7 +21,7 @@ LIKE_MISTRAL = (
     "{% set rest = messages[1:] if system else messages %}"
     "{% for m in rest if m.role != 'tool' and not m.tool_calls %}"
     "{{ raise_exception('no') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
-    "{% for m in rest %}[{{ 'f' if m.tool_calls else m.role[0] }}"
+    "{% for m in rest %}[{{ m.tool_calls[0].function.name if m.tool_calls else m.role[0] }}"
     "{{ system if loop.last and m.role == 'user' }}{{ m.content }}]{% endfor %}"
 )
 
