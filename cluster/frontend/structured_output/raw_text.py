@@ -10,6 +10,9 @@ from outrider.cluster.frontend.structured_output.string_formats import STANDARD_
 from outrider.cluster.frontend.tool_parameters import Alternative
 
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+# llguidance sees at once that its negation is empty. For any text, it would have to search through
+# every length that a `maxLength` allows, and it gives up in the middle of an answer.
+ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 def string_terminal(string: Alternative, report: Callable[[str], None]) -> str:
@@ -27,7 +30,7 @@ def without(terminal: str, tag: str) -> str:
     """The texts that do not hold `tag`. The fastest masks are of any text, so that stays so."""
     if terminal == ANY_TEXT:
         return terminal
-    return f"({terminal}) & ~({ANY_TEXT} {quote(tag)} {ANY_TEXT})"
+    return f"({terminal}) & ~({ANY_TEXT} {quote(tag)} {ANY_BYTES})"
 
 
 def search_terminal(pattern: str, report: Callable[[str], None]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from outrider.cluster.frontend.structured_output.arguments import ArgumentGrammar, counts, repeated
 from outrider.cluster.frontend.structured_output.lark import ANY_TEXT, Lark
-from outrider.cluster.frontend.structured_output.raw_text import string_terminal, without
+from outrider.cluster.frontend.structured_output.raw_text import ANY_BYTES, string_terminal, without
 from outrider.cluster.frontend.tool_parameters import KEYWORDS, Alternative, Schema
 from outrider.configs.text.tool_formats import ParameterTags
 
@@ -58,7 +58,7 @@ class TaggedArguments(ArgumentGrammar):
             in_json = [each for each in in_json if each.type not in _SCALARS]
         text = ANY_TEXT if ANY_TEXT in texts else " | ".join(texts)
         if has_free_text and in_json:  # the parser reads such a text as a list or an object
-            text = rf"({text}) & ~/\s*[\[{{](?s:.*)/"
+            text = rf"({text}) & ~(/\s*[\[{{]/ {ANY_BYTES})"
         choices = [self._text(text)] if texts else []
         if in_json:
             choices.append(f"{self._json(in_json)} {self._lark.literal(self._tags.after_value)}")

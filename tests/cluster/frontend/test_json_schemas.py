@@ -262,3 +262,15 @@ def test_other_drafts_and_names_that_are_keywords(grammars, schema, allowed, ref
 def test_a_schema_that_is_wrong_is_refused_even_without_strict(grammars, name, field):
     with pytest.raises(RequestError, match="tools"):
         grammars.grammar(forced(FORMATS[name], closed(x=field), is_strict=False))
+
+
+LONG = STRING | {"maxLength": 100_000}
+
+
+@pytest.mark.parametrize(
+    ("field", "text"), [(LONG, "a</parameter"), ({"anyOf": [LONG, closed()]}, " ")]
+)
+def test_a_long_raw_string_has_a_mask_just_before_what_it_cannot_hold(grammars, field, text):
+    fmt = FORMATS["qwen3_coder"]
+    call = written_call(fmt, "f", x=f"{text} is no tag")
+    assert grammars.allows(grammars.matcher(forced(fmt, closed(x=field))), call)
