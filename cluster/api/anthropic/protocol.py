@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from outrider.cluster.api.chat.conversation import call_message, merge_turns
+from outrider.cluster.api.chat.conversation import call_message, join_parts, merge_turns
 from outrider.cluster.api.chat.request import (
     ChatRequest,
     Effort,
@@ -54,7 +54,7 @@ class ToolResult(OpenBody):
     is_error: bool = False
 
     def message(self) -> Message:
-        text = "".join(block.text for block in self.content)
+        text = join_parts((block.text for block in self.content), "tool")
         content = f"Error: {text}" if self.is_error else text  # no template has a field for it
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
@@ -83,7 +83,7 @@ class Turn(OpenBody):
         blocks = self.content
         results = [block.message() for block in blocks if isinstance(block, ToolResult)]
         yield from results
-        text = "".join(block.text for block in blocks if isinstance(block, TextBlock))
+        text = join_parts((b.text for b in blocks if isinstance(b, TextBlock)), self.role)
         if text or not results:
             yield {"role": self.role, "content": text}
         for block in blocks:
@@ -183,7 +183,8 @@ class CountTokensBody(SamplingBody):
         return Thinking(options.type != "disabled", effort, options.budget_tokens)
 
     def _messages(self) -> Iterator[Message]:
-        if system := "".join(b.text for b in self.system if not b.text.startswith(_BILLING_PREFIX)):
+        texts = (block.text for block in self.system if not block.text.startswith(_BILLING_PREFIX))
+        if system := join_parts(texts, "system"):
             yield {"role": "system", "content": system}
         for turn in self.messages:
             yield from turn.messages()

@@ -13,6 +13,11 @@ from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.turn_order import system_only_first
 
 
+def join_parts(texts: Iterable[str], role: str) -> str:
+    """A reply's parts are pieces of one text. Others are apart, such as the items of a result."""
+    return ("" if role == "assistant" else "\n").join(filter(None, texts))
+
+
 def call_message(call_id: str, name: str, arguments: Any) -> Message:
     call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}

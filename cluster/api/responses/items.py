@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from outrider.cluster.api.chat.conversation import call_message
+from outrider.cluster.api.chat.conversation import call_message, join_parts
 from outrider.cluster.api.http.body import OpenBody, only_types, text_or_list
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.configs.client_json import Items
@@ -26,8 +26,8 @@ def qualified_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _join(parts: list[TextPart]) -> str:
-    return "".join(part.text for part in parts)
+def _join(parts: list[TextPart], role: str) -> str:
+    return join_parts((part.text for part in parts), role)
 
 
 class MessageItem(OpenBody):
@@ -36,7 +36,7 @@ class MessageItem(OpenBody):
     content: Text
 
     def message(self) -> Message:
-        return {"role": self.role, "content": _join(self.content)}
+        return {"role": self.role, "content": _join(self.content, self.role)}
 
 
 class ReasoningItem(OpenBody):
@@ -45,7 +45,8 @@ class ReasoningItem(OpenBody):
     summary: Text = []
 
     def message(self) -> Message:
-        return {"role": "assistant", "reasoning_content": _join(self.content or self.summary)}
+        text = _join(self.content or self.summary, "assistant")
+        return {"role": "assistant", "reasoning_content": text}
 
 
 class FunctionCall(OpenBody):
@@ -65,7 +66,7 @@ class FunctionCallOutput(OpenBody):
     output: Text
 
     def message(self) -> Message:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": _join(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _join(self.output, "tool")}
 
 
 class ItemReference(OpenBody):

@@ -196,3 +196,12 @@ def test_errors_have_anthropics_form(scripted, fields, status, cause):
     kind = "invalid_request_error" if status == 400 else "not_found_error"
     assert (response.status_code, error.type) == (status, kind)
     assert cause in error.message
+
+
+def test_blocks_do_not_run_together(scripted):
+    blocks = [{"type": "text", "text": text} for text in "12"]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": blocks}
+    turns = [{"role": role, "content": blocks} for role in ("user", "assistant")]
+    scripted.will_write("")
+    create(scripted, system=blocks, messages=[*turns, {"role": "user", "content": [result]}])
+    assert scripted.prompt == "[system]1\n2[user]1\n2[assistant]12[tool a]1\n2[assistant]"

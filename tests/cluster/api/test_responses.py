@@ -148,6 +148,15 @@ def test_a_coding_agents_request(scripted):
     assert f"[call {call.call_id} git.f {{}}]" in scripted.prompt
 
 
+def test_parts_do_not_run_together(scripted):
+    parts = [{"type": "input_text", "text": text} for text in "12"]
+    result = {"type": "function_call_output", "call_id": "a", "output": parts}
+    turns = [{"role": role, "content": parts} for role in ("developer", "user", "assistant")]
+    scripted.will_write("")
+    create(scripted, input=[*turns, result])
+    assert scripted.prompt == "[system]1\n2[user]1\n2[assistant]12[tool a]1\n2[assistant]"
+
+
 def test_a_parsed_format(scripted):
     class Verdict(pydantic.BaseModel):
         is_true: bool
