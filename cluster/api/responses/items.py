@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from outrider.cluster.api.chat.conversation import call_message, join_parts
 from outrider.cluster.api.http.body import OpenBody, only_types, text_or_list
+from outrider.cluster.api.responses.custom_tools import INPUT
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.configs.client_json import Items
 
@@ -60,8 +61,20 @@ class FunctionCall(OpenBody):
         return call_message(self.call_id, qualified_name(self.namespace, self.name), self.arguments)
 
 
-class FunctionCallOutput(OpenBody):
-    type: Literal["function_call_output"]
+class CustomToolCall(OpenBody):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str = ""
+
+    def message(self) -> Message:
+        name = qualified_name(self.namespace, self.name)
+        return call_message(self.call_id, name, {INPUT: self.input})
+
+
+class CallOutput(OpenBody):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Text
 
@@ -83,8 +96,11 @@ def _with_type(item: Any) -> Any:
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | FunctionCall | FunctionCallOutput | ItemReference,
+    MessageItem | ReasoningItem | FunctionCall | CustomToolCall | CallOutput | ItemReference,
     Field(discriminator="type"),
-    only_types("message", "reasoning", "function_call", "function_call_output", "item_reference"),
+    only_types(
+        *("message", "reasoning", "item_reference", "function_call", "function_call_output"),
+        *("custom_tool_call", "custom_tool_call_output"),
+    ),
     BeforeValidator(_with_type),
 ]

@@ -17,6 +17,7 @@ from outrider.cluster.api.chat.request import (
     ToolName,
 )
 from outrider.cluster.api.http.body import Body, OpenBody, only_types, text_or_list
+from outrider.cluster.api.responses.custom_tools import CustomTool
 from outrider.cluster.api.responses.items import Item, qualified_name
 from outrider.cluster.api.sampling_body import ANY_OBJECT, SamplingBody
 from outrider.cluster.frontend.chat_messages import Message
@@ -24,9 +25,15 @@ from outrider.configs.client_json import Items
 from outrider.configs.errors import RequestError
 from outrider.configs.sampling_params import NumLogprobs, ReturnParams, TokenLimit
 
+_CALLABLE = ("function", "custom")
+
 
 class FunctionTool(OpenBody, Function):
     type: Literal["function"]
+
+    def function(self, name: str) -> Function:
+        fields = {field: getattr(self, field) for field in self.model_fields_set - {"type"}}
+        return Function.model_construct(**fields | {"name": name})
 
 
 class Namespace(OpenBody):
@@ -35,11 +42,13 @@ class Namespace(OpenBody):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Items[Annotated[FunctionTool, only_types("function")]]
+    tools: Items[
+        Annotated[FunctionTool | CustomTool, Field(discriminator="type"), only_types(*_CALLABLE)]
+    ]
 
 
 class NamedFunction(Body):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
@@ -47,7 +56,7 @@ class NamedFunction(Body):
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Annotated[NamedFunction, only_types("function")]]
+    tools: Items[Annotated[NamedFunction, only_types(*_CALLABLE)]]
 
 
 class TextFormat(Body):
@@ -75,7 +84,9 @@ class Reasoning(Body):
 
 
 Tool = Annotated[
-    FunctionTool | Namespace, Field(discriminator="type"), only_types("function", "namespace")
+    FunctionTool | CustomTool | Namespace,
+    Field(discriminator="type"),
+    only_types(*_CALLABLE, "namespace"),
 ]
 
 
@@ -91,7 +102,7 @@ class ResponsesBody(SamplingBody):
     max_output_tokens: TokenLimit | None = None
     tools: Items[Tool] = []
     tool_choice: Annotated[
-        ToolMode | NamedFunction | AllowedTools, only_types("function", "allowed_tools")
+        ToolMode | NamedFunction | AllowedTools, only_types(*_CALLABLE, "allowed_tools")
     ] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -116,7 +127,7 @@ class ResponsesBody(SamplingBody):
                 self.max_output_tokens, schema, thinking_token_budget=thinking.token_budget
             ),
             ReturnParams(return_logprob=has_logprobs, top_logprobs_num=self.top_logprobs),
-            [_as_function(*pair) for pair in self.functions()],
+            [tool.function(qualified_name(space, tool.name)) for space, tool in self.functions()],
             self._tool_choice(),
             self.chat_template_kwargs,
             thinking,
@@ -125,7 +136,7 @@ class ResponsesBody(SamplingBody):
             drops_old_turns=self.truncation == "auto",
         )
 
-    def functions(self) -> Iterator[tuple[str | None, FunctionTool]]:
+    def functions(self) -> Iterator[tuple[str | None, FunctionTool | CustomTool]]:
         """Each with its namespace."""
         for tool in self.tools:
             if isinstance(tool, Namespace):
@@ -141,9 +152,3 @@ class ResponsesBody(SamplingBody):
             names = frozenset(qualified_name(tool.namespace, tool.name) for tool in choice.tools)
             return ToolChoice(choice.mode, self.parallel_tool_calls, names)
         return ToolChoice(choice, self.parallel_tool_calls)
-
-
-def _as_function(namespace: str | None, tool: FunctionTool) -> Function:
-    fields = {name: getattr(tool, name) for name in tool.model_fields_set - {"type"}}
-    fields["name"] = qualified_name(namespace, tool.name)
-    return Function.model_construct(**fields)

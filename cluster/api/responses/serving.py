@@ -11,6 +11,7 @@ from outrider.cluster.api.http.body import Json
 from outrider.cluster.api.http.errors import openai_error
 from outrider.cluster.api.http.streaming import Writer
 from outrider.cluster.api.openai.logprobs import chat_logprobs
+from outrider.cluster.api.responses.custom_tools import CustomTool, InputDecoder
 from outrider.cluster.api.responses.items import qualified_name
 from outrider.cluster.api.responses.protocol import ResponsesBody
 from outrider.cluster.api.responses.store import item_id
@@ -60,6 +61,12 @@ class ResponsesWriter(Writer):
             for namespace, tool in body.functions()
             if namespace
         }
+        self._custom = {
+            qualified_name(namespace, tool.name): tool
+            for namespace, tool in body.functions()
+            if isinstance(tool, CustomTool)
+        }
+        self._inputs: dict[int, InputDecoder] = defaultdict(InputDecoder)  # by part
         self._header = {
             "id": reply.state.id,
             "object": "response",
@@ -68,6 +75,11 @@ class ResponsesWriter(Writer):
             **_settings(body),
             **self.notices(),
         }
+
+    def notices(self) -> Json:
+        formats = (name for name, tool in self._custom.items() if tool.format.type == "grammar")
+        notes = [*self._state.not_enforced, *(f"tool {name}: format" for name in formats)]
+        return {"not_enforced": notes} if notes else {}
 
     def whole(self) -> Json:
         for _ in self.events(0, self._state.text):
@@ -84,6 +96,8 @@ class ResponsesWriter(Writer):
                 yield from self._start(part)
             elif kind == "end":
                 yield from self._end(part)
+            elif part.name in self._custom:
+                yield from self._input_delta(part, delta)
             else:
                 fields = self._logprobs_field(part, self._take_logprobs(part))
                 yield self._part_event(f"{_STEMS[part.kind]}.delta", part, delta=delta, **fields)
@@ -110,13 +124,21 @@ class ResponsesWriter(Writer):
 
     def _end(self, part: Part) -> Iterator[Json]:
         name, text, logprobs = f"{_STEMS[part.kind]}.done", part.text, self._logprobs[part.index]
-        if part.kind == "call":
+        if part.name in self._custom:
+            yield from self._input_delta(part, "", is_last=True)
+            text = self._inputs[part.index].text
+            yield self._part_event("custom_tool_call_input.done", part, input=text)
+        elif part.kind == "call":
             yield self._part_event(name, part, arguments=text, name=self._callee(part)["name"])
         else:
             yield self._part_event(name, part, text=text, **self._logprobs_field(part, logprobs))
             content = self._content(part, text, logprobs)
             yield self._part_event("content_part.done", part, part=content)
         yield self._event("output_item.done", output_index=part.index, item=self._done_item(part))
+
+    def _input_delta(self, part: Part, arguments: str, is_last: bool = False) -> Iterator[Json]:
+        if delta := self._inputs[part.index].feed(arguments, is_last):
+            yield self._part_event("custom_tool_call_input.delta", part, delta=delta)
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -151,15 +173,18 @@ class ResponsesWriter(Writer):
         item: Json = {"id": self._item_id(part), "status": status}
         text = "" if status == "in_progress" else part.text
         if part.kind == "call":
-            call = {"type": "function_call", "call_id": part.call_id, "arguments": text}
-            return item | call | self._callee(part)
+            call = {"type": "function_call", "arguments": text}
+            if part.name in self._custom:
+                call = {"type": "custom_tool_call", "input": self._inputs[part.index].text}
+            return item | call | {"call_id": part.call_id} | self._callee(part)
         item["content"] = [self._content(part, text, self._logprobs[part.index])] if text else []
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
     def _item_id(self, part: Part) -> str:
-        return item_id(_ID_PREFIXES[part.kind], self._state.id, part.index)
+        prefix = "ctc" if part.name in self._custom else _ID_PREFIXES[part.kind]
+        return item_id(prefix, self._state.id, part.index)
 
     def _callee(self, part: Part) -> Json:
         return self._namespaced.get(part.name, {"name": part.name})

@@ -1,6 +1,7 @@
 """The Responses protocol, through the `openai` client and against its types."""
 
 import itertools
+import json
 
 import openai
 import pydantic
@@ -8,6 +9,7 @@ import pytest
 from fastapi import HTTPException
 from openai.types.responses import Response, ResponseStreamEvent
 
+from outrider.cluster.api.responses.custom_tools import InputDecoder
 from outrider.cluster.api.responses.store import ResponseStore
 from outrider.cluster.routing.client import UnavailableError
 from tests.support.scripted_api import CONTEXT, written_call
@@ -146,6 +148,53 @@ def test_a_coding_agents_request(scripted):
     assert (call.namespace, call.name) == ("git", "f")
     create(scripted, input=[call])
     assert f"[call {call.call_id} git.f {{}}]" in scripted.prompt
+
+
+def test_a_custom_tool_takes_free_text(scripted):
+    patch, grammar = '*** Begin\n+ print("é\\n")\n', 'start: "*** Begin" /(.|\\n)*/'
+    fmt = {"type": "grammar", "syntax": "lark", "definition": grammar}
+    tools = [{"type": "custom", "name": "patch", "format": fmt}, TOOLS[0]]
+    scripted.will_write(written_call("patch", input=patch) + written_call("f"))
+    events = EVENTS.validate_python(scripted.named_events(PATH, {"input": "Hi", "tools": tools}))
+    assert json.dumps(grammar)[1:-1] in scripted.prompt
+    *deltas, done = (event for event in events if "custom_tool_call_input" in event.type)
+    assert len(deltas) > 1
+    assert "".join(event.delta for event in deltas) == done.input == patch
+    scripted.will_write(written_call("patch", input=patch))
+    whole = create(scripted, tools=tools, tool_choice={"type": "custom", "name": "patch"})
+    assert whole.not_enforced == ["tool patch: format"]
+    assert [item.type for item in events[-1].response.output] == [
+        "custom_tool_call",
+        "function_call",
+    ]
+    (call,) = whole.output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", patch)
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    arguments = json.dumps({"input": patch}, ensure_ascii=False)
+    expected = f"[call {call.call_id} patch {arguments}][tool {call.call_id}]Done[assistant]"
+    for item in (call, {"id": call.id}):
+        create(scripted, input=[item, result])
+        assert scripted.prompt.endswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (json.dumps({"input": 'a"\\\né😀', "more": "b"}), 'a"\\\né😀'),
+        (r'{"input": "\d \usr \ud83d."}', r"\d \usr ?."),
+        ('{"input": "cut o', "cut o"),
+        ('{"patch": "a"}', "a"),
+        ('{"path": "a", "input": "b"}', "b"),
+        ('{"a": 1}', '{"a": 1}'),
+        ("{}", ""),
+    ],
+)
+def test_a_custom_tools_input_in_any_chunking(arguments, text):
+    for chunks in ([arguments], list(arguments)):
+        decoder = InputDecoder()
+        deltas = [*map(decoder.feed, chunks), decoder.feed("", is_last=True)]
+        assert "".join(deltas) == decoder.text == text
 
 
 def test_parts_do_not_run_together(scripted):
