@@ -99,7 +99,7 @@ def as_batch(text: Any, input_ids: Any) -> tuple[list[Any], bool]:
         prompts = list(text) if is_batch else [text]
     else:
         is_list = isinstance(input_ids, list | tuple) and bool(input_ids)
-        is_batch = is_list and isinstance(input_ids[0], Iterable)
+        is_batch = is_list and isinstance(input_ids[0], Iterable | None)
         prompts = list(input_ids) if is_batch else [input_ids]
     for n, prompt in enumerate(prompts):
         with _naming_row(n, is_batch):
@@ -112,8 +112,8 @@ def as_batch(text: Any, input_ids: Any) -> tuple[list[Any], bool]:
 
 def without_arrays(value: Any) -> Any:
     """Turns the arrays and scalars of NumPy, pandas, Arrow and torch into Python's own types."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+    if convert := getattr(value, "tolist", None) or getattr(value, "to_pylist", None):
+        value = convert()
     if isinstance(value, dict):
         return {name: without_arrays(item) for name, item in value.items()}
     if isinstance(value, list | tuple) and not (value and isinstance(value[0], int)):

@@ -64,7 +64,8 @@ class ApiDeployment:
         )
         config = localize(config, with_weights=False)
         input_processor = InputProcessor(config, Tokenizer.of(config), pool, rank)
-        self._state = ApiState(config, input_processor, client, group and group.call_others)
+        call_others = group.call_others if group else None
+        self._state = ApiState(config, input_processor, client, call_others)
         self._app = create_app(self._state)
         self._tasks = [
             asyncio.create_task(client.watcher.poll_forever()),

@@ -4,6 +4,8 @@ By itself the proxy answers 404 until it learns of the route, and then holds req
 It loads this file by RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which deploy/ray.env also sets.
 """
 
+from urllib.parse import quote
+
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -35,7 +37,16 @@ class _ApiProxy:
         elif (handle := route[1]).deployment_name == API_DEPLOYMENT:
             is_starting = not handle.running_replicas_populated()
             send = with_one_request_id(scope, send)  # Serve adds its header after the route's
+            scope["headers"] = list(map(_readable, scope["headers"]))
         if is_starting:
             refusal = error_response(HTTPException(503, "the server is starting"), path)
             return await refusal(scope, receive, send)
         return await self._app(scope, receive, send)
+
+
+def _readable(header: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
+    """Serve fails a request whose id is not UTF-8."""
+    name, value = header
+    return (
+        (name, quote(value).encode()) if name == b"x-request-id" and not value.isascii() else header
+    )

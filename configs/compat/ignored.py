@@ -117,5 +117,8 @@ IGNORED = read_table(
 # Values of Outrider's own flags. They name what the checkpoint says, or a way to read its files.
 IGNORED_VALUES = {
     "load_format": ("pt", "fastsafetensors", "instanttensor", "runai_streamer", "layered"),
-    "quantization": ("modelopt", "modelopt_fp8", "compressed-tensors", "fbgemm_fp8"),
+    "quantization": (
+        *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "compressed-tensors"),
+        *("fbgemm_fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "mxfp4"),
+    ),
 }

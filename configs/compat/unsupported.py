@@ -133,12 +133,11 @@ UNSUPPORTED = read_table(
 # Outrider's own check has refused the value, so a plugin or a new parser takes its name back.
 _UNSUPPORTED_VALUES = {
     "quantization": {
-        "4-bit or integer weights": """
-            awq awq_marlin gptq gptq_marlin marlin bitsandbytes gguf modelopt_fp4 mxfp4 moe_wna16
-            w4afp8 w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4 auto-round-int8
+        "loader for {} weights": """
+            ascend modelslim quark torchao inc mxfp8 w8a8_fp8 marlin bitsandbytes gguf w4afp8
+            w8a8_int8 blockwise_int8 experts_int8 auto-round petit_nvfp4 auto-round-int8
             nvfp4_online quark_mxfp4 quark_int4fp8_moe mxfp_w4a8
         """,
-        "loader for {} weights": "ascend modelslim quark torchao inc mxfp8 w8a8_fp8 modelopt_mixed",
     },
     "kv_cache_dtype": {
         "KV cache in {} (use fp8_e4m3)": """

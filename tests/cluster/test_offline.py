@@ -71,6 +71,7 @@ def test_template_arguments(engine, options, prompt):
         ("generate", {"prompt": column("a", None)}, "row 1: a prompt must be text"),
         ("generate", {"prompt": ["a", "b" * 600], "stream": True}, "row 1: prompt is too long"),
         ("generate", {"input_ids": [[1], [999]]}, "row 1: the prompt holds 999"),
+        ("generate", {"input_ids": [None, [1]]}, "row 0: input_ids must be"),
         ("generate", {"input_ids": [[1], None]}, "row 1: input_ids must be"),
         ("generate", {"prompt": ["a", "b"], "sampling_params": [{}, {"n": 0}]}, "row 1: n: "),
         ("generate", {"prompt": ["a", "b"], "top_logprobs_num": [0, -1]}, "row 1: top_logprobs"),

@@ -33,7 +33,7 @@ class FunctionTool(OpenBody, Function):
 
     def function(self, name: str) -> Function:
         fields = {field: getattr(self, field) for field in self.model_fields_set - {"type"}}
-        return Function.model_construct(**fields | {"name": name})
+        return Function.model_construct(None, **fields | {"name": name})
 
 
 class Namespace(OpenBody):
