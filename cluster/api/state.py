@@ -13,7 +13,7 @@ from outrider.cluster.api.chat.preprocess import ChatPreprocessor
 from outrider.cluster.api.chat.reply import ChatReply
 from outrider.cluster.api.chat.request import ChatRequest
 from outrider.cluster.api.http.streaming import Writer, event_stream, json_response
-from outrider.cluster.api.responses.store import ResponseStore
+from outrider.cluster.api.response_store import ResponseStore
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.routing.client import EngineClient

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 
 from outrider.cluster.api.chat.request import ChatRequest
 from outrider.cluster.api.http.body import Json
+from outrider.cluster.api.response_store import ResponseStore
+from outrider.cluster.api.responses.history import read_history, referenced_ids
 from outrider.cluster.api.responses.protocol import ResponsesBody
 from outrider.cluster.api.responses.serving import ResponsesWriter
-from outrider.cluster.api.responses.store import ResponseStore, referenced_ids
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.chat_messages import Message
 
@@ -30,7 +31,7 @@ def responses_routes(api: ApiState) -> APIRouter:
         store = await find(referenced_ids(body.previous_response_id, body.input))
 
         def translate() -> ChatRequest:
-            history.extend(store.history(body.previous_response_id, body.input))
+            history.extend(read_history(store, body.previous_response_id, body.input))
             return body.chat_request(history)
 
         def on_finish(response: Json, output: list[Message]) -> None:

@@ -11,10 +11,10 @@ from outrider.cluster.api.http.body import Json
 from outrider.cluster.api.http.errors import openai_error
 from outrider.cluster.api.http.streaming import Writer
 from outrider.cluster.api.openai.logprobs import chat_logprobs
+from outrider.cluster.api.response_store import item_id
 from outrider.cluster.api.responses.custom_tools import CustomTool, InputDecoder
 from outrider.cluster.api.responses.items import qualified_name
 from outrider.cluster.api.responses.protocol import ResponsesBody
-from outrider.cluster.api.responses.store import item_id
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.output_processor import TokenWithLogprobs
 

@@ -9,8 +9,8 @@ import pytest
 from fastapi import HTTPException
 from openai.types.responses import Response, ResponseStreamEvent
 
+from outrider.cluster.api.response_store import ResponseStore
 from outrider.cluster.api.responses.custom_tools import InputDecoder
-from outrider.cluster.api.responses.store import ResponseStore
 from outrider.cluster.routing.client import UnavailableError
 from tests.support.scripted_api import CONTEXT, written_call
 

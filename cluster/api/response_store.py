@@ -9,9 +9,7 @@ import msgspec
 from fastapi import HTTPException
 
 from outrider.cluster.api.http.body import Json
-from outrider.cluster.api.responses.items import Item, ItemReference
 from outrider.cluster.frontend.chat_messages import Message
-from outrider.configs.errors import RequestError
 
 
 class _Entry(NamedTuple):
@@ -32,15 +30,9 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id}_{index}"
 
 
-def _split_item_id(id_: str) -> tuple[str, str]:
+def split_item_id(id_: str) -> tuple[str, str]:
     response_id, _, index = id_.partition("_")[2].rpartition("_")
     return response_id, index
-
-
-def referenced_ids(previous_id: str | None, items: list[Item]) -> set[str]:
-    """The stored responses that a request needs."""
-    ids = {_split_item_id(item.id)[0] for item in items if isinstance(item, ItemReference)}
-    return ids if previous_id is None else ids | {previous_id}
 
 
 class ResponseStore:
@@ -80,29 +72,17 @@ class ResponseStore:
         store._entries.update(sorted(entries, key=lambda item: item[1].stored_at))
         return store
 
-    def history(self, previous_id: str | None, items: list[Item]) -> list[Message]:
-        """The conversation up to and including a stored response, and then `items`."""
-        references = [item.id for item in items if isinstance(item, ItemReference)]
-        if len(set(references)) < len(references):  # a small body could stand for gigabytes
-            raise RequestError("input: two item references have the same id")
-        messages = []
-        if previous_id is not None:
-            entry = self._entry(previous_id)
-            messages = [
-                *msgspec.json.decode(entry.history),
-                *map(msgspec.json.decode, entry.output),
-            ]
-        return messages + [
-            self._item(item.id) if isinstance(item, ItemReference) else item.message()
-            for item in items
-        ]
+    def conversation(self, response_id: str) -> list[Message]:
+        """The messages up to and including a response's output."""
+        entry = self._entry(response_id)
+        return [*msgspec.json.decode(entry.history), *map(msgspec.json.decode, entry.output)]
 
-    def _item(self, id_: str) -> Message:
-        response_id, index = _split_item_id(id_)
+    def output_message(self, item_id: str) -> Message:
+        response_id, index = split_item_id(item_id)
         entry = self._entries.get(response_id)
         by_index = {str(n): message for n, message in enumerate(entry.output if entry else ())}
         if index not in by_index:
-            raise self._not_found("item", id_)
+            raise self._not_found("item", item_id)
         return msgspec.json.decode(by_index[index])
 
     def _entry(self, response_id: str) -> _Entry:
