@@ -23,7 +23,7 @@ from outrider.workers.models.batch_invariance_check import check_batch_invarianc
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.unusable_gpu import why_gpu_is_unusable
-from outrider.workers.weights import Checkpoint, RandomWeights, Weights
+from outrider.workers.weights.source import Checkpoint, RandomWeights, Weights
 
 _DRAFTERS: dict[str, Callable[[Setup], Drafter]] = {
     "EAGLE": Eagle,
@@ -56,7 +56,7 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     weights, draft = open_weights(config, config.folder), config.draft
     model = config.model.quantized(config.settings.quantization)
     has_fp8_kv = config.settings.has_fp8_kv
-    if (model.fp8 or has_fp8_kv) and weights.keeps_fp8 and not supports_fp8(weights.device):
+    if (model.fp8 or has_fp8_kv) and weights.keeps_quantized and not supports_fp8(weights.device):
         raise ConfigError(
             f"FP8 needs an Ada or Hopper GPU or later: {torch.cuda.get_device_name()}"
         )

@@ -27,7 +27,7 @@ from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights import RandomWeights
+from outrider.workers.weights.source import RandomWeights
 from tests.kernels.main_variants import blank_metadata, i32, launch_main_variants, launch_penalties
 
 MAX_SHARED_BYTES = 227 * 1024
@@ -63,7 +63,7 @@ def launch_model(folder, dtype="bfloat16", *options):
     windows = config.windows[: 6 if config.recurrent else 2]  # enough for every kind of layer
     config, batch_invariant = replace(config, windows=windows), "invariant" in options
     weights = RandomWeights(torch.device("cpu"), getattr(torch, dtype))
-    weights.device, weights.keeps_fp8 = torch.device("meta"), True
+    weights.device, weights.keeps_quantized = torch.device("meta"), True
     model = Decoder(LoadContext(config, weights, Groups(), 1, batch_invariant), 4096)
 
     for num_seqs, num_queries, is_tree in STEPS:

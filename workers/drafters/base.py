@@ -17,7 +17,7 @@ from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.embedding import VocabLayers
-from outrider.workers.weights import Weights
+from outrider.workers.weights.source import Weights
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.layers.rotary import rotary_table
 from outrider.workers.models import llama
-from outrider.workers.weights import RandomWeights, Weights
+from outrider.workers.weights.source import RandomWeights, Weights
 
 
 class Eagle3(AutoregressiveDrafter):

@@ -12,7 +12,7 @@ from outrider.kernels.gemm.fp8_weights import Matrix, concat_rows
 from outrider.kernels.gemm.linear import linear, prepack
 from outrider.workers.distributed.groups import Group
 from outrider.workers.layers.load_context import LoadContext
-from outrider.workers.weights import ALL
+from outrider.workers.weights.source import ALL
 
 Shard = tuple[str, int, slice]  # a projection's name, its output size, and the rows to read
 

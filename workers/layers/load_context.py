@@ -7,7 +7,7 @@ import torch
 from outrider.configs.models.model_config import ModelConfig
 from outrider.kernels.gemm.fp8_weights import E4M3, Matrix
 from outrider.workers.distributed.groups import Groups
-from outrider.workers.weights import ALL, Weights
+from outrider.workers.weights.source import ALL, Weights
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from outrider.workers.layers.attention import Attention, Queries, head_columns
 from outrider.workers.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.norm import RMSNorm
-from outrider.workers.weights import ALL
+from outrider.workers.weights.source import ALL
 
 _NORM_EPS = 1e-6  # of the two inner norms, whatever the config says of the others
 _MAX_FORMED_HEADS = 16  # whose keys and values exist at once

@@ -16,7 +16,7 @@ from outrider.workers.distributed.groups import even_shard
 from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.mlp import FeedForward, GatedMLP, UngatedMLP
-from outrider.workers.weights import ALL
+from outrider.workers.weights.source import ALL
 
 
 class MoE(FeedForward):

@@ -75,7 +75,7 @@ def expected_experts(model: ModelConfig, num_tokens: int) -> float:
 def _model_bytes(
     model: ModelConfig,
     itemsize: int,
-    keeps_fp8: bool,
+    keeps_quantized: bool,
     experts_used: float,
     num_rows: int,
 ) -> float:
@@ -96,7 +96,7 @@ def _model_bytes(
         elif model.has_mlp(layer):
             linear += num_matrices * hidden * model.intermediate_size
     states = 2 * num_rows * model.recurrent.state_bytes if model.recurrent else 0  # and written
-    return linear * (1 if model.fp8 and keeps_fp8 else itemsize) + other * itemsize + states
+    return linear * (1 if model.fp8 and keeps_quantized else itemsize) + other * itemsize + states
 
 
 def _kv_elements(model: ModelConfig, length: int) -> int:

@@ -25,7 +25,7 @@ from outrider.workers.models.batch_invariance_check import (
 )
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.sampling.logprobs import LogprobsComputer
-from outrider.workers.weights import Checkpoint
+from outrider.workers.weights.source import Checkpoint
 from tests.kernels.harness import DEVICE, random_metadata, random_tree
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, make_engine
@@ -52,7 +52,7 @@ def _kernels(monkeypatch):
 
 def decoder(folder, is_invariant, quantization=None):
     weights = Checkpoint(folder, torch.device(DEVICE), torch.float16)
-    weights.keeps_fp8, config = True, read_model_config(folder).quantized(quantization)
+    weights.keeps_quantized, config = True, read_model_config(folder).quantized(quantization)
     return Decoder(LoadContext(config, weights, Groups(), 1, is_invariant), 256)
 
 

@@ -13,7 +13,7 @@ from outrider.kernels.dispatch import Op
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights import Checkpoint
+from outrider.workers.weights.source import Checkpoint
 from tests.kernels.harness import random_tree
 from tests.support import fp8, tiny
 from tests.support.engines import (

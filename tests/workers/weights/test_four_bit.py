@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from outrider.configs.errors import ConfigError
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.weights import Checkpoint
+from outrider.workers.weights.source import Checkpoint
 from tests.support import four_bit, fp8, tiny
 from tests.support.engines import GREEDY, make_engine
 from tests.workers.models.forward import reference, run

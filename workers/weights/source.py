@@ -13,9 +13,9 @@ from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.quantization import Fp8Config
 from outrider.kernels.gemm.fp8_weights import E4M3, MIN_BLOCK, Fp8Matrix, Matrix, dequantize
-from outrider.workers.four_bit import merge_4_bit_layers
-from outrider.workers.stacked_experts import shape_of, unstack_experts
-from outrider.workers.tensor_names import VISION_PREFIXES, common_name
+from outrider.workers.weights.four_bit import merge_4_bit_layers
+from outrider.workers.weights.stacked_experts import shape_of, unstack_experts
+from outrider.workers.weights.tensor_names import VISION_PREFIXES, common_name
 
 ALL = slice(None)
 _NEVER_READ = (
@@ -35,7 +35,9 @@ class Weights(ABC):
         self.dtype = dtype
         self.num_bytes = 0
         self.names = frozenset[str]()
-        self.keeps_fp8 = device.type == "cuda"  # a CPU would dequantize them again in every matmul
+        self.keeps_quantized = (
+            device.type == "cuda"
+        )  # a CPU would dequantize them again in every matmul
         self._skipped: tuple[str, ...] = VISION_PREFIXES
 
     def read(
@@ -59,7 +61,7 @@ class Weights(ABC):
             return self.read(f"{layer}.weight", shape, rows, columns)
         part = whole_rows.columns(columns, self.device)
         fits_kernels = (part.block or MIN_BLOCK) >= MIN_BLOCK
-        matrix = part if self.keeps_fp8 and fits_kernels else dequantize(part, self.dtype)
+        matrix = part if self.keeps_quantized and fits_kernels else dequantize(part, self.dtype)
         self.num_bytes += matrix.nbytes
         return matrix
 

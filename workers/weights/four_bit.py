@@ -16,7 +16,7 @@ from torch import Tensor
 from outrider.configs.checkpoint.hub import read_json
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.model_config import text_fields
-from outrider.workers.stacked_experts import shape_of
+from outrider.workers.weights.stacked_experts import shape_of
 
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # E2M1; the fourth bit is the sign
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight outputs is in its word
