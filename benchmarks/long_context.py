@@ -18,6 +18,7 @@ from outrider.configs.engine import resolve
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.settings import Settings
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.workers.model_loader import detect_hardware
 from outrider.workers.profiling.roofline import read_bandwidth
@@ -45,10 +46,9 @@ def tree_attention(length: int, bandwidth: float) -> None:
     tree = AttentionMetadata(table, int32(0), int32(0, TREE_SIZE), int32(length), TREE_SIZE, chain)
     # Several layers, so that none is still in the L2 cache when its turn comes again.
     layers, queries = random(8, 2, 16 * num_pages, 8, 128), random(TREE_SIZE, 32, 128)
-    out = torch.empty_like(queries)
-    each = seconds(lambda: [paged_attention(queries, kv, tree, None, out) for kv in layers]) / len(
-        layers
-    )
+    options, out = AttentionOptions(128**-0.5), torch.empty_like(queries)
+    each = seconds(lambda: [paged_attention(queries, kv, tree, options, out) for kv in layers])
+    each /= len(layers)
     share = layers[0].nbytes / each / bandwidth
     print(f"tree attention over {length} keys: {each * 1e6:.1f} us, {share:.0%} of the bandwidth")
 

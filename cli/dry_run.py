@@ -66,10 +66,10 @@ def _check_model(settings: Settings) -> str:
     family, fields = find_family(raw, folder), text_fields(raw)
     check_model_fields(fields, family, folder)
     try:
-        fp8, has_4_bit = parse_quantization(quantization_fields(fields, folder))
+        fp8, four_bit = parse_quantization(quantization_fields(fields, folder))
     except ValueError as error:
         raise ConfigError(f"{folder}: {error}") from None
-    return f"{settings.model_path} ({family}{', FP8' * bool(fp8)}{', 4-bit' * has_4_bit})"
+    return f"{settings.model_path} ({family}{', FP8' * bool(fp8)}{', 4-bit' * bool(four_bit)})"
 
 
 def _check_draft_path(settings: Settings) -> None:

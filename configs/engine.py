@@ -117,7 +117,8 @@ class EngineConfig:
     def window(self) -> int | None:
         """The target's largest sliding window, or None if no request can outgrow it."""
         largest = max(filter(None, self.model.windows), default=self.context_length)
-        return largest if largest < self.context_length else None
+        # Gemma 4's two kinds of layer have KV of different shapes, so they need two pools anyway.
+        return largest if largest < self.context_length or self.model.gemma4 else None
 
     @property
     def cache_kinds(self) -> tuple[CacheKind, ...]:
@@ -181,8 +182,6 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     check_kv_cache_dtype(settings, dtype)
     if settings.enable_deterministic_inference:
         _check_can_be_deterministic(model, on_gpu)
-    if model.has_4_bit:
-        logger.warning("4-bit weights are dequantized as they load, so they save no memory")
     draft = find_draft(settings, model, folder, tokenizer_folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas

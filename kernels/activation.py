@@ -108,6 +108,11 @@ def squared_relu(x: Tensor) -> Tensor:
     return x.relu_().square_()
 
 
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """Gemma's smooth limit on logits. In place."""
+    return logits.div_(cap).tanh_().mul_(cap)
+
+
 sigmoid_mul = Op(_sigmoid_mul_triton, _sigmoid_mul_torch)
 silu_mul = Op(partial(_act_and_mul_triton, False), _silu_mul_torch)
 gelu_mul = Op(partial(_act_and_mul_triton, True), _gelu_mul_torch)

@@ -28,15 +28,30 @@ class Op(Generic[P, R]):
         return (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)
 
 
+_HOPPER_SHARED_BYTES = 227 * 1024
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """torch calls AMD's GPUs "cuda" too."""
+    return device.type == "cuda" and not torch.version.hip
+
+
 @cache
-def has_large_shared_memory(device: torch.device) -> bool:
-    """True with an H100's 227 KiB, which the deepest pipelines need, and in the interpreter."""
+def shared_memory_bytes(device: torch.device) -> int:
+    """The most that one program can have. The interpreter stands for an H100."""
     if device.type != "cuda":
-        return True
+        return _HOPPER_SHARED_BYTES
     properties: Any = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin >= 227 * 1024
+    if is_nvidia(device):
+        return properties.shared_memory_per_block_optin
+    return properties.shared_memory_per_block
+
+
+def has_large_shared_memory(device: torch.device) -> bool:
+    """True with an H100's 227 KiB, which the deepest pipelines need."""
+    return shared_memory_bytes(device) >= _HOPPER_SHARED_BYTES
 
 
 def supports_fp8(device: torch.device) -> bool:
-    """True on Ada, Hopper and later GPUs."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    """True on Ada, Hopper and later GPUs. AMD's MI300 has an FP8 format of its own."""
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 9)

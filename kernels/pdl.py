@@ -13,16 +13,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from outrider.kernels.dispatch import is_nvidia
+
 
 @cache
 def _supports_pdl(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+    return is_nvidia(device) and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def pdl_options(x: Tensor) -> dict[str, bool]:
     """Launch options for a kernel on x's device that takes USE_PDL."""
-    enabled = _supports_pdl(x.device)
-    return {"USE_PDL": enabled, "launch_pdl": enabled}
+    # AMD's backend refuses `launch_pdl`, even if it is false.
+    return {"USE_PDL": True, "launch_pdl": True} if _supports_pdl(x.device) else {"USE_PDL": False}
 
 
 @triton.jit

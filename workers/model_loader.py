@@ -8,8 +8,10 @@ import torch
 
 from outrider.configs.engine import EngineConfig, Hardware
 from outrider.configs.errors import ConfigError
+from outrider.configs.speculative.draft_config import AssistantConfig
 from outrider.kernels.dispatch import supports_fp8
 from outrider.workers.distributed.groups import Groups
+from outrider.workers.drafters.assistant import Assistant
 from outrider.workers.drafters.base import Drafter, Setup
 from outrider.workers.drafters.eagle import Eagle
 from outrider.workers.drafters.eagle3 import Eagle3
@@ -23,7 +25,9 @@ from outrider.workers.models.batch_invariance_check import check_batch_invarianc
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.unusable_gpu import why_gpu_is_unusable
-from outrider.workers.weights.source import Checkpoint, RandomWeights, Weights
+from outrider.workers.weights.checkpoint import Checkpoint
+from outrider.workers.weights.random_weights import RandomWeights
+from outrider.workers.weights.source import Weights
 
 _DRAFTERS: dict[str, Callable[[Setup], Drafter]] = {
     "EAGLE": Eagle,
@@ -85,14 +89,20 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
                 groups.for_drafter(),
                 num_positions,
                 draft_weights,
+                target,
             )
-            drafter = (
-                Plugin(draft.plugin(setup)) if draft.plugin else _DRAFTERS[draft.algorithm](setup)
-            )
+            drafter = _build_drafter(setup)
     # Measured where it can be: plugins, token maps and dequantized FP8 make tensors of their own.
     read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
     measured = _allocated(weights.device) - num_other_bytes
     return Models(target, drafter, max(read, measured))
+
+
+def _build_drafter(setup: Setup) -> Drafter:
+    if plugin := setup.draft.plugin:
+        return Plugin(plugin(setup))
+    is_assistant = isinstance(setup.draft.config, AssistantConfig)
+    return Assistant(setup) if is_assistant else _DRAFTERS[setup.draft.algorithm](setup)
 
 
 def _allocated(device: torch.device) -> int:

@@ -169,18 +169,20 @@ class Worker:
         requests, draft, feature_buffer = self._requests, self._config.draft, self._feature_buffer
         page_size, draft_runner = self._config.settings.page_size, None
         num_slots = (num_pages[CacheKind.FULL] + 1) * page_size
+        pools: dict[CacheKind, CachePool] = {
+            kind: layout.pool(requests.page_tables[kind], num_pages[kind] + 1)
+            for kind, layout in (self._target.cache_layouts.items() if self._target else ())
+        }
         if draft and self._drafter:
             history = torch.zeros(num_slots, dtype=torch.int32, device=self.device)
             kv = self._drafter.kv_layout.allocate(num_slots, self.device)
-            draft_runner = DraftRunner(self._drafter, requests, kv, history, draft.can_fall_behind)
+            draft_runner = DraftRunner(
+                self._drafter, requests, kv, history, draft.can_fall_behind, pools
+            )
         if self._target is None:
             assert draft_runner
             assert feature_buffer
             return DedicatedDraftRunner(requests, draft_runner, feature_buffer)
-        pools: dict[CacheKind, CachePool] = {
-            kind: layout.pool(requests.page_tables[kind], num_pages[kind] + 1)
-            for kind, layout in self._target.cache_layouts.items()
-        }
         aux_layers = draft.config.aux_layers if draft and (draft_runner or feature_buffer) else ()
         simulated = self._config.settings.speculative_simulated_accept_length
         optional = (draft_runner, feature_buffer, self._nan_check, simulated)

@@ -5,14 +5,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from outrider.configs.errors import ConfigError
-from outrider.configs.models.families import ARCHITECTURES, FAMILIES
+from outrider.configs.models.families import ARCHITECTURES, FAMILIES, STAND_INS
 from outrider.configs.models.families.common import require
+from outrider.configs.models.gemma4 import Gemma4Config
 from outrider.configs.models.moe_mla import MLAConfig, MoEConfig
-from outrider.configs.models.quantization import Fp8Config, parse_quantization, quantization_fields
+from outrider.configs.models.quantization import (
+    FourBitConfig,
+    Fp8Config,
+    parse_quantization,
+    quantization_fields,
+)
 from outrider.configs.models.recurrent import RecurrentConfig
 from outrider.configs.models.schema import check_model_fields, read_fields
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 # transformers' names for the fields that a family need not give.
 _LLAMA_FIELDS = {
     "vocab_size": "vocab_size",
@@ -47,17 +53,19 @@ class ModelConfig:
     tie_word_embeddings: bool = False  # the LM head shares the embedding's weight
     dtype: str | None = None
     fp8: Fp8Config | None = None
-    has_4_bit: bool = False  # whether any of its weights are stored so
+    four_bit: FourBitConfig | None = None
 
     qkv_bias: bool = False
     output_bias: bool = False  # of o_proj
     qk_norm: bool = False
+    value_norm: bool = False  # with `qk_norm`, each value head is normed too
     window_rope: dict[str, Any] | None = None  # if sliding-window layers have their own RoPE
     partial_rotary_dim: int | None = None
     attention_scale: float | None = None  # None for 1 / sqrt(head_dim)
     attention_output_gate: bool = False  # q_proj also gives a sigmoid gate for each head
     mla: MLAConfig | None = None
     recurrent: RecurrentConfig | None = None
+    gemma4: Gemma4Config | None = None
 
     mlp_bias: bool = False
     activation: Literal["silu", "gelu", "relu2", "xielu"] = "silu"
@@ -66,6 +74,7 @@ class ModelConfig:
     mlp_only_layers: tuple[int, ...] | None = None
 
     embedding_scale: float | None = None
+    logit_softcap: float | None = None
     zero_centered_norms: bool = False  # RMSNorm multiplies by 1 + weight
     num_mtp_layers: int = 0
 
@@ -80,6 +89,14 @@ class ModelConfig:
     @property
     def has_gated_mlp(self) -> bool:
         return self.activation in ("silu", "gelu")
+
+    def of_layer(self, window: int | None) -> "ModelConfig":
+        """The config with the RoPE and the heads of the layers that have this window."""
+        if window:
+            return replace(self, rope=self.window_rope or self.rope)
+        if own := self.gemma4:
+            return replace(self, head_dim=own.full_head_dim, num_kv_heads=own.full_num_kv_heads)
+        return self
 
     def is_moe(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
@@ -108,7 +125,7 @@ def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> 
 
 
 def find_family(raw: dict[str, Any], folder: Path) -> str:
-    if raw.get("draft_vocab_size"):
+    if raw.get("draft_vocab_size") or raw.get("backbone_hidden_size"):
         raise ConfigError(f"{folder} is a draft head: give it as --speculative-draft-model-path")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     if (family := ARCHITECTURES.get(architecture, architecture)) not in FAMILIES:
@@ -141,7 +158,8 @@ def parse_model_config(raw: dict[str, Any], family: str, folder: Path) -> ModelC
     check_model_fields(raw, family, folder)
     try:
         # transformers fills in defaults and rewrites the older spellings of the RoPE fields.
-        config: Any = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
+        model_type, fields = STAND_INS[family](raw) if family in STAND_INS else (family, raw)
+        config: Any = CONFIG_MAPPING[model_type].from_dict(fields | {"model_type": model_type})
     except Exception as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"{folder / 'config.json'} is not valid: {cause}") from None
@@ -157,7 +175,8 @@ def _from_transformers(config: Any, raw: dict[str, Any], family: str) -> ModelCo
         field: getattr(config, name) for field, name in _LLAMA_FIELDS.items() if field not in own
     }
     llama |= {
-        "head_dim": getattr(config, "head_dim", 0)
+        "head_dim": own.get("head_dim")
+        or getattr(config, "head_dim", 0)
         or config.hidden_size // config.num_attention_heads,
         "windows": (None,) * config.num_hidden_layers,
         "dtype": raw.get("dtype") or raw.get("torch_dtype"),
@@ -166,7 +185,7 @@ def _from_transformers(config: Any, raw: dict[str, Any], family: str) -> ModelCo
     model = ModelConfig(family=family, **llama | own)
     if model.activation == "silu":
         require(config, hidden_act="silu")
-    if model.num_heads % model.num_kv_heads:
+    if any(model.num_heads % model.of_layer(window).num_kv_heads for window in {*model.windows}):
         raise ValueError("num_key_value_heads must divide num_attention_heads")
 
     rope, max_position_embeddings = _checked_rope(model.rope, model), model.max_position_embeddings
@@ -188,7 +207,8 @@ def _checked_rope(rope: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
         )
     if rope.get("rope_theta") is None:
         raise ValueError("rope_theta must be a number")
-    if rope.get("partial_rotary_factor", 1) != 1 and not model.partial_rotary_dim:
+    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "proportional"
+    if is_partial and not model.partial_rotary_dim:
         raise ValueError("partial_rotary_factor is not supported")
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:
         return rope | {

@@ -21,6 +21,7 @@ class MoEConfig:
     topk_groups: int = 1  # a token's experts are chosen from this many groups
     renormalize: bool = False  # renormalize the top-k weights to sum to 1
     routed_scaling_factor: float = 1.0  # then multiply them by this
+    clamped_swiglu: tuple[float, float] | None = None  # gpt-oss's alpha and limit; implies biases
 
     def __post_init__(self) -> None:
         if not self.num_experts:

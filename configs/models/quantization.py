@@ -6,7 +6,7 @@ Any activation scheme is ignored, since activations' scales are computed as they
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from outrider.configs.checkpoint.hub import read_json
 
@@ -17,11 +17,29 @@ class Fp8Config:
     quantize_on_load: bool = False  # the checkpoint is unquantized, and is quantized on load
 
 
+Encoding = Literal["int4", "mxfp4", "nvfp4"]
+
+
+@dataclass(frozen=True)
+class FourBitConfig:
+    """For random weights and for estimates. Real weights have the formats of their tensors."""
+
+    encoding: Encoding
+    layers: str = ""  # a part of the name of each layer that is in 4 bits
+
+    @property
+    def group_size(self) -> int:
+        return {"int4": 128, "mxfp4": 32, "nvfp4": 16}[self.encoding]
+
+    def applies_to(self, layer: str) -> bool:
+        return layer.startswith("layers.") and self.layers in layer
+
+
 class Quantization(NamedTuple):
     """A checkpoint may mix the two."""
 
     fp8: Fp8Config | None = None
-    has_4_bit: bool = False
+    four_bit: FourBitConfig | None = None
 
 
 _MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}
@@ -48,8 +66,11 @@ def parse_quantization(fields: dict[str, Any] | None) -> Quantization:
         case "modelopt":
             return _modelopt(fields)
         case "fp8" | "fbgemm_fp8":
-            has_4_bit = fields.get("moe_quant_algo") in _MODELOPT_FP4
-            return Quantization(_fp8_config(fields.get("weight_block_size")), has_4_bit)
+            has_nvfp4 = fields.get("moe_quant_algo") in _MODELOPT_FP4
+            experts = FourBitConfig("nvfp4", ".experts.") if has_nvfp4 else None
+            return Quantization(_fp8_config(fields.get("weight_block_size")), experts)
+        case "mxfp4":  # gpt-oss's
+            return Quantization(four_bit=FourBitConfig("mxfp4", ".experts."))
         case "compressed-tensors":
             return _compressed_tensors(fields)
         case "awq":
@@ -59,7 +80,7 @@ def parse_quantization(fields: dict[str, Any] | None) -> Quantization:
             _require(method, fields, checkpoint_format=("gptq", "gptq_v2"))
         case _:
             raise _unsupported(method or "unnamed")
-    return Quantization(has_4_bit=True)
+    return Quantization(four_bit=FourBitConfig("int4"))
 
 
 def _modelopt(fields: dict[str, Any]) -> Quantization:
@@ -70,7 +91,8 @@ def _modelopt(fields: dict[str, Any]) -> Quantization:
     if unknown := algorithms - _MODELOPT_FP8 - _MODELOPT_FP4:
         raise _unsupported(f"modelopt {min(map(str, unknown))}")
     fp8 = Fp8Config() if algorithms & _MODELOPT_FP8 else None
-    return Quantization(fp8, bool(algorithms & _MODELOPT_FP4))
+    four_bit = FourBitConfig("nvfp4", ".mlp." if fp8 else "")
+    return Quantization(fp8, four_bit if algorithms & _MODELOPT_FP4 else None)
 
 
 def _compressed_tensors(fields: dict[str, Any]) -> Quantization:
@@ -86,7 +108,9 @@ def _compressed_tensors(fields: dict[str, Any]) -> Quantization:
             stored = {"format": group.get("format") or fields.get("format")}
             _require(name, stored, format=_COMPRESSED_FORMATS[kind])
             _require(name, scheme, actorder=(False, "weight", "static"))
-            found = found._replace(has_4_bit=True)
+            is_mx = str(stored["format"]).startswith("mxfp4")
+            encoding: Encoding = "int4" if kind == "int4" else "mxfp4" if is_mx else "nvfp4"
+            found = found._replace(four_bit=FourBitConfig(encoding))
         else:
             raise _unsupported(name)
     return found

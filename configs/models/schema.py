@@ -129,8 +129,24 @@ class _MiniMax(_Fields):
     attn_type_list: list[int] | None = None
 
 
+class _GptOss(_Fields):
+    swiglu_alpha: Positive = 1
+    swiglu_limit: Positive = 1
+
+
+class _Gemma(_Fields):
+    final_logit_softcapping: Positive | None = None
+    global_head_dim: Even = 2
+    num_global_key_value_heads: Count | None = None
+    num_kv_shared_layers: Index = 0
+    hidden_size_per_layer_input: Index | None = None
+    top_k_experts: Count | None = None
+
+
 _FAMILY_FIELDS: dict[str, type[_Fields]] = {
     **dict.fromkeys(("nemotron_h", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), _Hybrid),
+    **dict.fromkeys(("gemma3_text", "gemma4_text"), _Gemma),
+    "gpt_oss": _GptOss,
     "minimax_m2": _MiniMax,
 }
 
@@ -167,6 +183,8 @@ class _Checkpoint(_Eagle):
     text_config: dict[str, Any] | None = None
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None
+    num_centroids: Count = 1
+    centroid_intermediate_top_k: Count = 1
     target_layer_ids: list[int] | None = None
     eagle_config: _Eagle | None = None
     speculators_model_type: str | None = None

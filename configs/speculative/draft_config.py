@@ -64,6 +64,14 @@ class MTPConfig(DraftConfig):
         return MTP_PROJECTIONS.get(self.model.family, f"layers.{self.layer}.eh_proj.weight")
 
 
+@dataclass(frozen=True, kw_only=True)
+class AssistantConfig(DraftConfig):
+    """Gemma 4's MTP layers, which are a checkpoint of their own."""
+
+    model: ModelConfig
+    clusters: tuple[int, int] | None  # of the vocabulary: their number, and how many are searched
+
+
 def default_aux_layers(num_layers: int) -> tuple[int, ...]:
     """EAGLE-3's low, middle and high layers, kept in range for very shallow targets."""
     return tuple(sorted((min(2, num_layers), num_layers // 2, max(num_layers - 3, 0))))
@@ -71,6 +79,10 @@ def default_aux_layers(num_layers: int) -> tuple[int, ...]:
 
 def says_eagle3(raw: dict[str, Any]) -> bool:
     return bool(raw.get("draft_vocab_size")) or any("eagle3" in n.lower() for n in _names(raw))
+
+
+def is_assistant(raw: dict[str, Any]) -> bool:
+    return raw.get("model_type") == "gemma4_assistant"
 
 
 def refuse_other_kinds(raw: dict[str, Any], folder: Path) -> None:
@@ -136,6 +148,28 @@ def read_mtp_config(folder: Path, target: ModelConfig) -> MTPConfig:
     return replace(config, layer=0) if model.num_layers == 1 else config
 
 
+def read_assistant_config(folder: Path, target: ModelConfig) -> AssistantConfig:
+    raw = read_fields(folder / "config.json")
+    _check_equal(folder, "model_type", "gemma4_text", target.family)
+    fields = text_fields(raw)
+    all_shared = {"num_kv_shared_layers": fields.get("num_hidden_layers", 0)}
+    model = parse_checkpoint_config(fields | all_shared, target.family, folder)
+    _check_equal(
+        folder, "backbone_hidden_size", raw.get("backbone_hidden_size"), target.hidden_size
+    )
+    _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+    _check_equal(folder, "sliding_window", {*model.windows} - {None}, {*target.windows} - {None})
+    for window in {*model.windows}:
+        own, targets = model.of_layer(window), target.of_layer(window)
+        _check_equal(folder, "head_dim", own.head_dim, targets.head_dim)
+        _check_equal(folder, "num_key_value_heads", own.num_kv_heads, targets.num_kv_heads)
+    count, top_k = raw.get("num_centroids", 2048), raw.get("centroid_intermediate_top_k", 32)
+    clusters = (count, top_k) if raw.get("use_ordered_embeddings") else None
+    if clusters and (model.vocab_size % count or top_k > count):
+        raise ConfigError(f"the draft {folder} cannot search {top_k} of {count} equal clusters")
+    return AssistantConfig(model=model, aux_layers=(FINAL_HIDDEN,), clusters=clusters)
+
+
 def read_standalone_config(
     folder: Path, target: ModelConfig, tokenizer_folder: Path
 ) -> DraftConfig:
@@ -145,6 +179,8 @@ def read_standalone_config(
             f"the draft {folder} has recurrent layers, which only a target may have: "
             "use the target's MTP layer, or an EAGLE-3 head"
         )
+    if model.gemma4:
+        raise ConfigError(f"the draft {folder} is a Gemma 4: use the target's assistant instead")
     ours, our_added = _read_vocabulary(folder)
     theirs, their_added = _read_vocabulary(tokenizer_folder)
     if not (ours and theirs):  # tokenizers are the better check, since vocab_size is often padded

@@ -126,6 +126,12 @@ def _choose(
             f"--speculative-algorithm is {named}, but {path} is a checkpoint for {found}"
         )
     config = _read_config(name, folder, target, tokenizer_folder)
+    is_dedicated = settings.speculative_draft_placement == "dedicated"
+    if is_dedicated and isinstance(config, draft_config.AssistantConfig):
+        raise ConfigError(
+            "Gemma 4's assistant reads the target's KV cache, "
+            "so --speculative-draft-placement must be colocated"
+        )
     _warn_of_another_target(folder, settings, target_folder)
     return Draft(name, config, folder, origin)
 
@@ -193,6 +199,8 @@ def _detect(origin: hub.Origin | None, folder: Path, settings: Settings) -> str:
     draft_config.refuse_other_kinds(raw, folder)
     if draft_config.says_eagle3(raw):
         return "EAGLE3"
+    if draft_config.is_assistant(raw):
+        return "NEXTN"
     if settings.load_format == "dummy":
         likely = "EAGLE" if raw.get("num_hidden_layers") == 1 else "STANDALONE"
         has_mtp = any(map(text_fields(raw).get, _MTP_FIELDS))
@@ -220,6 +228,8 @@ def _read_config(
         return draft_config.read_standalone_config(folder, target, tokenizer_folder)
     if algorithm == "EAGLE":
         return draft_config.read_eagle_config(folder, target)
+    if draft_config.is_assistant(read_fields(folder / "config.json")):
+        return draft_config.read_assistant_config(folder, target)
     if algorithm == "NEXTN":
         return draft_config.read_mtp_config(folder, target)
     return draft_config.read_eagle3_config(folder, target)

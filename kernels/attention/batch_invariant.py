@@ -18,7 +18,13 @@ from torch import Tensor
 
 from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots, tree_depth
-from outrider.kernels.attention.online_softmax import empty_softmax, merge_softmax, update_softmax
+from outrider.kernels.attention.online_softmax import (
+    empty_softmax,
+    merge_softmax,
+    start_softmax,
+    update_softmax,
+)
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.dispatch import Op
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
@@ -81,6 +87,7 @@ def _batch_invariant_attention_kernel(
     cu_seqlens_ptr: tl.tensor,
     prefix_lengths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     max_queries: int,
     max_pages: int,
     scale: float,
@@ -130,7 +137,7 @@ def _batch_invariant_attention_kernel(
     kv = (keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM, scale)
     merged = empty_softmax(BLOCK_PAIRS, BLOCK_DIM)
     for split in range(first_split, first_split + (1 if IS_SPLIT else _NUM_SPLITS)):
-        state = empty_softmax(BLOCK_PAIRS, BLOCK_DIM)
+        state = start_softmax(sinks_ptr, heads, split == 0, BLOCK_DIM)
         first_of_split = _next_tile(first_key // BLOCK_KEYS, split) * BLOCK_KEYS
         for first in range(first_of_split, end_key, _NUM_SPLITS * BLOCK_KEYS):
             at = first + tl.arange(0, BLOCK_KEYS)
@@ -194,9 +201,8 @@ def _batch_invariant_attention_triton(
     queries: Tensor,
     kv: Tensor,
     metadata: AttentionMetadata,
-    window: int | None,
+    options: AttentionOptions,
     out: Tensor,
-    scale: float | None = None,
 ) -> None:
     (_, num_heads, head_dim), num_kv_heads = queries.shape, kv.shape[2]
     group, block_dim = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
@@ -205,7 +211,7 @@ def _batch_invariant_attention_triton(
     block_pairs, block_keys, num_stages = (16, 32, 1) if needs_small_tiles else (64, 64, 2)
     num_tiles = triton.cdiv(metadata.max_queries * group, block_pairs)
     # Otherwise the compiler would choose where to use FMA, and differently in each variant.
-    options = {"enable_fp_fusion": False, **pdl_options(out)}
+    launch = {"enable_fp_fusion": False, **pdl_options(out)}
 
     partials, stats, num_programs = out, None, 1
     if num_tiles * num_kv_heads * len(metadata) < _PROGRAMS_TO_FILL_GPU:
@@ -219,10 +225,11 @@ def _batch_invariant_attention_triton(
         partials,
         stats,
         *metadata.tensors,
+        options.sinks,
         metadata.max_queries,
         metadata.table.pages.shape[1],
-        math.log2(math.e) * (scale or head_dim**-0.5),
-        window,
+        math.log2(math.e) * options.scale,
+        options.window,
         metadata.table.page_size,
         num_kv_heads,
         group,
@@ -231,11 +238,11 @@ def _batch_invariant_attention_triton(
         block_pairs,
         block_keys,
         num_stages=num_stages,
-        **options,
+        **launch,
     )
     if stats is not None:
         _merge_splits_in_order_kernel[(num_heads, metadata.max_queries, len(metadata))](
-            partials, stats, out, metadata.cu_seqlens, head_dim, block_dim, num_warps=1, **options
+            partials, stats, out, metadata.cu_seqlens, head_dim, block_dim, num_warps=1, **launch
         )
 
 

@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
+from outrider.kernels.attention.online_softmax import start_softmax, update_softmax
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 
 
@@ -30,13 +31,30 @@ def fits_contiguous_attention(queries: Tensor, *dims: int) -> bool:
     return has_tiles and queries.itemsize == 2 and has_large_shared_memory(queries.device)
 
 
+def masked_attention(
+    queries: Tensor,  # [num_queries, num_heads, head_dim]
+    keys: Tensor,  # [num_keys, num_kv_heads, head_dim]
+    values: Tensor,
+    visible: Tensor,  # [num_queries, num_keys] bool, with any window applied
+    options: AttentionOptions,
+) -> Tensor:
+    """Plain torch attention, for the twins."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    mask = visible
+    if options.sinks is not None:  # one more key and value of zeros, which the mask gives a score
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        mask = F.pad(torch.where(visible, 0.0, -torch.inf), (0, 1)).repeat(1, q.shape[1], 1, 1)
+        mask[..., -1] = options.sinks[:, None]
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
 def _contiguous_attention_torch(
     queries: Tensor,  # [num_queries, num_heads, head_dim]: those of the last keys
     keys: Tensor,  # [num_keys, num_kv_heads, head_dim]
     values: Tensor,  # [num_keys, num_kv_heads, value_dim]
     rotary: RotaryParts | None,
-    window: int | None,
-    scale: float,
+    options: AttentionOptions,
     out: Tensor,  # [num_queries, num_heads, value_dim]
 ) -> None:
     """The tensors may be views, with any strides for tokens and heads."""
@@ -44,10 +62,8 @@ def _contiguous_attention_torch(
         queries = torch.cat([queries, rotary.queries], dim=2)
         keys = torch.cat([keys, rotary.keys.expand(-1, keys.shape[1], -1)], dim=2)
     ages = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
-    visible = (ages >= 0) & (ages < (window or len(keys)))
-    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-    out.copy_(attended[0].transpose(0, 1))
+    visible = (ages >= 0) & (ages < (options.window or len(keys)))
+    out.copy_(masked_attention(queries, keys, values, visible, options))
 
 
 @triton.jit(do_not_specialize=["num_queries", "prefix_length"])
@@ -58,6 +74,7 @@ def _contiguous_attention_kernel(
     out_desc: tl.tensor_descriptor,
     rotary_queries_desc: tl.tensor_descriptor,
     rotary_keys_desc: tl.tensor_descriptor,
+    sinks_ptr: tl.tensor,
     queries_stride: int,  # from one head to the next
     keys_stride: int,
     values_stride: int,
@@ -85,7 +102,7 @@ def _contiguous_attention_kernel(
     if WINDOW is not None:
         bounds = (0, tl.maximum(first_position - WINDOW + 1, 0), end_key)
 
-    state = empty_softmax(BLOCK_QUERIES, VALUE_DIM)
+    state = start_softmax(sinks_ptr, tl.full([BLOCK_QUERIES], head, tl.int32), True, VALUE_DIM)
     for masked in tl.static_range(0 if WINDOW is None else 1, 2):
         for start in range(bounds[masked], bounds[masked + 1], BLOCK_KEYS):
             scores = tl.dot(queries, keys_desc.load([start, head // GROUP * keys_stride]).T)
@@ -120,8 +137,7 @@ def _contiguous_attention_triton(
     keys: Tensor,
     values: Tensor,
     rotary: RotaryParts | None,
-    window: int | None,
-    scale: float,
+    options: AttentionOptions,
     out: Tensor,
 ) -> None:
     num_queries, num_heads, value_dim = out.shape
@@ -134,12 +150,13 @@ def _contiguous_attention_triton(
         _descriptor(out, block_queries),
         rotary and _descriptor(rotary.queries, block_queries),
         rotary and _descriptor(rotary.keys, block_keys),
+        options.sinks,
         *(x.stride(1) for x in (queries, keys, values, out)),
         rotary.queries.stride(1) if rotary else 0,
         num_queries,
         len(keys) - num_queries,
-        math.log2(math.e) * scale,
-        window,
+        math.log2(math.e) * options.scale,
+        options.window,
         num_heads // keys.shape[1],
         value_dim,
         block_queries,

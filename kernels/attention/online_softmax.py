@@ -3,11 +3,14 @@
 The state is (acc, exp_sum, max_score), which the paper calls O, l and m. Scores are in base 2.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 # Finite, so that a query that sees no key of a split gives a weight of 0 and not NaN.
 _NO_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -17,6 +20,21 @@ def empty_softmax(BLOCK_PAIRS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tupl
         tl.zeros([BLOCK_PAIRS], tl.float32),
         tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32),
     )
+
+
+@triton.jit
+def start_softmax(
+    sinks_ptr: tl.tensor,
+    heads: tl.tensor,  # [pairs]
+    is_first: tl.tensor,  # of the splits, since only one may count the sink
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tuple:
+    """A softmax that has seen only each head's sink, if there are any."""
+    acc, exp_sum, max_score = empty_softmax(heads.shape[0], BLOCK_DIM)
+    if sinks_ptr is not None:
+        exp_sum = tl.where(is_first, 1.0, exp_sum)
+        max_score = tl.where(is_first, tl.load(sinks_ptr + heads) * _LOG2_E, max_score)
+    return acc, exp_sum, max_score
 
 
 @triton.jit

@@ -11,17 +11,21 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.attention.cascade import SharedPartials, attend_to_shared_prefixes
-from outrider.kernels.attention.contiguous import contiguous_attention, fits_contiguous_attention
+from outrider.kernels.attention.contiguous import (
+    contiguous_attention,
+    fits_contiguous_attention,
+    masked_attention,
+)
 from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.key_loop import attend_to_keys
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, tree_depth
-from outrider.kernels.attention.online_softmax import empty_softmax, merge_softmax
+from outrider.kernels.attention.online_softmax import merge_softmax, start_softmax
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
@@ -46,23 +50,19 @@ def _paged_attention_torch(
     queries: Tensor,  # [num_tokens, num_heads, head_dim]
     kv: Tensor,  # [2, num_slots, num_kv_heads, head_dim]
     metadata: AttentionMetadata,
-    window: int | None,
+    options: AttentionOptions,
     out: Tensor,  # [num_tokens, num_heads, head_dim]
-    scale: float | None = None,  # the softmax scale; by default head_dim ** -0.5
 ) -> None:
     """Fills `out` for the tokens that `metadata` covers, whose KV is in the pool already."""
     for seq in metadata.sequences:
         visible, slots = seq.visible, seq.key_slots
-        if window is not None:
+        if (window := options.window) is not None:
             # A node's index is past its position, but a tree is shallower than the window.
             visible = visible & (torch.arange(visible.shape[1]) > seq.positions[:, None] - window)
             first = max(int(seq.positions.min()) - window + 1, 0)
             visible, slots = visible[:, first:], slots[first:]
-        keys, values = (each.transpose(0, 1)[None] for each in _gather(kv, slots, queries.dtype))
-        seq_queries = queries[seq.tokens].transpose(0, 1)[None]
-        out[seq.tokens] = F.scaled_dot_product_attention(
-            seq_queries, keys, values, visible, scale=scale, enable_gqa=True
-        )[0].transpose(0, 1)
+        keys, values = _gather(kv, slots, queries.dtype)
+        out[seq.tokens] = masked_attention(queries[seq.tokens], keys, values, visible, options)
 
 
 @triton.jit(
@@ -79,6 +79,7 @@ def _paged_attention_kernel(
     cu_seqlens_ptr: tl.tensor,
     prefix_lengths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     shared_lengths_ptr: tl.tensor,
     shared_partials_ptr: tl.tensor,
     shared_lse_ptr: tl.tensor,
@@ -148,7 +149,7 @@ def _paged_attention_kernel(
         num_unmasked = tl.maximum(tl.minimum(first_position, end_key) - first_key, 0)
         end_unmasked += num_unmasked // BLOCK_KEYS * BLOCK_KEYS
 
-    state = empty_softmax(BLOCK_PAIRS, BLOCK_DIM)
+    state = start_softmax(sinks_ptr, heads, split == 0, BLOCK_DIM)
     kv_ptrs = (keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM, row_pages_ptr)
     mask_inputs = (prefix_length, positions, ancestors)
     bounds = (first_key, end_unmasked, end_key)
@@ -202,9 +203,8 @@ def _launch(
     queries: Tensor,
     kv: Tensor,
     metadata: AttentionMetadata,
-    window: int | None,
+    options: AttentionOptions,
     out: Tensor,
-    scale: float,
     shared: SharedPartials | None,
 ) -> None:
     _, num_heads, head_dim = queries.shape
@@ -225,14 +225,15 @@ def _launch(
         partials,
         lse,
         *metadata.tensors,
+        options.sinks,
         *(shared or (None, None, None)),
         shared.lse.shape[3] if shared else 0,
         metadata.num_earlier,
         num_splits,
         metadata.max_queries,
         metadata.table.pages.shape[1],
-        math.log2(math.e) * scale,
-        window,
+        math.log2(math.e) * options.scale,
+        options.window,
         metadata.table.page_size,
         num_kv_heads,
         group,
@@ -252,23 +253,21 @@ def _paged_attention_triton(
     queries: Tensor,
     kv: Tensor,
     metadata: AttentionMetadata,
-    window: int | None,
+    options: AttentionOptions,
     out: Tensor,
-    scale: float | None = None,
 ) -> None:
-    head_dim = queries.shape[2]
-    scale = scale or head_dim**-0.5
+    head_dim, (scale, window, _) = queries.shape[2], options
     # With smaller heads, a model is so small that it would feel the extra launches.
     is_large = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
     long_chunks, runs = metadata.by_length if is_large else ([], [metadata])
     for run in runs:
         can_share = is_large and window is None
         shared = attend_to_shared_prefixes(queries, kv, run, scale) if can_share else None
-        _launch(queries, kv, run, window, out, scale, shared)
+        _launch(queries, kv, run, options, out, shared)
     for tokens, slots in long_chunks:
         seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
         keys, values = _gather(kv, seen, queries.dtype)
-        contiguous_attention.kernel(queries[tokens], keys, values, None, window, scale, out[tokens])
+        contiguous_attention.kernel(queries[tokens], keys, values, None, options, out[tokens])
 
 
 paged_attention = Op(_paged_attention_triton, _paged_attention_torch)

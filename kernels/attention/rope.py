@@ -18,6 +18,7 @@ class HeadNorms(NamedTuple):
     query: Tensor  # [head_dim]
     key: Tensor  # [head_dim]
     eps: float
+    norms_values: bool = False  # Gemma 4 also norms each value head, with no weight
 
 
 def _rope_and_store_torch(
@@ -25,24 +26,28 @@ def _rope_and_store_torch(
     positions: Tensor,  # [num_tokens]
     slots: Tensor,  # [num_tokens]
     cos_sin: Tensor,  # [max_positions, 2, rotary_dim / 2] float32; later dims are not rotated
-    kv: Tensor,  # [2, num_slots, num_kv_heads, head_dim]
+    kv: Tensor | None,  # [2, num_slots, num_kv_heads, head_dim]; None if there are only queries
     norms: HeadNorms | None,
 ) -> Tensor:
     """Returns the rotated queries: [num_tokens, num_heads, head_dim]."""
-    num_kv_heads = kv.shape[2]
-    heads, values = qkv[:, :-num_kv_heads], qkv[:, -num_kv_heads:]
+    num_kv_heads = 0 if kv is None else kv.shape[2]
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    heads, values = qkv.tensor_split([num_heads + num_kv_heads], dim=1)
     if norms is not None:
-        queries, _ = add_rms_norm.twin(heads[:, :-num_kv_heads], None, norms.query, norms.eps)
-        keys, _ = add_rms_norm.twin(heads[:, -num_kv_heads:], None, norms.key, norms.eps)
+        queries, _ = add_rms_norm.twin(heads[:, :num_heads], None, norms.query, norms.eps)
+        keys, _ = add_rms_norm.twin(heads[:, num_heads:], None, norms.key, norms.eps)
         heads = torch.cat([queries, keys], dim=1)
+        if norms.norms_values:
+            values, _ = add_rms_norm.twin(values, None, torch.ones(1), norms.eps)
 
     cos, sin = cos_sin.index_select(0, positions).chunk(2, dim=1)
     half = cos.shape[2]
     low, high, rest = heads.float().tensor_split([half, 2 * half], dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
-    kv[0].index_copy_(0, slots, rotated[:, -num_kv_heads:])
-    kv[1].index_copy_(0, slots, values)
-    return rotated[:, :-num_kv_heads]
+    if kv is not None:
+        kv[0].index_copy_(0, slots, rotated[:, num_heads:])
+        kv[1].index_copy_(0, slots, values)
+    return rotated[:, :num_heads]
 
 
 @triton.jit
@@ -58,6 +63,7 @@ def _rope_and_store_kernel(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     eps: float,
+    NORMS_VALUES: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -89,6 +95,8 @@ def _rope_and_store_kernel(
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
         low = rms_normalize(low, inverse_rms, tl.load(weights, inside)).to(tl.float32)
         high = rms_normalize(high, inverse_rms, tl.load(weights + gap, inside)).to(tl.float32)
+        if NORMS_VALUES:
+            raw_low, raw_high = raw_low * inverse_rms, raw_high * inverse_rms
 
     angles = cos_sin_ptr + tl.load(positions_ptr + token) * (2 * NUM_ANGLES) + pairs
     cos, sin = tl.load(angles, is_rotated), tl.load(angles + NUM_ANGLES, is_rotated)
@@ -110,11 +118,11 @@ def _rope_and_store_triton(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    kv: Tensor,
+    kv: Tensor | None,
     norms: HeadNorms | None,
 ) -> Tensor:
     num_tokens, num_all_heads, head_dim = qkv.shape
-    num_kv_heads = kv.shape[2]
+    num_kv_heads = 0 if kv is None else kv.shape[2]
     num_heads = num_all_heads - 2 * num_kv_heads
     out = qkv.new_empty(num_tokens, num_heads, head_dim)
     block_heads = 16
@@ -124,10 +132,9 @@ def _rope_and_store_triton(
         positions,
         slots,
         cos_sin,
-        kv[0],
-        kv[1],
+        *((out, out) if kv is None else kv),
         out,
-        *(norms or (None, None, 0.0)),
+        *(norms or (None, None, 0.0, False)),
         num_heads,
         num_kv_heads,
         head_dim,

@@ -7,10 +7,10 @@ kernels used here never do: they add a fixed count of inputs at a time, in order
 from torch import Tensor
 
 from outrider.kernels.dispatch import Op
-from outrider.kernels.gemm.fp8_gemm import scaled_mm, tiled_gemm
 from outrider.kernels.gemm.fp8_split import prepare_activations
-from outrider.kernels.gemm.fp8_weights import Matrix
 from outrider.kernels.gemm.linear import fits_small_batch_gemm, small_batch_gemm
+from outrider.kernels.gemm.matrix import Matrix
+from outrider.kernels.gemm.scaled_mm import scaled_mm, tiled_gemm
 
 
 def _batch_invariant_linear_triton(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:

@@ -15,7 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix, Matrix
+from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
+from outrider.kernels.gemm.matrix import Matrix
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
 _MIN_BLOCK = 32  # the least K of an FP8 tensor core product

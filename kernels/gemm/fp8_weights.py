@@ -5,12 +5,13 @@ more bytes for blocks of 128, so that matrices can be sharded and concatenated a
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from outrider.kernels.gemm.matrix import KernelWeights, QuantizedMatrix
 
 E4M3 = torch.float8_e4m3fn
 MIN_BLOCK = 16  # the least K of a tensor core product
@@ -18,7 +19,7 @@ _MAX_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Fp8Matrix:
+class Fp8Matrix(QuantizedMatrix):
     values: Tensor  # [num_outputs, num_inputs] e4m3
     scales: Tensor  # [num_outputs, num_blocks] float32
     block: int | None  # inputs that share a scale; None if a whole row does
@@ -34,15 +35,18 @@ class Fp8Matrix:
         return cls(values.to(E4M3).contiguous(), scales, block)
 
     @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1]
 
     @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
+    def for_kernels(self) -> KernelWeights:
+        return KernelWeights(self.values, self.scales, self.block)
 
-    def __getitem__(self, rows: slice) -> "Fp8Matrix":
-        return Fp8Matrix(self.values[rows], self.scales[rows], self.block)
+    def dequantize(self) -> Tensor:
+        scales = self.scales
+        if self.block:
+            scales = scales.repeat_interleave(self.block, 1)[:, : self.shape[1]]
+        return self.values.float() * scales
 
     def columns(self, part: slice, device: torch.device) -> "Fp8Matrix":
         """Copies a column shard. Its block is a power of two, smaller if it starts mid-block."""
@@ -53,31 +57,3 @@ class Fp8Matrix:
             scales = scales[:, torch.arange(start, stop, block) // self.block]
         values, scales = (x.to(device, copy=True) for x in (self.values[:, part], scales))
         return Fp8Matrix(values.contiguous(), scales.contiguous(), block)
-
-
-Matrix = Tensor | Fp8Matrix
-
-
-def unpack_matrix(matrix: Matrix) -> tuple[Tensor, Tensor | None, int | None]:
-    """The values, scales and block size, as a kernel takes them."""
-    if isinstance(matrix, Tensor):
-        return matrix, None, None
-    return matrix.values, matrix.scales, matrix.block
-
-
-def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if isinstance(matrix, Tensor):
-        return matrix.to(dtype)
-    scales = matrix.scales
-    if matrix.block:
-        scales = scales.repeat_interleave(matrix.block, -1)[..., : matrix.shape[-1]]
-    return (matrix.values.float() * scales).to(dtype)
-
-
-def concat_rows(parts: Sequence[Matrix], dtype: torch.dtype) -> Matrix:
-    """Concatenates in FP8 if all parts are FP8 with one block size, and otherwise in `dtype`."""
-    quantized = [part for part in parts if isinstance(part, Fp8Matrix)]
-    if len(quantized) < len(parts) or len({part.block for part in quantized}) > 1:
-        return torch.cat([dequantize(part, dtype) for part in parts])
-    values = torch.cat([part.values.view(torch.uint8) for part in quantized]).view(E4M3)
-    return Fp8Matrix(values, torch.cat([part.scales for part in quantized]), quantized[0].block)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.activation import silu_and_mul
-from outrider.kernels.gemm.fp8_weights import Matrix, unpack_matrix
+from outrider.kernels.gemm.matrix import Matrix, for_kernels
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 
@@ -128,13 +128,13 @@ def _tiling(num_rows: int, row_bytes: int) -> tuple[int, int, int]:
 
 def matvec(
     x: Tensor,  # [1, num_inputs]; for the experts' down projection, [top_k, num_inputs]
-    weight: Matrix,  # [num_outputs, num_inputs]; if gated, the gate's rows and then up's
+    weight: Matrix,  # [num_outputs, num_inputs], not 4-bit; if gated, the gate's rows, then up's
     is_gated: bool = False,
     dtype: torch.dtype | None = None,  # of the result, if not x's
     chosen: ChosenExperts | None = None,
 ) -> Tensor:
     """Returns [1, num_outputs], or [top_k, num_outputs] with only local experts' rows written."""
-    values, scales, block = unpack_matrix(weight)
+    values, scales, block, *_ = for_kernels(weight)
     experts, local, has_row_each = chosen or (None, range(1), False)
     num_rows, num_inputs = len(values) // len(local), values.shape[1]
     num_choices = 1 if experts is None else len(experts)

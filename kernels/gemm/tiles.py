@@ -1,4 +1,4 @@
-"""One output tile of a GEMM whose weights may be FP8: the inner loop of fp8_gemm and fused_moe."""
+"""One output tile of a GEMM with weights in any format: the loop of scaled_mm and fused_moe."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,12 @@ import triton
 import triton.language as tl
 
 from outrider.kernels.activation import silu_and_mul
-from outrider.kernels.dispatch import has_large_shared_memory
+from outrider.kernels.dispatch import shared_memory_bytes
+from outrider.kernels.gemm.four_bit_weights import load_four_bit_tile, low_nibble_inputs
 from outrider.kernels.gemm.fp8_split import Activations, combine_terms
-from outrider.kernels.gemm.fp8_weights import Matrix, unpack_matrix
+from outrider.kernels.gemm.matrix import Matrix, for_kernels
+
+_SPARE_SHARED_BYTES = 11 * 1024  # for what a kernel needs besides its pipeline
 
 
 class GemmTiling(NamedTuple):
@@ -23,20 +26,25 @@ def tile_arguments(
     x: Activations, weight: Matrix, is_gated: bool, tiling: GemmTiling
 ) -> dict[str, Any]:
     """The arguments that a kernel passes on to `multiply_tile`, and its launch options."""
-    values, scales, block = unpack_matrix(weight)
+    values, scales, block, encoding, zeros, row_scales = for_kernels(weight)
     block_outputs = max(tiling.columns // (1 + is_gated), 16)
-    block_inputs = min(tiling.row_bytes // x.values.itemsize, block or tiling.row_bytes)
+    block_inputs = tiling.row_bytes // x.values.itemsize
+    if block and not encoding:  # FP8's scales apply to a whole product
+        block_inputs = min(block_inputs, block)
     column_bytes = (1 + is_gated) * block_outputs * values.itemsize
     stage_bytes = block_inputs * (column_bytes + tiling.rows * x.values.itemsize)
-    shared_bytes = (216 if has_large_shared_memory(values.device) else 96) * 1024
-    num_stages = min(tiling.max_stages, shared_bytes // stage_bytes)
+    shared_bytes = shared_memory_bytes(values.device) - _SPARE_SHARED_BYTES
+    num_stages = max(min(tiling.max_stages, shared_bytes // stage_bytes), 1)
     return {
         "x_ptr": x.values,
         "x_scales_ptr": x.scales,
         "weight_ptr": values,
         "scales_ptr": scales,
-        "NUM_INPUTS": values.shape[-1],
+        "zeros_ptr": zeros,
+        "row_scales_ptr": row_scales if block else scales,
+        "NUM_INPUTS": weight.shape[1],
         "SCALE_BLOCK": block,
+        "ENCODING": encoding,
         "IS_GATED": is_gated,
         "NUM_TERMS": x.num_terms,
         "BLOCK_TOKENS": tiling.rows // x.num_terms,
@@ -76,16 +84,37 @@ def _add_products(
 
 
 @triton.jit
+def _add_four_bit_products(
+    total: tl.tensor,  # [tokens, outputs]
+    x: tl.tuple,  # the inputs that go with low nibbles and with high ones: [tokens, inputs / 2]
+    weight_ptrs: tl.tuple,
+    rows: tl.tensor,  # [outputs]
+    start: tl.tensor,
+    NUM_INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tl.tensor:
+    low, high = load_four_bit_tile(
+        weight_ptrs, rows, start, NUM_INPUTS, GROUP, ENCODING, 2 * x[0].shape[1]
+    )
+    total = tl.dot(x[0], low.to(x[0].dtype).T, total, input_precision="ieee")
+    return tl.dot(x[1], high.to(x[1].dtype).T, total, input_precision="ieee")
+
+
+@triton.jit
 def multiply_tile(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     tokens: tl.tensor,  # [tokens] int64, and negative where there is none
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
     outputs: tl.tensor,  # [outputs] int64: rows of the weights, all of which exist
     NUM_OUTPUTS: tl.constexpr,  # if gated, each row's up projection is this many rows later
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
+    ENCODING: tl.constexpr,
     IS_GATED: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -95,25 +124,41 @@ def multiply_tile(
     """Returns the tile: [tokens, outputs]."""
     x_rows = tokens if NUM_TERMS == 1 else tl.interleave(2 * tokens, 2 * tokens + 1)
     rows, inputs = outputs[None, :], tl.arange(0, BLOCK_INPUTS)[None, :]
+    if ENCODING is not None:
+        inputs = low_nibble_inputs(BLOCK_INPUTS)[None, :]
     x_ptrs = x_ptr + x_rows[:, None] * NUM_INPUTS + inputs
     total = tl.zeros([x_rows.shape[0], outputs.shape[0]], tl.float32)
     ups = total
     for start in tl.range(0, NUM_INPUTS, BLOCK_INPUTS, num_stages=SCALE_STAGES):
-        x = tl.load(x_ptrs + start, (x_rows >= 0)[:, None] & (inputs < NUM_INPUTS - start), 0.0)
-        total = _add_products(
-            total, x, weight_ptr, scales_ptr, rows, start, NUM_INPUTS, SCALE_BLOCK
-        )
-        if IS_GATED:
-            ups = _add_products(
-                ups, x, weight_ptr, scales_ptr, rows + NUM_OUTPUTS, start, NUM_INPUTS, SCALE_BLOCK
+        inside = (x_rows >= 0)[:, None] & (inputs < NUM_INPUTS - start)
+        x = tl.load(x_ptrs + start, inside, 0.0)
+        if ENCODING is None:
+            total = _add_products(
+                total, x, weight_ptr, scales_ptr, rows, start, NUM_INPUTS, SCALE_BLOCK
             )
+            if IS_GATED:
+                ups = _add_products(
+                    ups, x, weight_ptr, scales_ptr, rows + NUM_OUTPUTS, start,
+                    NUM_INPUTS, SCALE_BLOCK,
+                )  # fmt: skip
+        else:
+            halves = (x, tl.load(x_ptrs + start + 8, inside, 0.0))
+            total = _add_four_bit_products(
+                total, halves, (weight_ptr, scales_ptr, zeros_ptr), outputs, start,
+                NUM_INPUTS, SCALE_BLOCK, ENCODING,
+            )  # fmt: skip
+            if IS_GATED:
+                ups = _add_four_bit_products(
+                    ups, halves, (weight_ptr, scales_ptr, zeros_ptr), outputs + NUM_OUTPUTS, start,
+                    NUM_INPUTS, SCALE_BLOCK, ENCODING,
+                )  # fmt: skip
     if x_scales_ptr is not None:
         x_scales = tl.load(x_scales_ptr + tokens, tokens >= 0, 0.0)
         total, ups = combine_terms(total, x_scales), combine_terms(ups, x_scales)
-    if scales_ptr is not None and SCALE_BLOCK is None:
-        total *= tl.load(scales_ptr + rows)
+    if row_scales_ptr is not None:
+        total *= tl.load(row_scales_ptr + rows)
         if IS_GATED:
-            ups *= tl.load(scales_ptr + rows + NUM_OUTPUTS)
+            ups *= tl.load(row_scales_ptr + rows + NUM_OUTPUTS)
     if IS_GATED:
         # Rounded first, as in `linear` and in transformers.
         total = silu_and_mul(total.to(DTYPE), ups.to(DTYPE))

@@ -15,12 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.activation import silu_mul, squared_relu
+from outrider.kernels.activation import gelu_mul, silu_mul, squared_relu
 from outrider.kernels.dispatch import Op
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
-from outrider.kernels.gemm.fp8_weights import Matrix, dequantize
+from outrider.kernels.gemm.matrix import Matrix, dequantize
 from outrider.kernels.gemm.matvec import ChosenExperts, matvec
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
+from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU, clamped_swiglu
 from outrider.kernels.moe.select_experts import Routes
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_trigger_and_wait, pdl_wait
 
@@ -35,7 +37,14 @@ class Experts(NamedTuple):
     gate_up: Matrix  # [num_experts * 2 * intermediate_size, hidden_size]
     down: Matrix  # [num_experts * hidden_size, intermediate_size]
     first: int  # the global id of the first local expert
-    is_gated: bool = True  # if not, `gate_up` has only the up projection, under a squared ReLU
+    activation: str | ClampedSwiGLU = "silu"  # with "relu2", `gate_up` has only the up projection
+    down_biases: Tensor | None = None  # [num_experts, hidden_size]
+
+    def activate(self, gate_up: Tensor, ids: Tensor) -> Tensor:
+        """`ids` has the expert of each row."""
+        if isinstance(self.activation, ClampedSwiGLU):
+            return clamped_swiglu(gate_up, ids, self.first, self.activation)
+        return {"silu": silu_mul, "gelu": gelu_mul, "relu2": squared_relu}[self.activation](gate_up)
 
 
 def _fused_moe_torch(
@@ -45,22 +54,21 @@ def _fused_moe_torch(
     shared: Tensor | None,  # [num_tokens, hidden_size]
 ) -> Tensor:
     """Adds the weighted outputs of each token's local experts to the shared expert's output."""
+    num_experts = experts.down.shape[0] // x.shape[1]
 
-    def weights_of(matrix: Matrix, expert: int, num_rows: int) -> Tensor:
+    def weights_of(matrix: Matrix, expert: int) -> Tensor:
+        num_rows = matrix.shape[0] // num_experts
         return dequantize(matrix[expert * num_rows : (expert + 1) * num_rows], x.dtype)
 
-    hidden_size, intermediate_size = x.shape[1], experts.down.shape[1]
     out = torch.zeros(x.shape) if shared is None else shared.to(torch.float32, copy=True)
-    activation = silu_mul.twin if experts.is_gated else squared_relu
     local_ids = routes.experts - experts.first
     for expert in local_ids.unique().tolist():
-        if 0 <= expert < experts.down.shape[0] // hidden_size:
-            tokens, choices = (local_ids == expert).nonzero(as_tuple=True)
-            gate_up = weights_of(
-                experts.gate_up, expert, (1 + experts.is_gated) * intermediate_size
-            )
-            down = weights_of(experts.down, expert, hidden_size)
-            outputs = F.linear(activation(F.linear(x[tokens], gate_up)), down)
+        if 0 <= expert < num_experts:
+            tokens, choices = pairs = (local_ids == expert).nonzero(as_tuple=True)
+            gate_up = F.linear(x[tokens], weights_of(experts.gate_up, expert))
+            inner = experts.activate(gate_up, routes.experts[pairs])
+            bias = None if experts.down_biases is None else experts.down_biases[expert]
+            outputs = F.linear(inner, weights_of(experts.down, expert), bias)
             out.index_add_(0, tokens, outputs * routes.weights[tokens, choices, None])
     return out.to(x.dtype)
 
@@ -102,8 +110,11 @@ def _grouped_gemm_kernel(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
+    ENCODING: tl.constexpr,
     IS_GATED: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -130,9 +141,10 @@ def _grouped_gemm_kernel(
     first_row = expert.to(tl.int64) * (2 * NUM_OUTPUTS if IS_GATED else NUM_OUTPUTS)
     out = multiply_tile(
         x_ptr, x_scales_ptr, tl.where(places < count, pairs // PAIRS_PER_ROW, -1),
-        weight_ptr, scales_ptr, first_row + tl.minimum(outputs, NUM_OUTPUTS - 1),
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, NUM_TERMS, BLOCK_INPUTS, SCALE_STAGES,
-        out_ptr.dtype.element_ty,
+        weight_ptr, scales_ptr, zeros_ptr, row_scales_ptr,
+        first_row + tl.minimum(outputs, NUM_OUTPUTS - 1),
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
+        SCALE_STAGES, out_ptr.dtype.element_ty,
     )  # fmt: skip
     inside = (places < count)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
     tl.store(out_ptr + pairs[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
@@ -143,6 +155,7 @@ def _sum_pairs_kernel(
     outputs_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
     shared_ptr: tl.tensor,
     out_ptr: tl.tensor,
     first_expert: int,
@@ -166,6 +179,9 @@ def _sum_pairs_kernel(
     # The pairs of another rank's experts were never written.
     is_written = (experts >= 0) & (experts < NUM_EXPERTS) & inside[None, :]
     outputs = tl.load(outputs_ptr + pairs * HIDDEN_SIZE + columns[None, :], is_written, other=0.0)
+    if biases_ptr is not None:
+        biases = tl.load(biases_ptr + experts * HIDDEN_SIZE + columns[None, :], is_written, 0.0)
+        outputs = outputs.to(tl.float32) + biases
     total = tl.sum(outputs * weights, 0)
     if shared_ptr is not None:
         total += tl.load(shared_ptr + token * HIDDEN_SIZE + columns, inside)
@@ -215,11 +231,13 @@ def _grouped_gemm(
 
 def _expert_outputs(x: Tensor, routes: Routes, experts: Experts, num_experts: int) -> Tensor:
     """Each pair's unweighted output: [num_tokens * top_k, hidden_size]."""
-    num_tokens, top_k = routes.experts.shape
-    if num_tokens == 1:  # no expert has two pairs, so there is nothing to list
-        chosen = ChosenExperts(routes.experts[0], range(experts.first, experts.first + num_experts))
-        inner = matvec(x, experts.gate_up, experts.is_gated, chosen=chosen)
-        inner = inner if experts.is_gated else squared_relu(inner)
+    (num_tokens, top_k), ids = routes.experts.shape, routes.experts.flatten()
+    is_fused = experts.activation == "silu"
+    is_packed = any(isinstance(matrix, FourBitMatrix) for matrix in (experts.gate_up, experts.down))
+    if num_tokens == 1 and not is_packed:  # no expert has two pairs, so there is nothing to list
+        chosen = ChosenExperts(ids, range(experts.first, experts.first + num_experts))
+        inner = matvec(x, experts.gate_up, is_fused, chosen=chosen)
+        inner = inner if is_fused else experts.activate(inner, ids)
         return matvec(inner, experts.down, chosen=chosen._replace(has_row_each=True))
     # A token's experts differ, so no list is longer than this.
     lists = routes.experts.new_empty(num_experts, num_tokens)
@@ -227,8 +245,8 @@ def _expert_outputs(x: Tensor, routes: Routes, experts: Experts, num_experts: in
     _list_pairs_kernel[(num_experts,)](
         routes.experts, lists, counts, num_tokens, experts.first, top_k, _BLOCK, **pdl_options(x)
     )
-    inner = _grouped_gemm(x, experts.gate_up, experts.is_gated, lists, counts, top_k)
-    inner = inner if experts.is_gated else squared_relu(inner)
+    inner = _grouped_gemm(x, experts.gate_up, is_fused, lists, counts, top_k)
+    inner = inner if is_fused else experts.activate(inner, ids)
     return _grouped_gemm(inner, experts.down, False, lists, counts, top_k)
 
 
@@ -240,6 +258,7 @@ def _fused_moe_triton(x: Tensor, routes: Routes, experts: Experts, shared: Tenso
     _sum_pairs_kernel[(num_tokens, triton.cdiv(hidden_size, _SUM_BLOCK))](
         outputs,
         *routes,
+        experts.down_biases,
         shared,
         out,
         experts.first,

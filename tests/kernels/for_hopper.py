@@ -27,7 +27,7 @@ from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights.source import RandomWeights
+from outrider.workers.weights.random_weights import RandomWeights
 from tests.kernels.main_variants import blank_metadata, i32, launch_main_variants, launch_penalties
 
 MAX_SHARED_BYTES = 227 * 1024

@@ -5,10 +5,12 @@ import dataclasses
 import torch
 
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
+from outrider.kernels.gemm.four_bit_weights import Codes
 from outrider.kernels.sampling.topk_topp import SamplingTable
 from outrider.kernels.speculative.tree import Tree
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENCODINGS = ("int4", "mxfp4", "nvfp4")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -98,6 +100,19 @@ def uneven(num_outputs, num_inputs):
     """Rows and columns of many sizes, so that a misplaced scale shows."""
     sizes = torch.rand(num_outputs, 1) * torch.linspace(0.1, 2, num_inputs)
     return torch.randn(num_outputs, num_inputs) * sizes / num_inputs**0.5
+
+
+def random_codes(num_outputs, num_inputs, encoding, group):
+    """4-bit weights of about the size that `uneven` gives."""
+    groups, size = (num_outputs, num_inputs // group), 0.3 / num_inputs**0.5
+    codes = torch.randint(16, (num_outputs, num_inputs), dtype=torch.uint8)
+    if encoding == "int4":  # GPTQ's zero points reach 16
+        zeros = torch.randint(17, groups, dtype=torch.uint8)
+        return Codes(codes, (torch.rand(groups) * size / 2).half(), encoding, zeros)
+    if encoding == "mxfp4":
+        return Codes(codes, torch.randint(118, 123, groups, dtype=torch.uint8), encoding)
+    scales = (torch.rand(groups) * 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Codes(codes, scales, encoding, row_scales=torch.rand(num_outputs, 1) * size / 200)
 
 
 FILTERS = [  # rows for `sampling_table`

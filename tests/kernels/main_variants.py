@@ -15,11 +15,14 @@ from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable, locate
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.attention.rope import HeadNorms, rope_and_store
-from outrider.kernels.gemm.fp8_gemm import scaled_mm
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
 from outrider.kernels.gemm.linear import linear
+from outrider.kernels.gemm.scaled_mm import scaled_mm
+from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU
 from outrider.kernels.moe.fused_moe import Experts, fused_moe
 from outrider.kernels.moe.select_experts import Routes, select_experts
 from outrider.kernels.norm import add_rms_norm, concat_norms
@@ -38,6 +41,8 @@ from outrider.kernels.speculative.ngram import Predictions, Texts, merge_ngram
 from outrider.kernels.speculative.tree import Candidates, Tree, grow, select
 
 VOCAB_SIZE = 128_256
+GROUP_SIZES = {"int4": 128, "mxfp4": 32, "nvfp4": 16}
+PLAIN = AttentionOptions(0.1)
 
 
 def blank(dtype):
@@ -50,6 +55,13 @@ bf16, f32, i32, i64 = map(blank, (torch.bfloat16, torch.float32, torch.int32, to
 def fp8(num_outputs, num_inputs, block):
     scales = f32(num_outputs, num_inputs // block if block else 1)
     return Fp8Matrix(blank(E4M3)(num_outputs, num_inputs), scales, block)
+
+
+def four_bit(num_outputs, num_inputs, encoding):
+    u8, groups = blank(torch.uint8), (num_outputs, num_inputs // GROUP_SIZES[encoding])
+    scales, zeros = (bf16(*groups), u8(*groups)) if encoding == "int4" else (u8(*groups), None)
+    row_scales = f32(num_outputs, 1) if encoding == "nvfp4" else None
+    return FourBitMatrix(u8(num_outputs, num_inputs // 2), scales, encoding, zeros, row_scales)
 
 
 def blank_metadata(num_seqs, num_queries, is_tree):
@@ -73,19 +85,19 @@ def launch_norms_and_activations():
 def launch_attention():
     verify, prefill = blank_metadata(1, 8, True), blank_metadata(1, 4096, False)
     kv, mla_kv = bf16(2, 4096, 8, 128), bf16(1, 4096, 1, 576)
-    for metadata, window in ((verify, None), (prefill, 1024)):
+    for metadata, options in ((verify, PLAIN), (prefill, AttentionOptions(0.1, 1024, f32(32)))):
         num_tokens = metadata.max_queries
         queries = bf16(num_tokens, 32, 128)
         locate(i32(num_tokens), i64(num_tokens), metadata)
-        paged_attention(queries, kv, metadata, window, queries)
-        batch_invariant_attention(queries, kv, metadata, window, queries)
+        paged_attention(queries, kv, metadata, options, queries)
+        batch_invariant_attention(queries, kv, metadata, options, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
-    paged_attention(bf16(64, 32, 128), kv, blank_metadata(64, 1, True), None, bf16(64, 32, 128))
+    paged_attention(bf16(64, 32, 128), kv, blank_metadata(64, 1, True), PLAIN, bf16(64, 32, 128))
     fp8_kv = blank(E4M3)(2, 4096, 8, 128)
     store_fp8(bf16(2, 8, 8, 128), i64(8), (0.5, 2.0), fp8_kv)
-    paged_attention(bf16(8, 32, 128), fp8_kv, verify, None, bf16(8, 32, 128))
+    paged_attention(bf16(8, 32, 128), fp8_kv, verify, PLAIN, bf16(8, 32, 128))
     heads, rotary = bf16(4096, 16, 128), RotaryParts(bf16(4096, 16, 64), bf16(4096, 1, 64))
-    contiguous_attention(heads, heads, heads, rotary, None, 0.1, heads)
+    contiguous_attention(heads, heads, heads, rotary, PLAIN, heads)
 
     qkv, positions, slots, cos_sin = bf16(8, 48, 128), i32(8), i64(8), f32(4096, 2, 32)
     rope_and_store(qkv, positions, slots, f32(4096, 2, 64), kv, None)
@@ -120,6 +132,8 @@ def launch_gemms():
         linear(bf16(num_tokens, 4096), bf16(6144, 4096), None, is_gated)
     for num_tokens, block, is_gated in ((1, 128, False), (8, 128, True), (512, None, False)):
         scaled_mm(bf16(num_tokens, 4096), fp8(6144, 4096, block), is_gated)
+    for num_tokens, encoding in ((1, "int4"), (64, "nvfp4"), (512, "int4")):
+        scaled_mm(bf16(num_tokens, 4096), four_bit(6144, 4096, encoding), num_tokens == 1)
 
 
 def launch_moe():
@@ -133,6 +147,9 @@ def launch_moe():
     for num_tokens, base in ((1, None), (8, bf16(8, 2048))):
         routes = Routes(i32(num_tokens, 8), f32(num_tokens, 8))
         fused_moe(bf16(num_tokens, 2048), routes, experts, base)
+    matrices = (four_bit(32 * 5760, 2880, "mxfp4"), four_bit(32 * 2880, 2880, "mxfp4"))
+    gpt_oss = Experts(*matrices, 0, ClampedSwiGLU(bf16(32, 5760), 1.7, 7.0), bf16(32, 2880))
+    fused_moe(bf16(8, 2880), Routes(i32(8, 4), f32(8, 4)), gpt_oss, None)
 
 
 def launch_penalties(logits, vocab_size):

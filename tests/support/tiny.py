@@ -47,6 +47,14 @@ _LATENT = {
     "rope_parameters": _YARN
     | {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 0.7},
 }
+_GEMMA_4 = {
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 9.0,
+    "tie_word_embeddings": False,
+    "pad_token_id": None,
+}
 # What each family's config needs besides the sizes, with all its features in use.
 FAMILIES = {
     "Qwen3Moe": {
@@ -74,6 +82,33 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "query_pre_attn_scalar": 24,
         "tie_word_embeddings": False,
+    },
+    "Gemma4": _GEMMA_4
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *_GEMMA_4["layer_types"]],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 260,
+    },
+    "Gemma4Moe": _GEMMA_4
+    | {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "GptOss": {
+        "sliding_window": 8,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "swiglu_limit": 2.0,
+        "rope_parameters": _YARN | {"original_max_position_embeddings": 64, "truncate": False},
     },
 }
 _DELTA_NET = {
@@ -136,7 +171,7 @@ def save_target(folder, family="Llama", tokenizer=True, shard_size="1GB", **over
         "eos_token_id": EOS if tokenizer else None,
     }
     torch.manual_seed(0)
-    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model_class = getattr(transformers, f"{family}ForCausalLM".replace("Gemma4Moe", "Gemma4"))
     own = (FAMILIES | HYBRIDS).get(family, {})
     model = model_class(model_class.config_class(**sizes | own | overrides))
     randomize(model)
@@ -156,11 +191,15 @@ def randomize(model):
         parameter.data.normal_(1 if "norm" in name and not is_zero_centered else 0, scale)
         if name.endswith("A_log"):  # from heads that forget at once to ones that outlast a test
             parameter.data += torch.linspace(-5, 1, len(parameter))
+        if name.endswith("sinks"):  # as large as the scores that they compete with
+            parameter.data *= 10
         if "lm_head" in name:
             parameter.data *= 2
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.2)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.7, 1.3)
 
 
 def save_trained_head(folder, target):

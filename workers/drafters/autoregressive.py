@@ -11,13 +11,13 @@ from torch import Tensor
 
 from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.kernels.attention.metadata import AttentionMetadata
-from outrider.kernels.speculative.tree import Candidates, grow
+from outrider.kernels.speculative.tree import Candidates, Frontier
 from outrider.workers.batch.forward_batch import ForwardBatch, even_cu_seqlens
 from outrider.workers.drafters.base import Drafter, Progress, Roots
+from outrider.workers.drafters.levels import grow_tree
 from outrider.workers.layers.attention import Attention, Queries
 from outrider.workers.layers.embedding import ParallelLMHead
 from outrider.workers.models.layer import DecoderLayer
-from outrider.workers.sampling.sampler import sample
 
 
 class StoredTokens(NamedTuple):
@@ -70,27 +70,22 @@ class AutoregressiveDrafter(Drafter):
         root_positions = roots.positions - self.token_shift
         metadata = AttentionMetadata(table, rows, even_cu_seqlens(rows, 1), root_positions, 1)
         output = self._finish(last, metadata, kv)
-        # Each guess is made with the noise that the target will sample with at that position.
-        children = self._children(output, rows, roots.positions + 1, roots, shape)
-        candidates = Candidates.empty(len(rows), shape.num_candidates - 1, kv.device)
-        frontier = grow(*children, None, 0, candidates)
-
         cu_seqlens = even_cu_seqlens(rows, shape.topk)
-        node_rows = rows.repeat_interleave(shape.topk)
         prefix_lengths = roots.positions if self.token_shift else roots.positions + 1
-        for level in range(1, shape.depth):
+
+        def logits_of(frontier: Frontier, level: int) -> Tensor:
+            nonlocal output
             ancestors, num_earlier = frontier.ancestors.flatten(), (level - 1) * shape.topk
             nodes = AttentionMetadata(
                 table, rows, cu_seqlens, prefix_lengths, shape.topk, ancestors, num_earlier
             )
-            forward_batch = ForwardBatch.locate(len(node_rows), nodes)
+            forward_batch = ForwardBatch.locate(len(ancestors), nodes)
             hidden = output.for_children.index_select(0, frontier.sources.flatten())
             x, residual = self.pre_layers(frontier.tokens.flatten(), hidden)
             output = self._finish(self.store(x, residual, forward_batch, kv), nodes, kv)
-            positions = forward_batch.positions + (1 + self.token_shift)
-            children = self._children(output, node_rows, positions, roots, shape)
-            frontier = grow(*children, frontier, level, candidates)
-        return candidates
+            return self.logits(output)
+
+        return grow_tree(roots, shape, self.lm_head, self.logits(output), logits_of)
 
     def store(
         self, x: Tensor, residual: Tensor, forward_batch: ForwardBatch, kv: Tensor
@@ -109,13 +104,3 @@ class AutoregressiveDrafter(Drafter):
         """Runs the rest of the last layer, and `post_layers`."""
         attended = self._last_attention.attend(stored.queries, [metadata], kv[-1])
         return self.post_layers(*self.layers[-1].post_mixer(attended, stored.residual))
-
-    def _children(
-        self, output: DraftOutput, rows: Tensor, positions: Tensor, roots: Roots, shape: TreeShape
-    ) -> tuple[Tensor, Tensor]:
-        """Each tree node's `topk` best children: their tokens and logprobs."""
-        # A tree's siblings cover for a guess that the filters rule out, and would be cut with it.
-        filters = roots.filters and shape.topk == 1
-        logits = self.logits(output)
-        best = sample(self.lm_head, logits, rows, positions, roots.sampling, shape.topk, filters)
-        return best.tokens, best.logprobs

@@ -1,12 +1,14 @@
 """The drafter interface. Verification, paging, sampling and CUDA graphs are done for it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.kernels.attention.metadata import PageTable
@@ -15,8 +17,10 @@ from outrider.kernels.speculative.ngram import Predictions, Texts
 from outrider.kernels.speculative.tree import Candidates
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
+from outrider.workers.kv_cache.interface import CachePool
 from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.embedding import VocabLayers
+from outrider.workers.models.decoder import Decoder
 from outrider.workers.weights.source import Weights
 
 
@@ -33,6 +37,7 @@ class Setup:
     groups: Groups
     num_positions: int
     weights: Weights | None  # of a built-in drafter's checkpoint
+    target_decoder: Decoder | None = None  # None on a dedicated draft's ranks
 
     @property
     def folder(self) -> Path | None:
@@ -65,6 +70,7 @@ class Roots:
     filters: bool  # whether any row may have a top-k, top-p or min-p
     history: Tensor  # [num_slots] int32: the token after the one in each KV slot
     predictions: Predictions
+    target_pools: Mapping[CacheKind, CachePool] = field(default_factory=dict)  # if on this rank
 
     @property
     def texts(self) -> Texts:

@@ -14,7 +14,7 @@ from outrider.workers.drafters.checkpoint import (
     load_or_borrow_embedding,
     restrict_vocab,
 )
-from outrider.workers.layers.linear import Linear
+from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.rotary import rotary_table
 from outrider.workers.models import llama
 
@@ -25,8 +25,7 @@ class Eagle(AutoregressiveDrafter):
         weights, hidden_size = context.weights, setup.hidden_size
         cos_sin = rotary_table(context.config, setup.num_positions, setup.device)
         self.embed_tokens = load_or_borrow_embedding(setup, context)
-        fc_bias = weights.read("fc.bias", (hidden_size,)) if "fc.bias" in weights else None
-        self.fc = Linear(weights.read("fc.weight", (hidden_size, 2 * hidden_size)), fc_bias)
+        self.fc = replicated_linear(context, "fc", 2 * hidden_size, bias="fc.bias" in weights)
         layers = [llama.layer(context, n, cos_sin, has_input_norm=n != names[0]) for n in names]
         weights.check_all_read()
         super().__init__(layers, restrict_vocab(setup.target.lm_head, setup))

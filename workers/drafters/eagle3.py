@@ -14,12 +14,13 @@ from outrider.workers.drafters.autoregressive import AutoregressiveDrafter, Draf
 from outrider.workers.drafters.base import Setup
 from outrider.workers.drafters.checkpoint import draft_head_context, load_or_borrow_embedding
 from outrider.workers.layers.embedding import ParallelLMHead, load_lm_head
-from outrider.workers.layers.linear import Linear
+from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.layers.rotary import rotary_table
 from outrider.workers.models import llama
-from outrider.workers.weights.source import RandomWeights, Weights
+from outrider.workers.weights.random_weights import RandomWeights
+from outrider.workers.weights.source import Weights
 
 
 class Eagle3(AutoregressiveDrafter):
@@ -82,7 +83,7 @@ class AuxProjection:
         self.fc = None
         may_lack_fc = config.aux_layers == (FINAL_HIDDEN,) and input_size == hidden_size
         if "fc.weight" in context.weights or not may_lack_fc:
-            self.fc = Linear(context.weights.read("fc.weight", (hidden_size, input_size)))
+            self.fc = replicated_linear(context, "fc", input_size)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[num_tokens, num_aux_layers * aux_size] -> [num_tokens, hidden_size]"""

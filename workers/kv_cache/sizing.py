@@ -21,7 +21,7 @@ _MAX_POOL_TOKENS = 2**24
 _MAX_HOST_PAGES = 2**30
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
-_WINDOW_RATIO = 0.5  # window pages for each main page; right for requests of two windows' length
+_MIN_TYPICAL_TOKENS = 1024  # of a request, for dividing memory between the two KV pools
 
 
 def free_bytes(device: torch.device, local_world_size: int) -> int:
@@ -150,7 +150,9 @@ def _split_kv_pools(
     if evenly <= least:
         return (min(most, evenly),) * 2
     ratio, main = config.settings.swa_full_tokens_ratio, max(main, 1)
-    num_pages = int(room / (main + (ratio or _WINDOW_RATIO) * windowed))
+    # By default, the split is right for requests of two windows' length, unless that is very short.
+    default_ratio = config.window / max(2 * config.window, _MIN_TYPICAL_TOKENS)
+    num_pages = int(room / (main + (ratio or default_ratio) * windowed))
     # Where nearly every layer has a window, long requests cost the main pool almost nothing.
     num_pages = max(num_pages, pages_for(config.context_length), room // 10 // main)
     num_pages = min(num_pages, most, (room - least * windowed) // main)

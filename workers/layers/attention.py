@@ -13,11 +13,12 @@ from outrider.kernels.activation import sigmoid_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
 from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.attention.rope import HeadNorms, rope_and_store
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.kv_cache.kv_pool import KVLayout
-from outrider.workers.layers.linear import ColumnParallelLinear, RowParallelLinear
+from outrider.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.mixer import Mixer
 from outrider.workers.layers.norm import RMSNorm
@@ -74,7 +75,51 @@ def head_columns(heads: slice, head_dim: int) -> slice:
     return slice(heads.start * head_dim, heads.stop * head_dim)
 
 
-class GroupedQueryAttention(Attention):
+class PagedAttention(Attention):
+    """Attends to keys and values in the paged cache. A subclass says where those come from."""
+
+    def __init__(
+        self,
+        context: LoadContext,
+        name: str,
+        cos_sin: Tensor,
+        window: int | None,
+        kv_scales: tuple[float, float],
+    ) -> None:
+        config, self.group, self.kv_scales = context.config, context.groups.attention, kv_scales
+        self.head_dim, self.cos_sin = config.head_dim, cos_sin
+        scale = config.attention_scale or self.head_dim**-0.5
+        self.options = AttentionOptions(scale * kv_scales[0], window)
+        self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
+        self.heads, self.kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
+        if window and context.has_window_pool:
+            self.cache_kind = CacheKind.SLIDING_WINDOW
+        num_kv_heads = self.kv_heads.stop - self.kv_heads.start
+        self.cache_layout = KVLayout(1, num_kv_heads, self.head_dim, context.kv_dtype)
+        self.workspace_bytes_per_key = self.cache_layout.gathered_bytes(context.weights.dtype)
+        self.query_rows = (
+            config.num_heads * self.head_dim,
+            head_columns(self.heads, self.head_dim),
+        )
+        self.o_proj = RowParallelLinear(
+            context, self.group, f"{name}.o_proj", *self.query_rows, config.output_bias
+        )
+
+    def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
+        attended = queries.heads.new_empty(queries.heads.shape)
+        for metadata in parts:
+            self._attend(queries.heads, kv, metadata, self.options, attended)
+        return self.project_output(attended.flatten(1), queries.output_gates)
+
+    def project_output(self, attended: Tensor, gates: Tensor | None = None) -> Tensor:
+        if self.kv_scales[1] != 1:
+            attended *= self.kv_scales[1]
+        if gates is not None:
+            attended = sigmoid_mul(attended, gates)
+        return self.group.all_reduce(self.o_proj(attended))
+
+
+class GroupedQueryAttention(PagedAttention):
     def __init__(
         self,
         context: LoadContext,
@@ -82,40 +127,35 @@ class GroupedQueryAttention(Attention):
         cos_sin: Tensor,
         window: int | None = None,
         input_size: int | None = None,  # if not `hidden_size`
+        values_from: str = "v_proj",
     ) -> None:
-        config, self.group = context.config, context.groups.attention
-        self.head_dim = config.head_dim
-        if context.has_fp8_kv:
-            self.kv_scales = (_kv_scale(context, name, "k"), _kv_scale(context, name, "v"))
-        self.scale = (config.attention_scale or self.head_dim**-0.5) * self.kv_scales[0]
-        self.cos_sin, self.window = cos_sin, window
-        self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
-        heads, kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
-        if window and context.has_window_pool:
-            self.cache_kind = CacheKind.SLIDING_WINDOW
-        self.cache_layout = KVLayout(
-            1, kv_heads.stop - kv_heads.start, self.head_dim, context.kv_dtype
-        )
-        self.workspace_bytes_per_key = self.cache_layout.gathered_bytes(context.weights.dtype)
-        queries = (config.num_heads * self.head_dim, head_columns(heads, self.head_dim))
-        keys = (config.num_kv_heads * self.head_dim, head_columns(kv_heads, self.head_dim))
-        to_queries, to_gates = [(f"{name}.q_proj", *queries)], []
-        if config.attention_output_gate:  # q_proj has each head's query and then its gate
-            rows = range(2 * heads.start, 2 * heads.stop)
-            parts = (head_columns(slice(row, row + 1), self.head_dim) for row in rows)
-            shards = [(f"{name}.q_proj", 2 * queries[0], part) for part in parts]
-            to_queries, to_gates = shards[::2], shards[1::2]
-        outputs = [*to_queries, (f"{name}.k_proj", *keys), (f"{name}.v_proj", *keys), *to_gates]
+        scales = (_kv_scale(context, name, "k"), _kv_scale(context, name, "v"))
+        super().__init__(context, name, cos_sin, window, scales)
+        config = context.config
+        outputs, to_gates = self.projections(context, name, values_from)
         self._gates_size = len(to_gates) * self.head_dim
         input_size = input_size or config.hidden_size
-        self.qkv_proj = ColumnParallelLinear(context, outputs, input_size, config.qkv_bias)
-        self.o_proj = RowParallelLinear(
-            context, self.group, f"{name}.o_proj", *queries, config.output_bias
+        self.qkv_proj = ColumnParallelLinear(
+            context, outputs + to_gates, input_size, config.qkv_bias
         )
         self.head_norms = None
         if config.qk_norm:
             query, key = (RMSNorm(context, f"{name}.{n}_norm", self.head_dim) for n in "qk")
-            self.head_norms = HeadNorms(query.weight, key.weight, config.rms_norm_eps)
+            self.head_norms = HeadNorms(query.weight, key.weight, key.eps, config.value_norm)
+
+    def projections(
+        self, context: LoadContext, name: str, values_from: str
+    ) -> tuple[list[Shard], list[Shard]]:
+        """Where the checkpoint has this rank's queries, keys and values, and any output gates."""
+        keys_size = context.config.num_kv_heads * self.head_dim
+        keys = (keys_size, head_columns(self.kv_heads, self.head_dim))
+        to_kv = [(f"{name}.k_proj", *keys), (f"{name}.{values_from}", *keys)]
+        if not context.config.attention_output_gate:
+            return [(f"{name}.q_proj", *self.query_rows), *to_kv], []
+        rows = range(2 * self.heads.start, 2 * self.heads.stop)  # each head's query, then its gate
+        parts = (head_columns(slice(row, row + 1), self.head_dim) for row in rows)
+        shards = [(f"{name}.q_proj", 2 * self.query_rows[0], part) for part in parts]
+        return shards[::2] + to_kv, shards[1::2]
 
     def project(self, x: Tensor) -> Tensor:
         """This rank's queries, keys, values and any gates, side by side."""
@@ -131,20 +171,40 @@ class GroupedQueryAttention(Attention):
             heads = rope_and_store(qkv, positions, slots, self.cos_sin, to, self.head_norms)
         return Queries(heads, gates)
 
-    def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
-        attended = queries.heads.new_empty(queries.heads.shape)
-        for metadata in parts:
-            self._attend(queries.heads, kv, metadata, self.window, attended, self.scale)
-        attended = attended.flatten(1)
-        if self.kv_scales[1] != 1:
-            attended *= self.kv_scales[1]
-        if queries.output_gates is not None:
-            attended = sigmoid_mul(attended, queries.output_gates)
-        return self.group.all_reduce(self.o_proj(attended))
+
+class KVSharingAttention(PagedAttention):
+    """It has only queries, and reads the keys and values that an earlier layer has cached."""
+
+    shares_cache = True
+
+    def __init__(
+        self,
+        context: LoadContext,
+        name: str,
+        cos_sin: Tensor,
+        window: int | None,
+        owner: PagedAttention,
+    ) -> None:
+        super().__init__(context, name, cos_sin, window, owner.kv_scales)
+        self.cache_kind, self.cache_layout = owner.cache_kind, owner.cache_layout
+        config, outputs = context.config, [(f"{name}.q_proj", *self.query_rows)]
+        self.q_proj = ColumnParallelLinear(context, outputs, config.hidden_size, config.qkv_bias)
+        norm = RMSNorm(context, f"{name}.q_norm", self.head_dim)
+        self.head_norms = HeadNorms(norm.weight, norm.weight, norm.eps)
+        for unused in ("k_", "v_"):  # some checkpoints have them all the same
+            context.weights.skip(f"{name}.{unused}")
+
+    def queries(self, x: Tensor, positions: Tensor) -> Tensor:
+        """[num_tokens, num_heads, head_dim]"""
+        heads = self.q_proj(x).view(len(x), -1, self.head_dim)
+        return rope_and_store(heads, positions, positions, self.cos_sin, None, self.head_norms)
+
+    def store(self, x: Tensor, forward_batch: ForwardBatch, kv: Tensor) -> Queries:
+        return Queries(self.queries(x, forward_batch.positions))
 
 
 def _kv_scale(context: LoadContext, name: str, plane: str) -> float:
     """Each quantizer has its own name for it. With none, the scale is 1, as in vLLM and SGLang."""
     ends = (f"{plane}_scale", f"{plane}_proj.{plane}_scale", f"attn.{plane}_scale", "kv_scale")
     found = [f"{name}.{end}" for end in ends if f"{name}.{end}" in context.weights]
-    return context.weights.read_scale(found[0]) if found else 1.0
+    return context.weights.read_scale(found[0]) if found and context.has_fp8_kv else 1.0

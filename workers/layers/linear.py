@@ -1,50 +1,56 @@
-"""Linear layers, whole or sharded for TP. Their weights may be in FP8."""
+"""Linear layers, whole or sharded for TP. Their weights may be in FP8 or in 4 bits."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from outrider.kernels.activation import silu_mul
 from outrider.kernels.gemm.batch_invariant import batch_invariant_linear
-from outrider.kernels.gemm.fp8_gemm import scaled_mm
-from outrider.kernels.gemm.fp8_weights import Matrix, concat_rows
-from outrider.kernels.gemm.linear import linear, prepack
+from outrider.kernels.gemm.linear import linear
+from outrider.kernels.gemm.scaled_mm import scaled_mm
 from outrider.workers.distributed.groups import Group
-from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.load_context import LoadContext, MatrixPart, TensorPart
 from outrider.workers.weights.source import ALL
 
 Shard = tuple[str, int, slice]  # a projection's name, its output size, and the rows to read
 
 
 class Linear:
-    def __init__(
-        self, weight: Matrix, bias: Tensor | None = None, batch_invariant: bool = False
-    ) -> None:
-        self.weight, self.bias = prepack(weight) if isinstance(weight, Tensor) else weight, bias
-        self._batch_invariant = batch_invariant
+    """One or more projections of one input, with their outputs side by side."""
+
+    def __init__(self, context: LoadContext, parts: Sequence[MatrixPart], bias: bool) -> None:
+        self._weight, self._batch_invariant = context.read_matrices(parts), context.batch_invariant
+        self._weight.prepack()
+        context.parameters.on_refresh(self._weight.prepack)
+        biases = [TensorPart(f"{part.layer}.bias", part.shape[:1], part.rows) for part in parts]
+        self.bias = context.read_joined(biases) if bias else None
 
     def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
         """With `is_gated`, returns SiLU of the output's first half, times its second half."""
-        if isinstance(self.weight, Tensor) and not self._batch_invariant:
-            return linear(x, self.weight, self.bias, is_gated)
+        weight = self._weight.value
+        if isinstance(weight, Tensor) and not self._batch_invariant:
+            return linear(x, weight, self.bias, is_gated)
         multiply = batch_invariant_linear if self._batch_invariant else scaled_mm
         if self.bias is None:
-            return multiply(x, self.weight, is_gated)
-        out = multiply(x, self.weight).add_(self.bias)
+            return multiply(x, weight, is_gated)
+        out = multiply(x, weight).add_(self.bias)
         return silu_mul(out) if is_gated else out
 
 
 def replicated_linear(
-    context: LoadContext, name: str, input_size: int, output_size: int | None = None
+    context: LoadContext,
+    name: str,
+    input_size: int,
+    output_size: int | None = None,
+    bias: bool = False,
 ) -> Linear:
     """A projection that every rank has whole, by default to `hidden_size`."""
     shape = (output_size or context.config.hidden_size, input_size)
-    return Linear(context.read_matrix(name, shape))
+    return Linear(context, [MatrixPart(name, shape)], bias)
 
 
 class ColumnParallelLinear(Linear):
-    """Projections of one input, merged. A rank computes its own shard of each one's output."""
+    """A rank computes its own shard of each projection's output."""
 
     def __init__(
         self,
@@ -53,11 +59,8 @@ class ColumnParallelLinear(Linear):
         input_size: int,
         bias: bool = False,
     ) -> None:
-        weights = context.weights
-        parts = [context.read_matrix(n, (size, input_size), rows) for n, size, rows in outputs]
-        biases = [weights.read(f"{n}.bias", (size,), rows) for n, size, rows in outputs if bias]
-        merged = concat_rows(parts, weights.dtype)
-        super().__init__(merged, torch.cat(biases) if bias else None, context.batch_invariant)
+        parts = [MatrixPart(name, (size, input_size), rows) for name, size, rows in outputs]
+        super().__init__(context, parts, bias)
 
 
 class RowParallelLinear(Linear):
@@ -66,8 +69,7 @@ class RowParallelLinear(Linear):
     def __init__(
         self, context: LoadContext, group: Group, name: str, size: int, shard: slice, bias: bool
     ) -> None:
-        hidden_size = context.config.hidden_size
-        weight = context.read_matrix(name, (hidden_size, size), ALL, shard)
-        biases = context.weights.read(f"{name}.bias", (hidden_size,)) if bias else None
-        # Only rank 0 adds the bias, so that the sum holds it once.
-        super().__init__(weight, None if group.rank else biases, context.batch_invariant)
+        shape = (context.config.hidden_size, size)
+        super().__init__(context, [MatrixPart(name, shape, ALL, shard)], bias)
+        if group.rank:  # so that the sum holds the bias once
+            self.bias = None

@@ -13,6 +13,7 @@ from outrider.workers.kv_cache.interface import CacheLayout
 class Mixer(ABC):
     cache_kind: CacheKind
     cache_layout: CacheLayout  # of this one layer
+    shares_cache = False  # whether it only reads the last earlier layer of its cache group
     workspace_bytes_per_key = 0  # that a long prefill chunk needs while the layer runs
 
     @abstractmethod

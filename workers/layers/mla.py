@@ -23,12 +23,12 @@ from outrider.kernels.attention.contiguous import (
 from outrider.kernels.attention.metadata import AttentionMetadata, LongChunk
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
-from outrider.kernels.gemm.fp8_weights import dequantize
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.attention import Attention, Queries, head_columns
 from outrider.workers.layers.linear import ColumnParallelLinear, RowParallelLinear
-from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.load_context import LoadContext, MatrixPart
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.weights.source import ALL
 
@@ -64,7 +64,7 @@ class MLAAttention(Attention):
         # Each head has a part of its key that RoPE leaves alone (`nope_dim`), and a value.
         dims = [self.head_dim - config.rotary_dim, mla.v_head_dim]
         layer, size, rows = sharded("kv_b_proj", sum(dims))
-        maps = dequantize(context.read_matrix(layer, (size, mla.kv_lora_rank), rows), dtype)
+        maps = context.read_dequantized(MatrixPart(layer, (size, mla.kv_lora_rank), rows))
         self.maps = maps.view(-1, sum(dims), mla.kv_lora_rank)
         # [num_heads, nope_dim, rank] and [num_heads, value_dim, rank]
         self.to_keys, self.to_values = self.maps.split(dims, dim=1)
@@ -117,6 +117,7 @@ class MLAAttention(Attention):
         (num_heads, nope_dim, rank), tokens = self.to_keys.shape, chunk.tokens
         cached = kv[0].index_select(0, chunk.key_slots).to(out.dtype)
         latents, rotary_keys = cached.tensor_split([rank], dim=2)
+        options = AttentionOptions(self.scale)
         for first in range(0, num_heads, self._num_formed_heads):
             heads = slice(first, first + self._num_formed_heads)
             formed = F.linear(latents[:, 0], self.maps[heads].flatten(0, 1))
@@ -124,7 +125,7 @@ class MLAAttention(Attention):
             keys, values = formed.tensor_split([nope_dim], dim=2)
             rotary = RotaryParts(queries.heads[tokens, heads, rank:], rotary_keys)
             nope = queries.unabsorbed[tokens, heads]
-            contiguous_attention(nope, keys, values, rotary, None, self.scale, out[tokens, heads])
+            contiguous_attention(nope, keys, values, rotary, options, out[tokens, heads])
             del formed, keys, values  # before the next are allocated
 
 

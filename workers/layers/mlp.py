@@ -32,7 +32,8 @@ class GatedMLP(FeedForward):
     def __init__(self, context: LoadContext, name: str, intermediate_size: int) -> None:
         super().__init__(context)
         config, bias = context.config, context.config.mlp_bias
-        inner = (intermediate_size, self.group.shard(intermediate_size))
+        own = context.mlp_shard(intermediate_size, self.group.rank, self.group.size)
+        inner = (intermediate_size, own)
         outputs = [(f"{name}.gate_proj", *inner), (f"{name}.up_proj", *inner)]
         self.gate_up_proj = ColumnParallelLinear(context, outputs, config.hidden_size, bias)
         self.down_proj = RowParallelLinear(context, self.group, f"{name}.down_proj", *inner, bias)
@@ -54,7 +55,8 @@ class UngatedMLP(FeedForward):
     ) -> None:
         super().__init__(context)
         self.activation = activation
-        inner = (intermediate_size, self.group.shard(intermediate_size))
+        own = context.mlp_shard(intermediate_size, self.group.rank, self.group.size)
+        inner = (intermediate_size, own)
         outputs = [(f"{name}.up_proj", *inner)]
         self.up_proj = ColumnParallelLinear(context, outputs, context.config.hidden_size)
         self.down_proj = RowParallelLinear(context, self.group, f"{name}.down_proj", *inner, False)

@@ -17,9 +17,9 @@ class RMSNorm:
         self, context: LoadContext, name: str, size: int | None = None, eps: float | None = None
     ) -> None:
         config = context.config
-        self.weight = context.weights.read(f"{name}.weight", (size or config.hidden_size,))
-        if config.zero_centered_norms:
-            self.weight = self.weight.float() + 1  # 16 bits would round most of the weight away
+        self.weight = stored = context.read(f"{name}.weight", (size or config.hidden_size,))
+        if config.zero_centered_norms:  # in 16 bits, the sum would round most of the weight away
+            self.weight = context.parameters.derive(lambda: stored.float() + 1)
         self.eps = eps or config.rms_norm_eps
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.kv_cache.state_pool import LayerStates, StateLayout
 from outrider.workers.layers.attention import head_columns
 from outrider.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
-from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.load_context import LoadContext, TensorPart
 from outrider.workers.layers.mixer import Mixer
 
 
@@ -45,12 +45,10 @@ class RecurrentMixer(Mixer):
         self.num_channels = 2 * _length(self.keys) + _length(self.values)
 
         self.time_step_bias, log_rates = (
-            context.weights.read(
-                f"{name}.{n}", (config.num_heads,), self.heads, dtype=torch.float32
-            )
+            context.read(f"{name}.{n}", (config.num_heads,), self.heads, torch.float32)
             for n in ("dt_bias", "A_log")
         )
-        self.decay_rates = -log_rates.exp()
+        self.decay_rates = context.parameters.derive(lambda: -log_rates.exp())
         out_proj = (f"{name}.out_proj", config.values_size, self.values)
         self.out_proj = RowParallelLinear(context, self.group, *out_proj, bias=False)
         conv_shape = (config.conv_width - 1, self.num_channels)
@@ -85,14 +83,14 @@ class RecurrentMixer(Mixer):
 
     def _read_conv(self, context: LoadContext, name: str, qkv: Sequence[slice]) -> ConvWeights:
         """`qkv` has the checkpoint's channels for this rank's queries, keys and values."""
-        config, read = self.config, context.weights.read
+        config = self.config
         shape = (config.num_channels, 1, config.conv_width)
-        taps = torch.cat([read(f"{name}.weight", shape, part) for part in qkv])[:, 0].T.contiguous()
-        biases = [read(f"{name}.bias", shape[:1], part) for part in qkv if config.conv_bias]
+        stored = context.read_joined([TensorPart(f"{name}.weight", shape, part) for part in qkv])
+        taps = context.parameters.derive(lambda: stored[:, 0].T.contiguous())
+        biases = [TensorPart(f"{name}.bias", shape[:1], part) for part in qkv]
+        bias = context.read_joined(biases) if config.conv_bias else None
         num_unit_heads = self.num_key_heads if config.is_delta_rule else 0
-        return ConvWeights(
-            taps, torch.cat(biases) if biases else None, config.key_dim, num_unit_heads
-        )
+        return ConvWeights(taps, bias, config.key_dim, num_unit_heads)
 
 
 class GatedDeltaNet(RecurrentMixer):
@@ -103,16 +101,16 @@ class GatedDeltaNet(RecurrentMixer):
         config, keys_size = self.config, self.config.num_key_heads * self.config.key_dim
         qkv = [self.keys, _shifted(self.keys, keys_size), _shifted(self.values, 2 * keys_size)]
         self.conv = self._read_conv(context, f"{name}.conv1d", qkv)
-        weight = context.weights.read(f"{name}.norm.weight", (config.value_dim,))
-        self.norm_weight = weight.repeat(self.num_heads, 1)
+        weight = context.read(f"{name}.norm.weight", (config.value_dim,))
+        self.norm_weight = context.parameters.derive(lambda: weight.repeat(self.num_heads, 1))
         if is_interleaved:
             qkvz, gates = self._interleaved_shards(name)
         else:
             qkvz = [(f"{name}.in_proj_qkv", config.num_channels, part) for part in qkv]
             qkvz.append((f"{name}.in_proj_z", config.values_size, self.values))
             gates = [(f"{name}.in_proj_{gate}", config.num_heads, self.heads) for gate in "ab"]
-        # FP8 checkpoints keep the gates' small projection in 16 bits, so it cannot join the other.
-        merged = [qkvz, gates] if context.config.fp8 else [qkvz + gates]
+        # Quantized checkpoints keep the gates' small projection in 16 bits, so it cannot be joined.
+        merged = [qkvz, gates] if context.config.fp8 or context.config.four_bit else [qkvz + gates]
         hidden_size = context.config.hidden_size
         self.in_projs = [ColumnParallelLinear(context, shards, hidden_size) for shards in merged]
 
@@ -142,7 +140,7 @@ class Mamba2(RecurrentMixer):
 
     def __init__(self, context: LoadContext, name: str) -> None:
         super().__init__(context, name)
-        config, read = self.config, context.weights.read
+        config, read = self.config, context.read
         values_size, keys_size = config.values_size, config.num_key_heads * config.key_dim
         # The checkpoint's order is the output gates, x, B, C and the time steps.
         keys = _shifted(self.keys, values_size)

@@ -23,6 +23,10 @@ def _frequencies(config: ModelConfig) -> tuple[Tensor, float]:
     rope, size = config.rope, config.rotary_dim
     if rope["rope_type"] == "default":
         return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+    if rope["rope_type"] == "proportional":  # the slowest pairs do not turn at all
+        num_turning = int(rope.get("partial_rotary_factor", 1) * size // 2)
+        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size)
+        return frequencies * (torch.arange(size // 2) < num_turning) / rope.get("factor", 1), 1.0
     # Imported late: it adds a second to a rank's start, and only scaled RoPE needs it.
     from transformers import ROPE_INIT_FUNCTIONS, PreTrainedConfig
 

@@ -16,11 +16,12 @@ _SHAPES = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
 
 class Xielu:
     def __init__(self, context: LoadContext, name: str) -> None:
-        read = context.weights.read
+        read, derive = context.read, context.parameters.derive
         above, below, self._slope, self._cutoff = (
             read(f"{name}.{key}", shape, dtype=torch.float32) for key, shape in _SHAPES.items()
         )
-        self._above, self._below = F.softplus(above), self._slope + F.softplus(below)
+        self._above = derive(lambda: F.softplus(above))
+        self._below = derive(lambda: self._slope + F.softplus(below))
 
     def __call__(self, x: Tensor) -> Tensor:
         wide = x.float()

@@ -40,7 +40,7 @@ def compute_in_every_way(
     target: Decoder, page_size: int, length: int, large_batch: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yields each way's name, its logits, and those of one prefill of the whole text."""
-    device, vocab_size = target.lm_head.weight.device, target.lm_head.vocab_size
+    device, vocab_size = target.lm_head.device, target.lm_head.vocab_size
     num_pages = -(-(length + len(_ANCESTORS)) // page_size)
     table = PageTable(torch.arange(num_pages, dtype=torch.int32, device=device)[None], page_size)
     pools = {kind: layout.pool(table, num_pages) for kind, layout in target.cache_layouts.items()}

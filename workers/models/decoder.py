@@ -19,7 +19,9 @@ class Decoder:
         config, weights = context.config, context.weights
         self.vocab_layers, self._embedding_scale = VocabLayers(context), config.embedding_scale
         self.embed_tokens, self.lm_head = self.vocab_layers.embed_tokens, self.vocab_layers.lm_head
-        self.layers = builders_of(config.family).layers(context, num_positions)
+        builders, self.parameters = builders_of(config.family), context.parameters
+        self.layers = builders.layers(context, num_positions)
+        self._epilogues = builders.epilogues and builders.epilogues(context)
         self.norm = RMSNorm(context, "norm")
         weights.skip("mtp.")
         for index in range(config.num_mtp_layers):
@@ -32,8 +34,9 @@ class Decoder:
             if isinstance(layer, MixerLayer):
                 kind, layout = layer.mixer.cache_kind, layer.mixer.cache_layout
                 count = self.cache_layouts[kind].num_layers if kind in self.cache_layouts else 0
-                self.cache_layouts[kind] = layout.with_layers(count + 1)
-                self._cache_indices[index] = count
+                count += not layer.mixer.shares_cache
+                self.cache_layouts[kind] = layout.with_layers(count)
+                self._cache_indices[index] = count - 1
 
     def __call__(
         self,
@@ -43,6 +46,7 @@ class Decoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the final hidden states and each aux layer's input: [num_tokens, hidden_size]."""
         aux_hidden_states, x, residual = {}, self.embed(tokens), None
+        epilogue = self._epilogues and self._epilogues(tokens, x)
         for index, layer in enumerate(self.layers):
             x, residual = layer.input_norm(x, residual)
             if index in aux_layers:
@@ -53,6 +57,8 @@ class Decoder:
                 view = caches[layer.mixer.cache_kind]
                 cache = view.layer(self._cache_indices[index])
                 x, residual = layer(x, residual, view.forward_batch, cache)
+            if epilogue:
+                x, residual = epilogue(index, x + residual), None
         hidden, aux_hidden_states[len(self.layers)] = self.norm(x, residual)
         aux_hidden_states[FINAL_HIDDEN] = hidden
         return hidden, [aux_hidden_states[index] for index in aux_layers]

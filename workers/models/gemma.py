@@ -1,11 +1,12 @@
 """Gemma 3, which also normalizes the outputs of attention and of the MLP."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from outrider.workers.layers.attention import GroupedQueryAttention
 from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.mixer import Mixer
 from outrider.workers.layers.mlp import GatedMLP
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.layers.rotary import rotary_table
@@ -23,23 +24,25 @@ class SandwichLayer(DecoderLayer):
 
 
 def layers(context: LoadContext, num_positions: int) -> list[DecoderLayer]:
-    config = context.config
-    full, windowed = (
-        rotary_table(replace(config, rope=rope), num_positions, context.weights.device)
-        for rope in (config.rope, config.window_rope or config.rope)
-    )
+    config, device = context.config, context.weights.device
+    tables = {w: rotary_table(config.of_layer(w), num_positions, device) for w in {*config.windows}}
     return [
-        _layer(context, f"layers.{index}", windowed if window else full, window)
+        sandwich_layer(
+            context,
+            f"layers.{index}",
+            GroupedQueryAttention(context, f"layers.{index}.self_attn", tables[window], window),
+            GatedMLP(context, f"layers.{index}.mlp", config.intermediate_size),
+        )
         for index, window in enumerate(config.windows)
     ]
 
 
-def _layer(context: LoadContext, name: str, cos_sin: Tensor, window: int | None) -> SandwichLayer:
+def sandwich_layer(context: LoadContext, name: str, mixer: Mixer, mlp: GatedMLP) -> SandwichLayer:
     return SandwichLayer(
         input_norm=RMSNorm(context, f"{name}.input_layernorm"),
-        mixer=GroupedQueryAttention(context, f"{name}.self_attn", cos_sin, window),
+        mixer=mixer,
         mixer_output_norm=RMSNorm(context, f"{name}.post_attention_layernorm"),
         mlp_norm=RMSNorm(context, f"{name}.pre_feedforward_layernorm"),
-        mlp=GatedMLP(context, f"{name}.mlp", context.config.intermediate_size),
+        mlp=mlp,
         mlp_output_norm=RMSNorm(context, f"{name}.post_feedforward_layernorm"),
     )

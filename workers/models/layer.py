@@ -1,5 +1,6 @@
 """The layers that a model family composes from mixers, MLPs and norms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,6 +53,9 @@ class MLPLayer:
 
 
 Layer = MixerLayer | MLPLayer
+# From a batch's tokens and embeddings, to a function that changes the output of the layer at an
+# index. That output includes the residual.
+Epilogues = Callable[[Tensor, Tensor], Callable[[int, Tensor], Tensor]]
 
 
 class MTPLayer(NamedTuple):

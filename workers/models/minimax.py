@@ -17,9 +17,9 @@ class JointNormAttention(GroupedQueryAttention):
         super().__init__(context, name, cos_sin)
         config, size = context.config, self.group.size
         counts = (config.num_heads, config.num_kv_heads)
-        shards = self.group.shard_heads(*counts)
+        shards = (self.heads, self.kv_heads)
         self._weights = [
-            context.weights.read(
+            context.read(
                 f"{name}.{kind}_norm.weight",
                 (count * self.head_dim,),
                 head_columns(heads, self.head_dim),

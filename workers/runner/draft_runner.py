@@ -1,10 +1,12 @@
 """A step's last stage: the drafter extends its KV cache with the accepted tokens, and proposes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.speculative.tree import Tree, select
 from outrider.workers.batch.forward_batch import ForwardBatch, even_cu_seqlens
 from outrider.workers.batch.input_batch import InputBatch, concat
@@ -12,6 +14,7 @@ from outrider.workers.batch.request_table import RequestTable
 from outrider.workers.batch.step_output import StepOutput
 from outrider.workers.drafters.base import Drafter, Progress, Roots
 from outrider.workers.drafters.ngram import add_ngram_branch
+from outrider.workers.kv_cache.interface import CachePool
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class DraftRunner:
     kv: Tensor  # the drafter's KV cache, which uses the target's slot numbers
     history: Tensor  # [num_slots] int32: the token after the one in each KV slot
     falls_behind: bool  # whether it idles while speculation is off; a later plan catches it up
+    target_pools: Mapping[CacheKind, CachePool]
 
     def __call__(
         self,
@@ -48,7 +52,8 @@ class DraftRunner:
         )
         ends = (inputs.rows, output.last_tokens, output.lengths, last_entries)
         sampling = (self.requests.sampling, inputs.size.filters)
-        roots = Roots(*ends, table, *sampling, self.history, self.requests.predictions)
+        texts = (self.history, self.requests.predictions)
+        roots = Roots(*ends, table, *sampling, *texts, self.target_pools)
         candidates = self.drafter.propose(progress, roots, shape, self.kv)
         if shape.ngram_depth:
             candidates = add_ngram_branch(candidates, roots, shape)

@@ -66,7 +66,7 @@ class Trainer:
         """Starts from the target's LM head, and scales the features by their size in `samples`."""
         head, frozen = self._head, self._frozen_target
         # The target's LM head already knows which tokens are alike.
-        head.lm_head.weight.copy_(frozen.unsharded.lm_head.weight[self._vocabulary])
+        head.lm_head.weight.copy_(frozen.unsharded.lm_head.rows(self._vocabulary))
         head.norm.weight.copy_(frozen.target.norm.weight)
         squares = torch.zeros_like(head.feature_scale)
         with explain_oom("a training step", _REMEDY):

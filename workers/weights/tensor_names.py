@@ -2,7 +2,10 @@
 
 import re
 
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.")
+MULTIMODAL_PREFIXES = (
+    *("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.", "embed_vision."),
+    *("audio_tower.", "embed_audio."),
+)
 _RENAMES = tuple(
     (re.compile(stored), name)
     for stored, name in (
@@ -12,6 +15,11 @@ _RENAMES = tuple(
         (r"^norm_f\.weight$", "norm.weight"),
         # Kimi K2.5, once transformers has saved it
         (r"^blocks\.", "layers."),
+        # Bailing
+        (r"^word_embeddings\.", "embed_tokens."),
+        (r"\.attention\.dense\.", ".attention.o_proj."),
+        (r"\.attention\.(q|k)(?:uery|ey)_layernorm\.", r".attention.\1_norm."),
+        (r"\.gate\.expert_bias$", ".gate.e_score_correction_bias"),
         # MiniMax-M2
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.mlp\.e_score", ".mlp.gate.e_score"),

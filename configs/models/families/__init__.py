@@ -8,9 +8,11 @@ from typing import Any
 
 from outrider.configs.models.families import (
     apertus,
+    bailing,
     deepseek,
     gemma,
     glm,
+    gpt_oss,
     llama,
     minimax,
     nemotron,
@@ -21,11 +23,14 @@ from outrider.configs.models.families import (
 # By transformers' `model_type`.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "apertus": apertus.apertus,
+    "bailing_moe": bailing.bailing_moe,
     "deepseek_v2": deepseek.v2,
     "deepseek_v3": deepseek.v3,
     "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
     "glm4_moe": glm.glm4_moe,
     "glm4_moe_lite": glm.glm4_moe_lite,
+    "gpt_oss": gpt_oss.gpt_oss,
     "llama": llama.llama,
     "minimax_m2": minimax.minimax_m2,
     "mistral": llama.mistral,
@@ -37,14 +42,20 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen_next.qwen3_next,
 }
+# For a family that transformers lacks: a `model_type` that it has, and the fields in its terms.
+STAND_INS = {"bailing_moe": bailing.as_glm4_moe}
 ARCHITECTURES = {
     "ApertusForCausalLM": "apertus",
+    "BailingMoeV2ForCausalLM": "bailing_moe",
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
     "Gemma3ForCausalLM": "gemma3_text",
     "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Gemma4ForCausalLM": "gemma4_text",
+    "Gemma4ForConditionalGeneration": "gemma4_text",
     "Glm4MoeForCausalLM": "glm4_moe",
     "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
+    "GptOssForCausalLM": "gpt_oss",
     "KimiK25ForConditionalGeneration": "deepseek_v3",
     "Kimi_K25ForConditionalGeneration": "deepseek_v3",  # as transformers writes it
     "LlamaForCausalLM": "llama",

@@ -2,6 +2,7 @@
 
 import torch
 
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from tests.kernels.harness import assert_twins_agree, random_metadata, random_tree
 
@@ -35,6 +36,7 @@ def check_attention(
     scale=None,
     op=paged_attention,
     kv_dtype=None,
+    has_sinks=False,
 ):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(metadata.cu_seqlens[-1]), num_heads, head_dim).to(dtype)
@@ -44,6 +46,8 @@ def check_attention(
         first = max(int(sequence.positions[0]) - window + 1, 0) if window else 0
         kv[:, sequence.key_slots[first:]] = torch.randn_like(kv[:, sequence.key_slots[first:]])
     kv = kv.to(kv_dtype or dtype)
-    assert_twins_agree(op, queries, kv, metadata, window, torch.zeros_like(queries), scale)
-    paged_attention.twin(queries, kv, metadata, window, out := torch.zeros_like(queries), scale)
+    sinks = torch.linspace(-3, 8, num_heads) if has_sinks else None
+    options = AttentionOptions(scale or head_dim**-0.5, window, sinks)
+    assert_twins_agree(op, queries, kv, metadata, options, torch.zeros_like(queries))
+    paged_attention.twin(queries, kv, metadata, options, out := torch.zeros_like(queries))
     assert out.isfinite().all()

@@ -12,7 +12,9 @@ def check(monkeypatch, num_programs, layout, window):
     """With 0 programs to fill, one program takes all splits. With 1000, each takes one."""
     monkeypatch.setattr(batch_invariant, "_PROGRAMS_TO_FILL_GPU", num_programs)
     op = batch_invariant.batch_invariant_attention
-    check_attention(*layout(5), torch.float16, heads=(3, 1, 24), window=window, op=op)
+    check_attention(
+        *layout(5), torch.float16, heads=(3, 1, 24), window=window, op=op, has_sinks=bool(window)
+    )
 
 
 @pairwise(("num_programs", "layout", "window"), product([0, 1000], [prefill, verify], [None, 20]))

@@ -52,7 +52,7 @@ def test_bundles_have_their_longest_common_prefix():
 def test_shared_and_own_keys_merge(monkeypatch, tree_size, num_programs):
     monkeypatch.setattr(cascade, "_NUM_PROGRAMS", num_programs)
     monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", 16)
-    check_attention(*forked(tree_size), torch.float16, heads=(3, 1, 128))
+    check_attention(*forked(tree_size), torch.float16, heads=(3, 1, 128), has_sinks=tree_size == 1)
 
 
 @pytest.mark.gpu

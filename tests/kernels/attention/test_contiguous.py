@@ -6,6 +6,7 @@ import torch
 from outrider.kernels.attention import metadata as metadata_module
 from outrider.kernels.attention.contiguous import RotaryParts, contiguous_attention
 from outrider.kernels.attention.metadata import HostLengths
+from outrider.kernels.attention.options import AttentionOptions
 from tests.kernels.attention.cases import check_attention
 from tests.kernels.harness import DEVICE, TOLERANCE, random_metadata
 
@@ -19,7 +20,9 @@ def test_long_chunks_among_short_ones(monkeypatch, head_dim, window):
     long_chunks, runs = metadata.by_length
     assert [chunk.tokens for chunk in long_chunks] == [slice(5, 145), slice(145, 185)]
     assert [(len(run), run.max_queries) for run in runs] == [(1, 2), (2, 39)]
-    check_attention(metadata, num_slots, torch.float16, (4, 2, head_dim), window)
+    check_attention(
+        metadata, num_slots, torch.float16, (4, 2, head_dim), window, has_sinks=window == 70
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,7 @@ def test_mlas_views_and_shared_rotary_key(dims):
         out = q.new_zeros(301, 3, value_dim)  # the last token and the first head are not its own
         rotary = RotaryParts(q[:, 1:, nope_dim:], rope[..., -rotary_dim:])
         keys, values = kv.tensor_split([nope_dim], dim=2)
-        function(q[:, 1:, :nope_dim], keys, values, rotary, None, 0.1, out[:-1, 1:])
+        function(q[:, 1:, :nope_dim], keys, values, rotary, AttentionOptions(0.1), out[:-1, 1:])
         return out.cpu()
 
     actual, expected = (

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from outrider.kernels.attention.metadata import PageTable
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.attention.rope import rope_and_store
 from outrider.kernels.speculative.accept import Accepted
@@ -24,7 +25,7 @@ def test_a_request_in_the_top_pages_of_a_pool_past_2_to_the_31():
         batch = ForwardBatch.locate(8, metadata)
         queries = rope_and_store(x, batch.positions, batch.slots, table, kv[0], None)
         out = queries.new_empty(queries.shape)
-        paged_attention(queries, kv[0], metadata, None, out)
+        paged_attention(queries, kv[0], metadata, AttentionOptions(128**-0.5), out)
         compact(kv, batch.slots[None], path)
         return out.cpu(), kv[:, :, -num_slots:].cpu()
 

@@ -39,3 +39,13 @@ def test_sliding_window(monkeypatch, splitting, layout):
 
 def test_gemmas_heads_and_scale():
     check_attention(*verify(16), torch.float16, heads=(2, 1, 256), window=20, scale=168**-0.5)
+
+
+@pytest.mark.parametrize(("splitting", "window"), [("whole", None), ("split", 20)])
+def test_sinks(monkeypatch, splitting, window):
+    set_splitting(monkeypatch, splitting)
+    check_attention(*verify(16), torch.float16, heads=(4, 2, 64), window=window, has_sinks=True)
+
+
+def test_heads_of_512():
+    check_attention(*random_metadata([40], [3], 16), torch.float16, heads=(8, 1, 512))

@@ -17,3 +17,12 @@ def test_rope_and_store(dtype, num_heads, num_kv_heads, head_dim, rotary_dim, ha
     norms = HeadNorms(*torch.rand(2, head_dim).to(dtype), 1e-6) if has_norms else None
     positions, slots = torch.randint(50, (5,)).int(), torch.randperm(20)[:5]
     assert_twins_agree(rope_and_store, qkv, positions, slots, cos_sin, kv, norms)
+
+
+@pytest.mark.parametrize("has_kv", [True, False], ids=["normed values", "queries alone"])
+def test_gemma_4s_layers(dtype, has_kv):
+    qkv, kv = torch.randn(5, 6, 32).to(dtype), torch.randn(2, 20, 1, 32).to(dtype)
+    norms = HeadNorms(*torch.rand(2, 32).to(dtype), 1e-6, norms_values=True)
+    places = (torch.randint(50, (5,)).int(), torch.randperm(20)[:5], torch.rand(50, 2, 16))
+    queries = assert_twins_agree(rope_and_store, qkv, *places, kv if has_kv else None, norms)
+    assert queries.shape == (5, 4 if has_kv else 6, 32)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from outrider.kernels.gemm.fp8_gemm import scaled_mm
 from outrider.kernels.gemm.fp8_split import prepare_activations
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
+from outrider.kernels.gemm.scaled_mm import scaled_mm
 from tests.kernels.harness import DEVICE, copy_to, uneven
 
 

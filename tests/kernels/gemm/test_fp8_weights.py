@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from outrider.kernels.gemm.fp8_weights import Fp8Matrix, concat_rows, dequantize
+from outrider.kernels.gemm.fp8_weights import Fp8Matrix
+from outrider.kernels.gemm.matrix import concat_rows, dequantize
 from tests.kernels.harness import uneven
 
 

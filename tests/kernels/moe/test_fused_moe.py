@@ -4,20 +4,24 @@ import pytest
 import torch
 
 from outrider.kernels.gemm.fp8_weights import Fp8Matrix
+from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU
 from outrider.kernels.moe.fused_moe import Experts, fused_moe
 from outrider.kernels.moe.select_experts import Routes
-from tests.kernels.harness import DEVICE, assert_twins_agree, copy_to
+from tests.kernels.harness import DEVICE, ENCODINGS, assert_twins_agree, copy_to, random_codes
 from tests.kernels.pairwise import DTYPES, pairwise
 
 
 def inputs(
-    num_tokens, dtype, local=range(6), has_shared=False, store=None, routes=None, is_gated=True
+    num_tokens, dtype, local=range(6), has_shared=False, store=None, routes=None, activation="silu"
 ):
-    hidden_size, size = 80, 40
-    num_rows = len(local) * (1 + is_gated) * size
+    hidden_size, size = 80, 48
+    num_rows = len(local) * (1 + (activation != "relu2")) * size
     gate_up = (torch.randn(num_rows, hidden_size) / hidden_size**0.5).to(dtype)
     down = (torch.randn(len(local) * hidden_size, size) / size**0.5).to(dtype)
-    experts = Experts(*(store(m) if store else m for m in (gate_up, down)), local.start, is_gated)
+    experts = Experts(*(store(m) if store else m for m in (gate_up, down)), local.start, activation)
+    if activation == "clamped":
+        ups, downs = (torch.randn(len(local), n).to(dtype) / 2 for n in (2 * size, hidden_size))
+        experts = experts._replace(activation=ClampedSwiGLU(ups, 1.7, 1.0), down_biases=downs)
     weights, chosen = torch.rand(num_tokens, 6).topk(2)
     routes = Routes((chosen if routes is None else routes).int(), weights / 2)
     x, shared = torch.randn(2, num_tokens, hidden_size).to(dtype)
@@ -39,8 +43,18 @@ def test_every_token_takes_the_same_experts(num_tokens):
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
-def test_experts_with_a_squared_relu(num_tokens):
-    check(num_tokens, torch.float32, is_gated=False)
+@pytest.mark.parametrize("activation", ["relu2", "gelu", "clamped"])
+def test_other_activations(num_tokens, activation):
+    check(num_tokens, torch.float32, range(1, 5), activation=activation)
+
+
+@pairwise(("dtype", "encoding", "num_tokens"), product(DTYPES, ENCODINGS, [1, 300]))
+def test_4_bit_experts(dtype, encoding, num_tokens):
+    def store(matrix):
+        return random_codes(*matrix.shape, encoding, group=16).pack(slice(None))
+
+    activation = "clamped" if encoding == "mxfp4" else "silu"
+    check(num_tokens, dtype, range(2, 5), store=store, activation=activation)
 
 
 def test_a_rank_holds_some_of_the_experts():

@@ -7,7 +7,7 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.engines import GREEDY, make_engine, output_ids, tokens_a_step
 from tests.workers.models.forward import DEVICE, reference, run_context

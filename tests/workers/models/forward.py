@@ -11,7 +11,7 @@ from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.support import tiny
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -67,7 +67,7 @@ def reference(folder, tokens=TOKENS):
     return model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
 
 
-def kept_in_fp8(folder, groups, quantization=None, device=DEVICE):
+def kept_quantized(folder, groups, quantization=None, device=DEVICE):
     """A load context that does not dequantize, as on a GPU."""
     weights = Checkpoint(folder, device, torch.float32)
     weights.keeps_quantized = True

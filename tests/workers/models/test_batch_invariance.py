@@ -15,6 +15,7 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.configs.settings import Settings
 from outrider.kernels import dispatch
 from outrider.kernels.attention import batch_invariant
+from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.embedding import ParallelLMHead
@@ -25,10 +26,11 @@ from outrider.workers.models.batch_invariance_check import (
 )
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.sampling.logprobs import LogprobsComputer
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.kernels.harness import DEVICE, random_metadata, random_tree
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, make_engine
+from tests.workers.models.forward import kept_quantized
 from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 FLAG = {"enable_deterministic_inference": True}
@@ -103,7 +105,7 @@ def test_a_node_deep_in_a_long_text_is_as_a_prompts_token(op, is_invariant, wind
     }
     tree = replace(tree, **fields)
     queries, kv = (torch.randn(n).half().to(DEVICE) for n in ((64, 2, 16), (2, num_slots, 1, 16)))
-    op(queries, kv, tree, window, as_nodes := queries.float())
+    op(queries, kv, tree, AttentionOptions(0.25, window), as_nodes := queries.float())
 
     path = (ancestors[-1] >> torch.arange(64, device=DEVICE) & 1).nonzero().flatten()
     slots = tree.table.slots(0, start + torch.arange(64, device=DEVICE))
@@ -111,16 +113,15 @@ def test_a_node_deep_in_a_long_text_is_as_a_prompts_token(op, is_invariant, wind
     chunk = replace(
         tree, ancestors=None, cu_seqlens=tree.cu_seqlens.clamp(max=len(path)), max_queries=200
     )
-    op(queries[path], kv, chunk, window, as_prompt := queries[path].float())
+    op(queries[path], kv, chunk, AttentionOptions(0.25, window), as_prompt := queries[path].float())
     assert start % 64 + len(path) > 64
     assert as_prompt.equal(as_nodes[path]) == is_invariant
 
 
-def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for():
+def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for(target):
     weight = torch.randint(2, (261, 16), device=DEVICE).half()
-    computer = LogprobsComputer(
-        None, ParallelLMHead(weight, 261, Group(), None, batch_invariant=True)
-    )
+    context = replace(kept_quantized(target, Groups()), batch_invariant=True)
+    computer = LogprobsComputer(None, ParallelLMHead(weight, 261, context))
     hidden, columns = weight.new_ones(3, 16), torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
     order = weight.sum(1).sort(descending=True, stable=True).indices
     for count in (0, 5, 100):

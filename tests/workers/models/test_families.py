@@ -13,7 +13,7 @@ from outrider.kernels.dispatch import Op
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.kernels.harness import random_tree
 from tests.support import fp8, tiny
 from tests.support.engines import (
@@ -28,7 +28,7 @@ from tests.workers.models.forward import (
     DEVICE,
     TOKENS,
     OneRequest,
-    kept_in_fp8,
+    kept_quantized,
     reference,
     run,
     run_context,
@@ -58,7 +58,7 @@ def check_every_layout(rank, cases):
         for name, (groups, ep_size, text) in layouts.items():
             if name == "tp 4" and "MiniMax" not in folder.name:  # whose norm spans copied KV heads
                 continue
-            context = kept_in_fp8(folder, groups, quantization, CPU)
+            context = kept_quantized(folder, groups, quantization, CPU)
             context = LoadContext(context.config, context.weights, groups, ep_size)
             (logits,) = run_context(context, tokens=TEXTS[text])
             assert_close(logits, expected[text], f"{folder}, {name}:")
@@ -82,7 +82,7 @@ def test_logits_equal_transformers_however_the_model_is_sharded(families, hybrid
     run_on_ranks(4, check_every_layout, cases)
 
 
-@pytest.mark.parametrize("family", ["Gemma3", "DeepseekV3", *tiny.HYBRIDS])
+@pytest.mark.parametrize("family", ["Gemma3", "Gemma4", "GptOss", "DeepseekV3", *tiny.HYBRIDS])
 def test_every_node_of_a_tree_has_the_logits_of_its_own_path(families, hybrids, family):
     """Gemma's window is 8, so most of the 24 nodes have an index far past their position."""
     torch.manual_seed(3)
@@ -101,7 +101,7 @@ def test_every_node_of_a_tree_has_the_logits_of_its_own_path(families, hybrids, 
         assert_close(logits[node], oracle(torch.tensor([prefix + path])).logits[0, -1].detach())
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if "Gemma4" not in name])
 def test_speculative_output_equals_plain(families, tmp_path, family):
     """The draft is the model with another LM head, so that paths wind through the trees."""
     folder, prompts = families[family], tiny.prompts(5, 70, 30, 1)
@@ -146,7 +146,7 @@ def test_whole_models_through_the_interpreted_kernels(family, tmp_path, monkeypa
     monkeypatch.setattr(Op, "__call__", lambda op, *arguments: op.kernel(*arguments))
     monkeypatch.setattr("outrider.kernels.attention.paged._PROGRAMS_TO_FILL_GPU", 1)
     monkeypatch.setattr("outrider.kernels.attention.mla._PROGRAMS_TO_FILL_GPU", 1)
-    (logits,) = run_context(kept_in_fp8(folder, Groups()), tokens=TOKENS[:12])
+    (logits,) = run_context(kept_quantized(folder, Groups()), tokens=TOKENS[:12])
     assert_close(logits, reference(widened, TOKENS[:12]).logits[0])
 
 

@@ -7,7 +7,7 @@ from outrider.configs.errors import ConfigError
 from outrider.workers.distributed.groups import Groups
 from tests.support import fp8, tiny
 from tests.support.engines import GREEDY, make_engine, output_ids
-from tests.workers.models.forward import kept_in_fp8, reference, run, run_context
+from tests.workers.models.forward import kept_quantized, reference, run, run_context
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -26,7 +26,7 @@ def test_logits_equal_those_of_the_same_values_in_float32(
     families, tmp_path, family, format_name, spared
 ):
     folder, widened = fp8.save_copies(families[family], tmp_path, format_name, spared)
-    expected, context = reference(widened).logits[0], kept_in_fp8(folder, Groups())
+    expected, context = reference(widened).logits[0], kept_quantized(folder, Groups())
     for (logits,) in (run(folder, Groups()), run_context(context)):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
     assert context.weights.num_bytes < 0.6 * (widened / "model.safetensors").stat().st_size
@@ -48,7 +48,7 @@ def test_modelopts_fp8(target, tmp_path, in_config):
 def test_rounding_at_load_gives_what_a_checkpoint_by_rows_holds(tmp_path):
     model = tiny.save_target(tmp_path / "model", attention_bias=True, mlp_bias=True)
     _, widened = fp8.save_copies(model, tmp_path, "per row")
-    (logits,) = run_context(kept_in_fp8(model, Groups(), "fp8"))
+    (logits,) = run_context(kept_quantized(model, Groups(), "fp8"))
     torch.testing.assert_close(logits, reference(widened).logits[0], atol=1e-4, rtol=1e-5)
 
     rounded, expected, exact = (
@@ -64,8 +64,8 @@ def test_rounding_at_load_gives_what_a_checkpoint_by_rows_holds(tmp_path):
         ({"tensors": {f"{UP}_scale_inv": None}}, "up_proj.weight is torch.float8_e4m3fn"),
         ({"tensors": {f"{UP}_scale_inv": torch.ones(2, 5)}}, r"should have \[5, 2\]"),
         ({"tensors": {UP: torch.ones(80, 48)}}, "has a scale, but is torch.float32"),
-        ({"quantization_config": None}, "q_proj.weight is torch.float8_e4m3fn"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"should have \[96, 1\]"),
+        ({"quantization_config": None}, "o_proj.weight is torch.float8_e4m3fn"),
+        ({"quantization_config": {"quant_method": "fp8"}}, r"should have \[48, 1\]"),
     ],
 )
 def test_a_wrong_scale_is_named(target, tmp_path, edit, cause):

@@ -10,7 +10,7 @@ from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.embedding import load_lm_head
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.sampling.sampler import sample
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.kernels.harness import int32, sampling_table
 from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from outrider.configs.errors import ConfigError
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.weights.source import Checkpoint
+from outrider.workers.weights.checkpoint import Checkpoint
 from tests.support import four_bit, fp8, tiny
 from tests.support.engines import GREEDY, make_engine
 from tests.workers.models.forward import reference, run
@@ -103,7 +103,7 @@ def test_layouts_by_hand_for_the_libraries_that_may_be_absent(target, tmp_path):
 @pytest.mark.parametrize(
     ("parts", "cause"),
     [
-        ({"scales": None}, "has only qweight, qzeros"),
+        ({"scales": None}, "has only the tensors qweight, qzeros"),
         ({"qzeros": None}, "no 4-bit format"),
         ({"g_idx": torch.arange(8).flip(0)}, "desc_act"),
     ],

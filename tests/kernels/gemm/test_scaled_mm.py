@@ -3,8 +3,8 @@ from itertools import product
 import pytest
 import torch
 
-from outrider.kernels.gemm.fp8_gemm import scaled_mm
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
+from outrider.kernels.gemm.scaled_mm import scaled_mm
 from tests.kernels.harness import assert_twins_agree, uneven
 from tests.kernels.pairwise import DTYPES, pairwise
 

@@ -1,7 +1,8 @@
-"""GEMM with FP8 weights, or with a float32 result as an MoE router needs.
+"""GEMM with quantized weights, or with a float32 result as an MoE router needs.
 
-It takes 16- or 32-bit activations. Only a large batch of 16-bit ones is rounded to FP8 (W8A8, see
-fp8_split.py), and then goes to torch's kernels if they can take it (w8a8.py).
+It takes 16- or 32-bit activations. With FP8 weights, a large batch of 16-bit ones is rounded to FP8
+(W8A8, see fp8_split.py), and then goes to torch's kernels if they can take it (w8a8.py). 4-bit
+weights are unpacked in registers, or for a large batch into a copy that cuBLAS multiplies.
 """
 
 import torch
@@ -12,8 +13,11 @@ from torch import Tensor
 
 from outrider.kernels.activation import silu_mul
 from outrider.kernels.dispatch import Op
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix, unpack
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
-from outrider.kernels.gemm.fp8_weights import Fp8Matrix, Matrix, dequantize, unpack_matrix
+from outrider.kernels.gemm.fp8_weights import Fp8Matrix
+from outrider.kernels.gemm.linear import linear
+from outrider.kernels.gemm.matrix import Matrix, dequantize, for_kernels
 from outrider.kernels.gemm.matvec import matvec
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
 from outrider.kernels.gemm.w8a8 import fits_w8a8_gemm, w8a8_gemm
@@ -21,6 +25,7 @@ from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 96
 _MAX_TWO_TERM_TOKENS = 64
+_MAX_PACKED_TOKENS = 256  # up to here, a copy of the weights costs more than multiplying by it
 
 
 def _scaled_mm_torch(
@@ -42,8 +47,11 @@ def _scaled_mm_kernel(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
+    ENCODING: tl.constexpr,
     IS_GATED: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -59,9 +67,10 @@ def _scaled_mm_kernel(
     outputs = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)).to(tl.int64)
     out = multiply_tile(
         x_ptr, x_scales_ptr, tl.where(tokens < num_tokens, tokens, -1),
-        weight_ptr, scales_ptr, tl.minimum(outputs, NUM_OUTPUTS - 1),
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, NUM_TERMS, BLOCK_INPUTS, SCALE_STAGES,
-        out_ptr.dtype.element_ty,
+        weight_ptr, scales_ptr, zeros_ptr, row_scales_ptr,
+        tl.minimum(outputs, NUM_OUTPUTS - 1),
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
+        SCALE_STAGES, out_ptr.dtype.element_ty,
     )  # fmt: skip
     inside = (tokens < num_tokens)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
     tl.store(out_ptr + tokens[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
@@ -71,10 +80,12 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
     """Picks the largest tiles that still nearly fill an H100."""
     # Rounded to a few buckets, so that the CUDA graphs at start-up compile them all.
     num_rows = min(max(triton.next_power_of_2(len(x.values)), 16), 1024)
-    has_blocks = unpack_matrix(weight)[2] is not None
+    has_blocks = for_kernels(weight).block is not None
     if x.scales is not None:  # batch invariance needs the same `row_bytes` at every batch size
         rows = 64 if num_rows <= 64 or has_blocks else 128
         choices, row_bytes = [64, 32] if num_rows <= 64 else [128, 64, 32], 256
+    elif isinstance(weight, FourBitMatrix):
+        rows, choices, row_bytes = min(num_rows, 64), [64, 32], 256
     elif num_rows <= 64:
         rows, choices, row_bytes = num_rows, [32, 16], 256
     else:
@@ -101,6 +112,11 @@ def tiled_gemm(x: Activations, weight: Matrix, is_gated: bool, dtype: torch.dtyp
 def _scaled_mm_triton(
     x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
+    if isinstance(weight, FourBitMatrix):
+        if len(x) <= _MAX_PACKED_TOKENS or dtype:
+            return tiled_gemm(Activations(x), weight, is_gated, dtype or x.dtype)
+        unpack.kernel(unpacked := x.new_empty(weight.shape), weight)
+        return linear.kernel(x, unpacked, None, is_gated)
     if len(x) == 1:
         return matvec(x, weight, is_gated, dtype)
     is_large = len(x) > _MAX_TWO_TERM_TOKENS
