@@ -39,9 +39,7 @@ class Codes(NamedTuple):
     row_scales: Tensor | None = None  # [num_outputs, 1] float32, for nvfp4
 
     def rows(self, part: slice) -> "Codes":
-        return self._replace(
-            **{k: x[part] for k, x in self._asdict().items() if torch.is_tensor(x)}
-        )
+        return self._make(x[part] if isinstance(x, Tensor) else x for x in self)
 
     def dequantize(self) -> Tensor:
         groups = self.codes.unflatten(1, (self.scales.shape[1], -1))

@@ -52,7 +52,7 @@ def _clamped_swiglu_kernel(
     pdl_trigger_and_wait(USE_PDL)
     pair, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(experts_ptr + pair) - first_expert
-    inside = (columns < SIZE) & (expert >= 0) & (expert < NUM_EXPERTS)
+    inside = columns < tl.where((expert >= 0) & (expert < NUM_EXPERTS), SIZE, 0)
     inputs, biases = (
         gate_up_ptr + pair * 2 * SIZE + columns,
         biases_ptr + expert * 2 * SIZE + columns,

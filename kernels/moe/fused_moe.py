@@ -44,7 +44,9 @@ class Experts(NamedTuple):
         """`ids` has the expert of each row."""
         if isinstance(self.activation, ClampedSwiGLU):
             return clamped_swiglu(gate_up, ids, self.first, self.activation)
-        return {"silu": silu_mul, "gelu": gelu_mul, "relu2": squared_relu}[self.activation](gate_up)
+        if self.activation == "relu2":
+            return squared_relu(gate_up)
+        return (gelu_mul if self.activation == "gelu" else silu_mul)(gate_up)
 
 
 def _fused_moe_torch(

@@ -243,3 +243,15 @@ def test_tool_templates(load, tmp_path, capsys):
         "unknown: its format is not recognized",
         "1 of 2 templates pass",
     ]
+
+
+def test_model_configs(load, target, head, tmp_path, capsys):
+    tiny.edited_copy(target, tmp_path / "a", quantization_config={"quant_method": "awq"})
+    tiny.edited_copy(target, tmp_path / "b", architectures=["BertModel"])
+    tiny.edited_copy(head, tmp_path / "c")
+    load("model_configs").run(tmp_path)
+    assert capsys.readouterr().out.splitlines()[2:5] == [
+        "| a | loads: llama, int4 |",
+        "| b | refused: the architecture BertModel is not supported |",
+        "| c | a draft |",
+    ]

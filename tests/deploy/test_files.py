@@ -33,6 +33,7 @@ def load(name):
 
 def topology_of(settings):
     shapes = {"70B": "llama-3.1-70b", "27B": "qwen3.5-27b", "35B": "qwen3.5-35b-a3b"}
+    shapes |= {"31B": "gemma-4-31b", "-120b": "gpt-oss-120b", "-20b": "gpt-oss-20b"}
     shape = next((s for size, s in shapes.items() if size in settings.model_path), "llama-3.1-8b")
     model = read_model_config(Path("configs/shapes", shape))
     return choose_topology(
@@ -140,6 +141,9 @@ def test_presets():
         )
         for preset in PRESETS.iterdir()
     } == {
+        "gemma-4-31b": Topology(),
+        "gpt-oss-120b": Topology(),
+        "gpt-oss-20b": Topology(),
         "llama-3.1-8b-eagle3": Topology(),
         "llama-3.3-70b-replicas": one_node,
         "llama-3.3-70b-tp16": Topology(16, attn_dp_size=2, num_nodes=2),

@@ -1,4 +1,4 @@
-"""Launches every kernel in its main variants, at real models' sizes, for for_hopper.py.
+"""Launches every kernel in its main variants, at real models' sizes, for cross_compile.py.
 
 The tensors are on the meta device: compiling needs only their types and shapes.
 """

@@ -7,14 +7,14 @@ import sys
 import pytest
 
 
-def compile_for_hopper(*arguments):
+def cross_compile(*arguments):
     """In a process of its own, since this one may have defined the kernels for the interpreter."""
-    command = [sys.executable, "-m", "tests.kernels.for_hopper", *arguments]
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", *arguments]
     return subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
 
 
 def test_every_kernel_compiles_for_hopper():
-    assert "_paged_attention_kernel" in compile_for_hopper()
+    assert "_paged_attention_kernel" in cross_compile("sm_90")
 
 
 @pytest.mark.slow
@@ -30,9 +30,18 @@ def test_every_kernel_compiles_for_hopper():
         ("Glm4Moe", ["float32", "fp8"], "_rope_and_store_kernel"),
         ("qwen3.5-27b", [], "_recurrent_verify_kernel"),
         ("qwen3.5-35b-a3b", [], "_scan_blocks_kernel"),
+        ("gpt-oss-20b", [], "_clamped_swiglu_kernel"),
+        ("gemma-4-31b", [], "_paged_attention_kernel"),
+        ("llama-3.1-8b-int4", [], "_unpack_kernel"),
         ("Gemma3", ["float16"], "_act_and_mul_kernel"),
     ],
 )
 def test_a_models_kernels_compile_for_hopper(families, model, arguments, kernel):
     folder = families.get(model, f"configs/shapes/{model}")
-    assert kernel in compile_for_hopper(folder, *arguments)
+    assert kernel in cross_compile("sm_90", folder, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [[], ["configs/shapes/gpt-oss-20b"]], ids=["main", "gpt-oss"])
+def test_kernels_compile_for_amd(model):
+    assert "_grouped_gemm_kernel" in cross_compile("gfx942", *model)

@@ -28,8 +28,8 @@ def load_experts(context: LoadContext, names: Sequence[str]) -> Experts:
     projections = ("gate_proj", "up_proj") if model.has_gated_mlp else ("up_proj",)
     ups = [MatrixPart(f"{n}.{layer}", shape, inner) for n in names[local] for layer in projections]
     downs = [MatrixPart(f"{name}.down_proj", shape[::-1], ALL, inner) for name in names[local]]
-    matrices = (context.read_matrices(parts).value for parts in (ups, downs))
-    experts = Experts(*matrices, first=local.start, activation=model.activation)
+    gate_up, down = (context.read_matrices(parts).value for parts in (ups, downs))
+    experts = Experts(gate_up, down, local.start, model.activation)
     if not config.clamped_swiglu:
         return experts
 

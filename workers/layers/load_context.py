@@ -67,7 +67,8 @@ class LoadContext:
         """Concatenates the parts along their first dimension."""
 
         def read(part: TensorPart, weights: Weights) -> Tensor:
-            return weights.read(*part[: 3 if part.shape else 2], dtype=dtype)
+            rows = (part.rows,) if part.shape else ()  # a scalar has none
+            return weights.read(part.name, part.shape, *rows, dtype=dtype)
 
         def load(part: TensorPart, place: Tensor, weights: Weights) -> None:
             place.copy_(read(part, weights))

@@ -8,7 +8,7 @@ import torch
 from outrider.configs.checkpoint import hub
 from outrider.configs.engine import EngineConfig
 from outrider.configs.models.model_config import ModelConfig
-from outrider.configs.speculative.draft_config import Eagle3Config, MTPConfig
+from outrider.configs.speculative.draft_config import AssistantConfig, Eagle3Config, MTPConfig
 from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.workers.drafters.checkpoint import read_token_map
 
@@ -57,10 +57,10 @@ def step_bytes(
             draft_vocab_size = len(read_token_map(str(path), draft_model.vocab_size))
         draft_step -= (draft_model.vocab_size - draft_vocab_size) * hidden * itemsize
         projection = len(draft.config.aux_layers) * model.hidden_size * hidden * itemsize
-        if isinstance(draft.config, MTPConfig):  # it projects in every pass
+        if isinstance(draft.config, MTPConfig | AssistantConfig):  # it projects in every pass
             draft_step, projection = draft_step + 2 * projection, 0
-            if on_gpu and itemsize == 2:  # its LM head is in FP8
-                draft_step -= draft_vocab_size * hidden
+        if isinstance(draft.config, MTPConfig) and on_gpu and itemsize == 2:
+            draft_step -= draft_vocab_size * hidden  # its LM head is in FP8
         count += shape.depth * draft_step + projection
     return int(count)
 
@@ -79,30 +79,40 @@ def _model_bytes(
     experts_used: float,
     num_rows: int,
 ) -> float:
-    """One forward pass, less its KV. Norms, biases and scales are too small to count."""
-    hidden, (attention, _) = model.hidden_size, _attention_elements(model)
-    num_matrices = 3 if model.has_gated_mlp else 2  # of an MLP
-    linear, other = 0.0, model.vocab_size * hidden
-    for layer in range(model.num_layers):
+    """One forward pass, less its KV. Norms, biases and FP8's scales are too small to count."""
+
+    def bytes_per_weight(layer: str) -> float:
+        if keeps_quantized and (four_bit := model.four_bit) and four_bit.applies_to(layer):
+            return 0.5 + (3 if four_bit.encoding == "int4" else 1) / four_bit.group_size
+        return 1 if keeps_quantized and model.fp8 else itemsize
+
+    hidden, num_matrices = model.hidden_size, 3 if model.has_gated_mlp else 2  # of an MLP
+    mixers, mlps, experts, other = 0, 0, 0.0, model.vocab_size * hidden
+    for layer, window in enumerate(model.windows):
         if model.has_attention(layer):
-            linear += attention
+            mixers += _attention_elements(model.of_layer(window))[0]
         if model.recurrent and model.is_recurrent(layer):
-            linear += hidden * (model.recurrent.num_channels + 2 * model.recurrent.values_size)
+            mixers += hidden * (model.recurrent.num_channels + 2 * model.recurrent.values_size)
         if (moe := model.moe) and model.is_moe(layer):
-            routed = experts_used * moe.intermediate_size * (moe.latent_size or hidden)
-            linear += num_matrices * (routed + hidden * moe.shared_intermediate_size)
-            linear += 2 * hidden * (moe.latent_size or 0)
+            width = moe.latent_size or hidden
+            experts += num_matrices * experts_used * moe.intermediate_size * width
+            mlps += num_matrices * hidden * moe.shared_intermediate_size
+            mlps += 2 * hidden * (moe.latent_size or 0)
             other += moe.num_experts * hidden
-        elif model.has_mlp(layer):
-            linear += num_matrices * hidden * model.intermediate_size
+        if model.has_mlp(layer) and (model.gemma4 or not model.is_moe(layer)):
+            mlps += num_matrices * hidden * model.intermediate_size
+    by_name = {"self_attn.": mixers, "mlp.": mlps, "mlp.experts.": experts}
+    linear = sum(count * bytes_per_weight(f"layers.0.{name}") for name, count in by_name.items())
     states = 2 * num_rows * model.recurrent.state_bytes if model.recurrent else 0  # and written
-    return linear * (1 if model.fp8 and keeps_quantized else itemsize) + other * itemsize + states
+    return linear + other * itemsize + states
 
 
 def _kv_elements(model: ModelConfig, length: int) -> int:
     """What one request's attention reads, in all layers."""
     windows = (window for n, window in enumerate(model.windows) if model.has_attention(n))
-    return _attention_elements(model)[1] * sum(min(length, window or length) for window in windows)
+    return sum(
+        _attention_elements(model.of_layer(w))[1] * min(length, w or length) for w in windows
+    )
 
 
 def _attention_elements(model: ModelConfig) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.quantization import FourBitConfig, Fp8Config
+from outrider.kernels.dispatch import supports_fp8
 from outrider.kernels.gemm.four_bit_weights import Codes
 from outrider.kernels.gemm.fp8_weights import MIN_BLOCK, Fp8Matrix
 from outrider.kernels.gemm.matrix import Matrix, dequantize
@@ -58,13 +59,16 @@ class Weights(ABC):
         four_bit: FourBitConfig | None,
     ) -> Matrix:
         """Reads a shard of a linear layer's weights. It stays quantized if the kernels take it."""
+        if four_bit and not fp8:  # a mixed checkpoint's config may not mention its FP8 layers
+            fp8 = Fp8Config() if self.storage_of(layer) == "fp8" else None
         matrix: Matrix | None
         if codes := self._fetch_4_bit(layer, shape, rows, four_bit):
             matrix = codes.pack(columns) if self.keeps_quantized else None
             matrix = matrix or codes.dequantize()[:, columns].to(self.dtype).contiguous()
         elif whole_rows := fp8 and self._fetch_fp8(layer, shape, rows, fp8):
             part = whole_rows.columns(columns, self.device)
-            fits_kernels = (part.block or MIN_BLOCK) >= MIN_BLOCK
+            has_kernels = self.device.type != "cuda" or supports_fp8(self.device)
+            fits_kernels = has_kernels and (part.block or MIN_BLOCK) >= MIN_BLOCK
             matrix = part if self.keeps_quantized and fits_kernels else dequantize(part, self.dtype)
         else:
             return self.read(f"{layer}.weight", shape, rows, columns)

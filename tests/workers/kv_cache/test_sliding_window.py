@@ -98,20 +98,22 @@ def test_a_window_that_no_request_outgrows_needs_no_pool(model):
 
 
 @pytest.mark.parametrize(
-    ("slot_bytes", "gib", "ratio", "context", "share"),
+    ("slot_bytes", "gib", "ratio", "context", "window", "share"),
     [
-        pytest.param((80_000, 420_000), 20, None, 8192, 0.5, id="five layers in six"),
-        pytest.param((80_000, 420_000), 20, 0.8, 8192, 0.8, id="a ratio given"),
-        pytest.param((80_000, 420_000), 16, None, 131_072, 0.12, id="one whole context first"),
-        pytest.param((4_000, 130_000), 50, None, 32_768, 0.28, id="every layer"),
-        pytest.param((80, 420), 50, None, 8192, 1, id="more memory than is of use"),
+        pytest.param((80_000, 420_000), 20, None, 8192, 512, 0.5, id="five layers in six"),
+        pytest.param((80_000, 420_000), 20, 0.8, 8192, 512, 0.8, id="a ratio given"),
+        pytest.param((80_000, 420_000), 16, None, 131_072, 512, 0.12, id="one whole context first"),
+        pytest.param((4_000, 130_000), 50, None, 32_768, 512, 0.28, id="every layer"),
+        pytest.param((80, 420), 50, None, 8192, 512, 1, id="more memory than is of use"),
+        pytest.param((25_000, 25_000), 20, None, 8192, 128, 0.125, id="a short window"),
     ],
 )
-def test_how_memory_is_divided(families, slot_bytes, gib, ratio, context, share):
+def test_how_memory_is_divided(families, slot_bytes, gib, ratio, context, window, share):
     settings = Settings(
         model_path=str(families["Gemma3"]), mem_fraction_static=1, swa_full_tokens_ratio=ratio
     )
     config = replace(resolve(settings, Hardware(0, False)), context_length=context)
+    config = replace(config, model=replace(config.model, windows=(window, None)))
     page_bytes = {CacheKind.FULL: 16 * slot_bytes[0], WINDOW: 16 * slot_bytes[1]}
     capacity = fit_pools(config, Group(), gib * GIB, 0, 0, page_bytes)
     pools = list(capacity.num_pages.values())

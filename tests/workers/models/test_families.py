@@ -19,6 +19,7 @@ from tests.support import fp8, tiny
 from tests.support.engines import (
     GREEDY,
     SEEDED,
+    coordinator_of,
     make_engine,
     output_ids,
     tokens_a_step,
@@ -36,6 +37,7 @@ from tests.workers.models.forward import (
 from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 CPU = torch.device("cpu")
+NEWER_FAMILIES = ("Gemma4", "Gemma4Moe", "GptOss", "Glm4MoeLite", "MiniMaxM2", "Apertus")
 TEXTS = [TOKENS[:30], TOKENS[30:60]]  # one for each attention group
 
 
@@ -122,6 +124,23 @@ def test_speculative_output_equals_plain(families, tmp_path, family):
     assert verify_steps(itself) == [5] * 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NEWER_FAMILIES)
+def test_a_trained_head_with_the_prefix_cache_and_preemption(families, tmp_path, family):
+    folder, prompts = families[family], tiny.prompts(70, 70, 70, 70)
+    engine = make_engine(folder, tiny.save_trained_head(tmp_path, folder), max_total_tokens=320)
+    expected, results = (
+        each.generate(input_ids=prompts, sampling_params=[GREEDY, SEEDED] * 2)
+        for each in (make_engine(folder), engine)
+    )
+    assert output_ids(results) == output_ids(expected)
+    assert tokens_a_step(results) > 1.1
+    assert coordinator_of(engine).counts().num_preemptions
+    _, again = (engine.generate(input_ids=prompts[0], sampling_params=GREEDY) for _ in range(2))
+    assert again["meta_info"]["cached_tokens"] == 64
+    assert again["output_ids"] == expected[0]["output_ids"]
+
+
 @pytest.mark.skipif(DEVICE != CPU, reason="with a GPU, every other test runs the kernels")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
@@ -130,6 +149,7 @@ def test_speculative_output_equals_plain(families, tmp_path, family):
         "DeepseekV3",
         pytest.param("Glm4Moe", marks=pytest.mark.slow),
         "Gemma3",
+        pytest.param("Gemma4Moe", marks=pytest.mark.slow),
         "Qwen3_5Moe",
         "NemotronH",
     ],
@@ -137,6 +157,7 @@ def test_speculative_output_equals_plain(families, tmp_path, family):
 def test_whole_models_through_the_interpreted_kernels(family, tmp_path, monkeypatch):
     """The CPU versions take any strides and dtypes, so only this checks what the kernels get."""
     layers = {
+        "Gemma4Moe": {"layer_types": ["sliding_attention", "full_attention"]},
         "Gemma3": {"layer_types": ["sliding_attention", "full_attention"]},
         "Qwen3_5Moe": {"layer_types": ["linear_attention", "full_attention"]},
         "NemotronH": {"hybrid_override_pattern": "ME"},
@@ -194,6 +215,18 @@ def test_the_text_model_of_a_gemma_that_sees_images(families, tmp_path):
     model.save_pretrained(tmp_path)
     expected = model(torch.tensor([TOKENS])).logits[0].detach()
     torch.testing.assert_close(run(tmp_path, Groups())[0], expected, atol=2e-4, rtol=1e-5)
+
+
+def test_the_text_model_of_a_gemma_4_that_sees_images(families, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(families["Gemma4Moe"], tie_word_embeddings=True)
+    text.pad_token_id = 259
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8}
+    vision = sizes | {"num_hidden_layers": 1, "num_key_value_heads": 1}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision)
+    model = transformers.Gemma4ForConditionalGeneration(config).eval()
+    tiny.randomize(model)
+    model.save_pretrained(tmp_path)
+    assert_close(run(tmp_path, Groups())[0], model(torch.tensor([TOKENS])).logits[0].detach())
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES | tiny.HYBRIDS)

@@ -1,8 +1,8 @@
-"""Compiles kernels for an H100 (sm_90) with no GPU, and prints the resources that each takes.
+"""Compiles kernels with no GPU, for sm_90 (H100) or gfx942 (MI300), and prints their resources.
 
-    python -m tests.kernels.for_hopper
+    python -m tests.kernels.cross_compile TARGET
         every kernel, in its main variants
-    python -m tests.kernels.for_hopper FOLDER [DTYPE] [fp8] [invariant]
+    python -m tests.kernels.cross_compile TARGET FOLDER [DTYPE] [fp8] [invariant]
         every variant that a model's steps launch
 
 The interpreter accepts much that the compiler does not, and knows no limit on shared memory.
@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 from outrider.configs.models.model_config import read_model_config
 from outrider.kernels import dispatch, pdl
 from outrider.kernels.attention.metadata import PageTable
+from outrider.kernels.gemm import tiles
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.layers.load_context import LoadContext
@@ -30,12 +31,15 @@ from outrider.workers.models.decoder import Decoder
 from outrider.workers.weights.random_weights import RandomWeights
 from tests.kernels.main_variants import blank_metadata, i32, launch_main_variants, launch_penalties
 
-MAX_SHARED_BYTES = 227 * 1024
+TARGETS = {  # each with its shared memory
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
 # Sequences, tokens in each, and whether they are trees.
 STEPS = ((1, 1, True), (4, 8, True), (64, 1, True), (64, 8, True), (1, 8, False), (1, 4096, False))
 
 
-def record_kernels():
+def record_kernels(target, shared_bytes):
     """From now on every launch only compiles, and adds to the result."""
     compiled = {}
 
@@ -49,18 +53,21 @@ def record_kernels():
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.__getitem__ = launcher
     dispatch.Op.__call__ = lambda op, *arguments: op.kernel(*arguments)
-    pdl._supports_pdl = lambda _: True
+    pdl._supports_pdl = lambda _: target.backend == "cuda"
+    dispatch.shared_memory_bytes = tiles.shared_memory_bytes = lambda _: shared_bytes
     return compiled
 
 
 def launch_model(folder, dtype="bfloat16", *options):
     config = read_model_config(Path(folder)).quantized("fp8" if "fp8" in options else None)
-    windows = config.windows[: 6 if config.recurrent else 2]  # enough for every kind of layer
+    windows = config.windows[
+        : 6 if config.recurrent or config.gemma4 else 2
+    ]  # enough for every kind of layer
     config, batch_invariant = replace(config, windows=windows), "invariant" in options
     weights = RandomWeights(torch.device("cpu"), getattr(torch, dtype))
     weights.device, weights.keeps_quantized = torch.device("meta"), True
@@ -77,6 +84,10 @@ def launch_model(folder, dtype="bfloat16", *options):
 
 def resources(kernel):
     """Registers and bytes of stack, where spills go, for each thread."""
+    if assembly := kernel.asm.get("amdgcn"):
+        return (
+            int(re.search(rf"{name}: (\d+)", assembly)[1]) for name in ("NumVgprs", "ScratchSize")
+        )
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
@@ -95,19 +106,21 @@ def missed_functions(compiled):
     return [name for name in names if name not in launched and f".{name}__" not in ir]
 
 
-def main(*model):
-    compiled = record_kernels()
+def main(name, *model):
+    target, max_shared_bytes = TARGETS[name]
+    compiled = record_kernels(target, max_shared_bytes)
     if model:
         launch_model(*model)
     else:
         launch_main_variants()
+    if not model and name == "sm_90":  # some kernels are only for its large shared memory
         assert not (missed := missed_functions(compiled)), f"add to main_variants.py: {missed}"
     for kernel in compiled.values():
         shared, (registers, stack) = kernel.metadata.shared, resources(kernel)
         print(
             f"{kernel.name}: {shared} bytes shared, {registers} registers, {stack} bytes of stack"
         )
-        assert shared <= MAX_SHARED_BYTES
+    assert all(kernel.metadata.shared <= max_shared_bytes for kernel in compiled.values())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,4 @@
+# gpt-oss-20b on one 80 GB GPU, with its experts in MXFP4. It has no drafter of its own: add an
+# EAGLE-3 head with --speculative-draft-model-path.
+#   outrider serve --config gpt-oss-20b
+model-path: openai/gpt-oss-20b
