@@ -14,8 +14,10 @@ from outrider.configs.models.model_config import find_family, text_fields
 from outrider.configs.models.quantization import parse_quantization, quantization_fields
 from outrider.configs.models.schema import check_model_fields, read_fields
 from outrider.configs.settings import Settings
+from outrider.configs.speculative.block_config import BLOCK_ALGORITHMS
 from outrider.configs.speculative.draft_config import named_target
-from outrider.configs.speculative.shape_selection import fixed_shape
+from outrider.configs.speculative.shape_selection import fixed_block_shape, fixed_shape
+from outrider.configs.speculative.tree_shape import MAX_TREE_SLOTS
 from outrider.configs.text.chat_template import read_chat_template
 from outrider.configs.topology import Topology, plan_topology
 
@@ -75,7 +77,10 @@ def _check_model(settings: Settings) -> str:
 def _check_draft_path(settings: Settings) -> None:
     """Only what is sure: EAGLE and NEXTN may use the target's own layer."""
     algorithm, path = settings.speculative_algorithm, settings.speculative_draft_model_path
-    if algorithm not in ("NGRAM", "STANDALONE", "EAGLE3") or find_algorithm(algorithm).plugin:
+    if (
+        algorithm not in ("NGRAM", "STANDALONE", "EAGLE3", *BLOCK_ALGORITHMS)
+        or find_algorithm(algorithm).plugin
+    ):
         return
     if algorithm == "NGRAM":
         if path:
@@ -97,7 +102,10 @@ def _speculation(settings: Settings) -> str:
     if algorithm == NONE:
         return "off"
     shape = "a self-tuning tree shape"
-    if settings.shape_flags != (None, None, None):
+    if algorithm in BLOCK_ALGORITHMS:
+        if fixed := fixed_block_shape(settings, MAX_TREE_SLOTS - 1, MAX_TREE_SLOTS):
+            shape = f"the tree shape {fixed}, or as deep as its block is"
+    elif settings.shape_flags != (None, None, None):
         shape = f"the tree shape {fixed_shape(settings, algorithm == 'NGRAM')}"
     if not (algorithm or draft):
         return f"the model's MTP layer or bundled head if it has one, with {shape}"

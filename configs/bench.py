@@ -24,7 +24,7 @@ def _as_shapes(value: Any) -> Any:
             len(numbers) == 3 and all(n.isdecimal() and int(n) for n in numbers)
         ):
             raise ValueError(f"{word!r} is neither plain nor a shape such as 5,4,8")
-        shapes.append(NO_SPECULATION if word == "plain" else TreeShape.fit(*map(int, numbers)))
+        shapes.append(NO_SPECULATION if word == "plain" else TreeShape(*map(int, numbers)))
     return shapes
 
 

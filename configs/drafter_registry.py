@@ -28,6 +28,8 @@ class Algorithm:
 
 
 _BUILT_IN = (
+    Algorithm("DFLASH"),
+    Algorithm("DSPARK"),
     Algorithm("EAGLE"),
     Algorithm("EAGLE3"),
     Algorithm("NEXTN", aliases=("MTP",)),

@@ -13,6 +13,7 @@ from outrider.kernels.dispatch import supports_fp8
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.drafters.assistant import Assistant
 from outrider.workers.drafters.base import Drafter, Setup
+from outrider.workers.drafters.block.drafter import BlockDrafter
 from outrider.workers.drafters.eagle import Eagle
 from outrider.workers.drafters.eagle3 import Eagle3
 from outrider.workers.drafters.mtp import MTP
@@ -30,6 +31,8 @@ from outrider.workers.weights.random_weights import RandomWeights
 from outrider.workers.weights.source import Weights
 
 _DRAFTERS: dict[str, Callable[[Setup], Drafter]] = {
+    "DFLASH": BlockDrafter,
+    "DSPARK": BlockDrafter,
     "EAGLE": Eagle,
     "EAGLE3": Eagle3,
     "NEXTN": MTP,

@@ -14,7 +14,7 @@ from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
 from outrider.configs.sampling_params import SamplingParams
-from outrider.configs.speculative.shape_selection import max_tuned_nodes, with_ngram_branch
+from outrider.configs.speculative.shape_selection import for_drafter, max_tuned_nodes
 from outrider.configs.speculative.tree_shape import TreeShape, TreeShapeSet
 from outrider.workers.profiling import roofline
 
@@ -22,9 +22,7 @@ _WARMUP_STEPS = 32
 
 
 def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
-    given = [
-        with_ngram_branch(s, settings, config.model, config.draft) for s in settings.shapes or ()
-    ]
+    given = [for_drafter(s, settings, config.model, config.draft) for s in settings.shapes or ()]
     shapes = given or list(config.tree_shapes.max_rows)
     if config.draft is None and any(shape.depth for shape in shapes):
         raise ConfigError("--shapes needs --speculative-draft-model-path")

@@ -28,6 +28,7 @@ ALIASES = {
     "structured_outputs_config.reasoning_parser": "reasoning_parser",
     "speculative_algo": "speculative_algorithm",
     "speculative_draft_model": "speculative_draft_model_path",
+    "speculative_dflash_block_size": "speculative_num_draft_tokens",
     "speculative_draft": "speculative_draft_model_path",
     "speculative_config.revision": "speculative_draft_model_revision",
     "spec_method": "speculative_config.method",

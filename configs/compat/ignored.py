@@ -103,6 +103,13 @@ IGNORED = read_table(
             --speculative-config.disable-padded-drafter-batch=
             --speculative-config.use-local-argmax-reduction=
             --speculative-config.draft-sample-method= --speculative-config.speculative-token-tree=
+            --speculative-draft-kv-cache-dtype= --speculative-config.kv-cache-dtype=
+            --speculative-use-block-verification --speculative-dspark-sps-table-path=
+            --speculative-dspark-confidence-sts-path=
+            --speculative-dspark-align-verify-tokens-to-graph-tier
+            --speculative-config.enable-adaptive-verification=
+            --speculative-config.dspark-draft-topk=
+            --speculative-config.num-speculative-tokens-per-batch-size=
         """,
         "n-gram drafting": """
             --speculative-ngram-min-match-window-size= --speculative-ngram-max-match-window-size=

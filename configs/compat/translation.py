@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from outrider.configs.compat import vllm
+from outrider.configs.compat import sglang, vllm
 from outrider.configs.compat.aliases import ALIASES, field_name, spelling
 from outrider.configs.compat.ignored import IGNORED, IGNORED_VALUES
 from outrider.configs.compat.table import Arity
@@ -17,10 +17,11 @@ from outrider.configs.compat.unsupported import UNSUPPORTED
 from outrider.configs.errors import ConfigError, UnsupportedError, as_flag
 from outrider.configs.flag_values import merge_objects, read_object, read_scalar, read_switch
 
+_CONVERTERS = vllm.CONVERTERS | sglang.CONVERTERS
 # Every name that Outrider takes only for another engine's sake. `--a.b` is the key b of `--a`.
 PEER_FLAGS: dict[str, Arity] = {
     **{name: flag.arity for name, flag in (IGNORED | UNSUPPORTED).items()},
-    **{name: "switch" if name in vllm.SWITCHES else "one" for name in vllm.CONVERTERS},
+    **{name: "switch" if name in vllm.SWITCHES else "one" for name in _CONVERTERS},
 }
 # JSON flags whose keys are each treated as a flag.
 KEYED_FLAGS = frozenset(name.partition(".")[0] for name in (*PEER_FLAGS, *ALIASES) if "." in name)
@@ -106,8 +107,8 @@ class Translation:
         self.values[field], self.spellings[field] = value, given
 
     def _add_peer_flag(self, given: str, name: str, value: Any) -> None:
-        if name in vllm.CONVERTERS:
-            for field, converted in vllm.CONVERTERS[name](value).items():
+        if name in _CONVERTERS:
+            for field, converted in _CONVERTERS[name](value).items():
                 self._set(given, field, converted)
         elif name == "enable_prefix_caching" and not read_switch(value):
             self._set(given, "disable_radix_cache", True)

@@ -151,7 +151,7 @@ _UNSUPPORTED_VALUES = {
         """,
     },
     "device": {"{} backend": "tpu xpu hpu npu neuron"},
-    "speculative_algorithm": {"{} drafter": "dflash dspark medusa mlp_speculator suffix"},
+    "speculative_algorithm": {"{} drafter": "domino medusa mlp_speculator suffix"},
     "tool_call_parser": {
         "parser for {} tool calls": """
             cohere_command3 deepseek_v32 deepseekv32 deepseek_v4 deepseekv4 dots ernie45

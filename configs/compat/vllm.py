@@ -62,6 +62,8 @@ def finish(values: dict[str, Any], spellings: dict[str, str]) -> None:
     """Applies the flags whose meaning depends on others. `spellings` are the names as given."""
     if field_name(spellings.get("speculative_num_steps")) == _NUM_TOKENS:
         values.setdefault("speculative_eagle_topk", 1)  # vLLM drafts a chain
+        if str(values["speculative_num_steps"]) == "1":  # which SGLang gives for any whole block
+            values.setdefault("speculative_num_draft_tokens", 2)
     if str(values.get("context_length")) in ("auto", "-1"):
         del values["context_length"]  # by default, a request may be as long as the KV cache allows
     port = values.pop("master_port", _DEFAULT_MASTER_PORT)

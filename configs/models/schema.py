@@ -187,6 +187,7 @@ class _Checkpoint(_Eagle):
     centroid_intermediate_top_k: Count = 1
     target_layer_ids: list[int] | None = None
     eagle_config: _Eagle | None = None
+    dflash_config: dict[str, Any] | None = None
     speculators_model_type: str | None = None
     speculators_config: _Speculators | None = None
     transformer_layer_config: dict[str, Any] | None = None
@@ -200,22 +201,22 @@ class _EndTokens(_Fields):
 def read_fields(path: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """Returns a config's fields as they are. Those of its layers are not checked yet."""
     raw = apply_overrides(read_json(path), overrides or {})
-    _validate(_Checkpoint, raw, path)
+    validate_fields(_Checkpoint, raw, path)
     return raw
 
 
 def check_model_fields(raw: dict[str, Any], family: str, folder: Path) -> None:
     for schema in (_Model, _FAMILY_FIELDS.get(family, _Fields)):
-        _validate(schema, raw, folder / "config.json")
+        validate_fields(schema, raw, folder / "config.json")
 
 
 def read_eos_field(path: Path, overrides: dict[str, Any] | None = None) -> list[int]:
     """A multimodal config may name them only for its text model, as Qwen3.5's does."""
-    fields = _validate(_EndTokens, apply_overrides(read_json(path), overrides or {}), path)
+    fields = validate_fields(_EndTokens, apply_overrides(read_json(path), overrides or {}), path)
     return fields.eos_token_id or (fields.text_config and fields.text_config.eos_token_id) or []
 
 
-def _validate(schema: type[Schema], raw: dict[str, Any], path: Path) -> Schema:
+def validate_fields(schema: type[Schema], raw: dict[str, Any], path: Path) -> Schema:
     try:
         return schema.model_validate(raw)
     except ValidationError as error:

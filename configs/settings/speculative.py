@@ -12,7 +12,9 @@ class SpeculativeSettings(FlagGroup):
     model_config = ConfigDict(title="speculative decoding")
 
     speculative_algorithm: str | None = Field(
-        None, description="EAGLE, EAGLE3, NEXTN, STANDALONE, NGRAM or NONE (default: detected)"
+        None,
+        description="DFLASH, DSPARK, EAGLE, EAGLE3, NEXTN, STANDALONE, NGRAM or NONE "
+        "(default: detected)",
     )
     speculative_draft_model_path: str | None = Field(
         None, min_length=1, description="draft head or smaller model: a folder or a repository"
@@ -25,6 +27,9 @@ class SpeculativeSettings(FlagGroup):
     )
     speculative_draft_rope_theta: float | None = Field(
         None, gt=1, allow_inf_nan=False, description="override the draft model's RoPE base"
+    )
+    speculative_draft_window_size: int | None = Field(
+        None, ge=128, description="the most tokens that the draft model attends to (default: all)"
     )
     speculative_ngram_merge: Literal["on", "off"] = Field(
         "on", description="add an n-gram (prompt lookup) branch to a draft model's tree"

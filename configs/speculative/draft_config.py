@@ -32,8 +32,10 @@ MTP_PROJECTIONS = {
     "nemotron_h": "mtp.layers.0.eh_proj.weight",
     **dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), "mtp.fc.weight"),
 }
-# Drafts that resemble an EAGLE head in their config, but have other layers or draft in one pass.
-_OTHER_KINDS = re.compile("dflash|dspark|domino|peagle|medusa|mlpspeculator|eagle3deepseek", re.I)
+# Drafts that resemble a supported kind in their config, but have other layers or heads.
+_OTHER_KINDS = re.compile(
+    "dflash|dspark|domino|xpress|lilicorr|peagle|medusa|mlpspeculator|eagle3deepseek", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def default_aux_layers(num_layers: int) -> tuple[int, ...]:
 
 
 def says_eagle3(raw: dict[str, Any]) -> bool:
-    return bool(raw.get("draft_vocab_size")) or any("eagle3" in n.lower() for n in _names(raw))
+    return bool(raw.get("draft_vocab_size")) or any("eagle3" in n.lower() for n in draft_names(raw))
 
 
 def is_assistant(raw: dict[str, Any]) -> bool:
@@ -86,11 +88,11 @@ def is_assistant(raw: dict[str, Any]) -> bool:
 
 
 def refuse_other_kinds(raw: dict[str, Any], folder: Path) -> None:
-    if name := next(filter(_OTHER_KINDS.search, _names(raw)), None):
+    if name := next(filter(_OTHER_KINDS.search, draft_names(raw)), None):
         raise ConfigError(f"the draft {folder} is a {name}, which is not supported")
 
 
-def _names(raw: dict[str, Any]) -> list[str]:
+def draft_names(raw: dict[str, Any]) -> list[str]:
     return [*(raw.get("architectures") or []), raw.get("speculators_model_type") or ""]
 
 
@@ -140,29 +142,27 @@ def own_mtp_config(model: ModelConfig) -> MTPConfig:
 def read_mtp_config(folder: Path, target: ModelConfig) -> MTPConfig:
     """Reads a whole model's config, or that of an exported MTP layer."""
     raw = text_fields(read_fields(folder / "config.json"))
-    _check_equal(folder, "model_type", raw.get("model_type") or target.family, target.family)
+    check_equal(folder, "model_type", raw.get("model_type") or target.family, target.family)
     model = parse_checkpoint_config(raw, target.family, folder)
-    _check_equal(folder, "hidden_size", model.hidden_size, target.hidden_size)
-    _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+    check_equal(folder, "hidden_size", model.hidden_size, target.hidden_size)
+    check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
     config = own_mtp_config(model)
     return replace(config, layer=0) if model.num_layers == 1 else config
 
 
 def read_assistant_config(folder: Path, target: ModelConfig) -> AssistantConfig:
     raw = read_fields(folder / "config.json")
-    _check_equal(folder, "model_type", "gemma4_text", target.family)
+    check_equal(folder, "model_type", "gemma4_text", target.family)
     fields = text_fields(raw)
     all_shared = {"num_kv_shared_layers": fields.get("num_hidden_layers", 0)}
     model = parse_checkpoint_config(fields | all_shared, target.family, folder)
-    _check_equal(
-        folder, "backbone_hidden_size", raw.get("backbone_hidden_size"), target.hidden_size
-    )
-    _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
-    _check_equal(folder, "sliding_window", {*model.windows} - {None}, {*target.windows} - {None})
+    check_equal(folder, "backbone_hidden_size", raw.get("backbone_hidden_size"), target.hidden_size)
+    check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+    check_equal(folder, "sliding_window", {*model.windows} - {None}, {*target.windows} - {None})
     for window in {*model.windows}:
         own, targets = model.of_layer(window), target.of_layer(window)
-        _check_equal(folder, "head_dim", own.head_dim, targets.head_dim)
-        _check_equal(folder, "num_key_value_heads", own.num_kv_heads, targets.num_kv_heads)
+        check_equal(folder, "head_dim", own.head_dim, targets.head_dim)
+        check_equal(folder, "num_key_value_heads", own.num_kv_heads, targets.num_kv_heads)
     count, top_k = raw.get("num_centroids", 2048), raw.get("centroid_intermediate_top_k", 32)
     clusters = (count, top_k) if raw.get("use_ordered_embeddings") else None
     if clusters and (model.vocab_size % count or top_k > count):
@@ -184,7 +184,7 @@ def read_standalone_config(
     ours, our_added = _read_vocabulary(folder)
     theirs, their_added = _read_vocabulary(tokenizer_folder)
     if not (ours and theirs):  # tokenizers are the better check, since vocab_size is often padded
-        _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+        check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
         return DraftConfig(model)
     if ours != theirs:
         raise ConfigError(f"the draft {folder} has another tokenizer.json than the target")
@@ -220,8 +220,8 @@ def _head_model_config(raw: dict[str, Any], folder: Path, target: ModelConfig) -
     model = read_head_layers(raw, folder, target)
     field = "target_hidden_size" if raw.get("target_hidden_size") else "hidden_size"
     hidden_size = raw.get("target_hidden_size") or model.hidden_size
-    _check_equal(folder, field, hidden_size, target.hidden_size)
-    _check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
+    check_equal(folder, field, hidden_size, target.hidden_size)
+    check_equal(folder, "vocab_size", model.vocab_size, target.vocab_size)
     return model
 
 
@@ -242,7 +242,7 @@ def _aux_layers(raw: dict[str, Any], folder: Path, target: ModelConfig) -> tuple
     return default_aux_layers(target.num_layers)
 
 
-def _check_equal(folder: Path, field: str, draft_value: object, target_value: object) -> None:
+def check_equal(folder: Path, field: str, draft_value: object, target_value: object) -> None:
     if draft_value != target_value:
         raise ConfigError(
             f"the draft {folder} was made for another model: "

@@ -14,11 +14,16 @@ from outrider.configs.checkpoint.weight_files import (
     tensor_names,
 )
 from outrider.configs.drafter_registry import NONE, find_algorithm
-from outrider.configs.errors import ConfigError
+from outrider.configs.errors import ConfigError, as_flag
 from outrider.configs.models.model_config import ModelConfig, text_fields
 from outrider.configs.models.schema import read_fields
 from outrider.configs.settings import DEFAULT_MODEL, Settings
 from outrider.configs.speculative import draft_config
+from outrider.configs.speculative.block_config import (
+    BLOCK_ALGORITHMS,
+    block_algorithm,
+    read_block_config,
+)
 from outrider.configs.speculative.draft_config import FINAL_HIDDEN, DraftConfig, MTPConfig
 
 logger = logging.getLogger(__name__)
@@ -27,6 +32,11 @@ BUNDLED_HEAD = Path(__file__).parents[1] / "heads" / "smollm2-135m-instruct"
 # SGLang treats these as one algorithm, so its users give either name for either checkpoint.
 _INTERCHANGEABLE = ("EAGLE", "NEXTN")
 _MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_DRAFT_OVERRIDES = (
+    "speculative_token_map",
+    "speculative_draft_rope_theta",
+    "speculative_draft_window_size",
+)
 _METADATA = ["*.json"]
 _PLUGIN_FILES = [*_METADATA, "*.safetensors", "pytorch_model*.bin"]
 
@@ -41,6 +51,7 @@ class Draft:
     origin: hub.Origin | None = None  # None for the bundled head, which every node has installed
     token_map: str | None = None  # a path, or REPOSITORY/FILE
     plugin: type | None = None  # the `Drafter` subclass, if it is not built in
+    window: int | None = None  # the most tokens that any of its layers attends to
 
     @property
     def can_fall_behind(self) -> bool:
@@ -73,10 +84,9 @@ def find_draft(
     is_on = settings.speculative_algorithm != NONE
     if is_on and (draft := _choose(settings, target, target_folder, tokenizer_folder)):
         return _with_overrides(draft, settings)
-    if settings.speculative_token_map:
-        logger.warning("Nothing is drafted, so --speculative-token-map is ignored")
-    if settings.speculative_draft_rope_theta:
-        logger.warning("Nothing is drafted, so --speculative-draft-rope-theta is ignored")
+    for name in _DRAFT_OVERRIDES:
+        if getattr(settings, name):
+            logger.warning("Nothing is drafted, so %s is ignored", as_flag(name))
     return None
 
 
@@ -104,6 +114,10 @@ def _choose(
         found = _detect(origin, folder, settings) if folder else "NEXTN"
         if found in _INTERCHANGEABLE and (folder or target.num_mtp_layers):
             name = named = found
+    # DeepSpec saves a DFlash as a DSpark with no Markov head, and users go by the model's name.
+    if named in BLOCK_ALGORITHMS and folder and not find_algorithm(name).plugin:
+        found = _detect(origin, folder, settings)
+        name = named = found if found in BLOCK_ALGORITHMS else name
     algorithm = find_algorithm(name)
     if plugin := algorithm.load_plugin():
         config = DraftConfig(aux_layers=_plugin_aux_layers(plugin, target))
@@ -196,6 +210,8 @@ def _plugin_aux_layers(plugin: Any, target: ModelConfig) -> tuple[int, ...]:
 def _detect(origin: hub.Origin | None, folder: Path, settings: Settings) -> str:
     """Goes by the tensor names unless the config says EAGLE-3: many configs just say Llama."""
     raw, named = read_fields(folder / "config.json"), settings.speculative_algorithm
+    if algorithm := block_algorithm(raw):
+        return algorithm
     draft_config.refuse_other_kinds(raw, folder)
     if draft_config.says_eagle3(raw):
         return "EAGLE3"
@@ -224,6 +240,8 @@ def _detect_by_tensors(folder: Path, named: str | None) -> str:
 def _read_config(
     algorithm: str, folder: Path, target: ModelConfig, tokenizer_folder: Path
 ) -> DraftConfig:
+    if algorithm in BLOCK_ALGORITHMS:
+        return read_block_config(folder, target)
     if algorithm == "STANDALONE":
         return draft_config.read_standalone_config(folder, target, tokenizer_folder)
     if algorithm == "EAGLE":
@@ -242,8 +260,12 @@ def _with_overrides(draft: Draft, settings: Settings) -> Draft:
             raise ConfigError(f"--speculative-draft-rope-theta does not apply to {draft.algorithm}")
         model = replace(model, rope=model.rope | {"rope_theta": theta})
         draft = replace(draft, config=replace(draft.config, model=model))
+    if window := settings.speculative_draft_window_size:
+        if model is None or model.mla:
+            raise ConfigError("--speculative-draft-window-size needs a draft model without MLA")
+        draft = replace(draft, window=window)
     if token_map := settings.speculative_token_map:
-        if model is None or draft.algorithm == "EAGLE3":
+        if model is None or draft.algorithm in ("EAGLE3", *BLOCK_ALGORITHMS):
             logger.warning("%s ignores --speculative-token-map", draft.algorithm)
         else:
             draft = replace(draft, token_map=_find_token_map(token_map, settings.download_dir))

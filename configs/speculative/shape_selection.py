@@ -6,8 +6,10 @@ from dataclasses import replace
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.model_config import ModelConfig
 from outrider.configs.settings import Settings
+from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.tree_shape import (
+    BLOCK_SHAPES,
     MAX_TREE_SLOTS,
     NGRAM_SHAPES,
     NO_SPECULATION,
@@ -31,15 +33,22 @@ def choose_tree_shapes(
     if draft is None:
         return TreeShapeSet({NO_SPECULATION: max_rows})
     is_ngram, max_depth = draft.algorithm == "NGRAM", _max_depth(model, draft)
-    if settings.shape_flags != (None, None, None):
-        shape = fixed_shape(settings, is_ngram, max_depth)
-        if shape.depth > max_depth:
+    shapes = NGRAM_SHAPES if is_ngram else TUNING_SHAPES
+    if isinstance(block := draft.config, BlockConfig):
+        max_depth = min(max_depth, block.num_guesses)
+        fixed = fixed_block_shape(settings, max_depth, block.block_size)
+        shapes = tuple(_cut(shape, max_depth, block.block_size) for shape in BLOCK_SHAPES)
+    else:
+        is_fixed = settings.shape_flags != (None, None, None)
+        fixed = fixed_shape(settings, is_ngram, max_depth) if is_fixed else None
+    if fixed:
+        if fixed.depth > max_depth:
             raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
-        return TreeShapeSet({with_ngram_branch(shape, settings, model, draft): max_rows})
+        return TreeShapeSet({for_drafter(fixed, settings, model, draft): max_rows})
     max_nodes = max_tuned_nodes(model, device)
     limits = {
-        with_ngram_branch(shape, settings, model, draft): max_nodes // shape.size
-        for shape in (NGRAM_SHAPES if is_ngram else TUNING_SHAPES)
+        for_drafter(shape, settings, model, draft): max_nodes // shape.size
+        for shape in shapes
         if shape.depth <= max_depth
     }
     return TreeShapeSet(
@@ -52,10 +61,14 @@ def max_tuned_nodes(model: ModelConfig, device: str) -> int:
     return min(most, _MAX_RECURRENT_NODES) if model.recurrent else most
 
 
-def with_ngram_branch(
+def for_drafter(
     shape: TreeShape, settings: Settings, model: ModelConfig, draft: Draft | None
 ) -> TreeShape:
-    """Adds room for the n-gram branch, if one is merged into this drafter's trees."""
+    """Fits a shape to the drafter, with room for its block and the n-gram branch if it has them."""
+    if draft and isinstance(block := draft.config, BlockConfig):
+        shape = _cut(shape, block.num_guesses, block.block_size)
+    else:
+        shape = TreeShape.fit(shape.depth, shape.topk, shape.size)
     if not (draft and draft.config.model and settings.speculative_ngram_merge == "on"):
         return shape
     return replace(
@@ -82,3 +95,27 @@ def fixed_shape(
     if size not in (None, shape.size):
         logger.warning("This depth and top-k give trees of %d nodes, not %d", shape.size, size)
     return shape
+
+
+def fixed_block_shape(settings: Settings, max_depth: int, block_size: int) -> TreeShape | None:
+    """The same for a block drafter. None if the flags leave the shape to self-tuning.
+
+    SGLang counts a block as one step, so there only the number of draft tokens says how deep it is.
+    """
+    depth, topk, size = settings.shape_flags
+    if depth in (None, 1) and topk in (None, 1):
+        if size is None:
+            return None
+        depth, topk = size - 1, 1
+    if depth is not None and depth > max_depth:
+        logger.warning("This drafter guesses %d tokens ahead, not %d", max_depth, depth)
+    wanted = TreeShape(
+        max_depth if depth is None else depth,
+        topk or _DEFAULT_SHAPE.topk,
+        size or _DEFAULT_SHAPE.size,
+    )
+    return _cut(wanted, max_depth, block_size)
+
+
+def _cut(shape: TreeShape, max_depth: int, block_size: int) -> TreeShape:
+    return TreeShape.fit(min(shape.depth, max_depth), shape.topk, shape.size, block_size)

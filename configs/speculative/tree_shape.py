@@ -17,9 +17,10 @@ class TreeShape:
     topk: int
     size: int  # includes the root
     ngram_depth: int = 0  # the longest n-gram branch, which competes for the same `size` nodes
+    block_size: int = 0  # of a block drafter, whose levels take no KV slots
 
     @classmethod
-    def fit(cls, depth: int, topk: int, size: int) -> "TreeShape":
+    def fit(cls, depth: int, topk: int, size: int, block_size: int = 0) -> "TreeShape":
         """Builds the shape from the three flags, dropping levels and nodes it could never fill."""
         if topk == 1:
             size = depth + 1  # as in SGLang, a chain's size follows from its depth
@@ -28,7 +29,7 @@ class TreeShape:
             return NO_SPECULATION
         if topk > MAX_TOPK:
             raise ConfigError(f"--speculative-eagle-topk is {topk}; the most is {MAX_TOPK}")
-        shape = cls(depth, topk, min(size, cls(depth, topk, size).num_candidates))
+        shape = cls(depth, topk, min(size, cls(depth, topk, size).num_candidates), 0, block_size)
         if shape.size > MAX_TREE_SLOTS:
             raise ConfigError(
                 f"the tree would have {shape.size} nodes, and the most is {MAX_TREE_SLOTS}: "
@@ -54,7 +55,7 @@ class TreeShape:
     @property
     def num_draft_slots(self) -> int:
         """KV slots that drafting writes past the root's."""
-        return self.topk * max(self.depth - 1, 0)
+        return self.block_size - 1 if self.block_size else self.topk * max(self.depth - 1, 0)
 
     @property
     def lookahead(self) -> int:
@@ -82,6 +83,14 @@ NGRAM_SHAPES = (
     TreeShape(7, 3, 8),
     TreeShape(15, 4, 16),
     TreeShape(22, 3, 32),
+)
+# And for a block drafter, where depth costs little. Each is cut to the depth of its block.
+BLOCK_SHAPES = (
+    *TUNING_SHAPES[:3],
+    TreeShape(7, 3, 8),
+    TreeShape(15, 4, 16),
+    TreeShape(15, 6, 32),
+    TreeShape(15, 8, 64),
 )
 
 

@@ -41,7 +41,7 @@ def attend_to_keys(
                 bits = (indices - prefix_length)[None, :]
                 visible = (bits < 0) | ((ancestors[:, None] >> (bits & 63)) & 1 != 0)
             else:
-                visible = indices[None, :] <= positions[:, None]
+                visible = indices[None, :] <= ancestors[:, None]  # each query's last key
             if WINDOW is not None:
                 visible &= indices[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible & exists[None, :], scores, -float("inf"))

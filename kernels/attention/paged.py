@@ -56,10 +56,12 @@ def _paged_attention_torch(
     """Fills `out` for the tokens that `metadata` covers, whose KV is in the pool already."""
     for seq in metadata.sequences:
         visible, slots = seq.visible, seq.key_slots
+        visible = visible if options.is_causal else torch.ones_like(visible)
         if (window := options.window) is not None:
+            ends = seq.positions[:1] - 1 if options.has_fixed_window else seq.positions
             # A node's index is past its position, but a tree is shallower than the window.
-            visible = visible & (torch.arange(visible.shape[1]) > seq.positions[:, None] - window)
-            first = max(int(seq.positions.min()) - window + 1, 0)
+            visible = visible & (torch.arange(visible.shape[1]) > ends[:, None] - window)
+            first = max(int(ends.min()) - window + 1, 0)
             visible, slots = visible[:, first:], slots[first:]
         keys, values = _gather(kv, slots, queries.dtype)
         out[seq.tokens] = masked_attention(queries[seq.tokens], keys, values, visible, options)
@@ -90,6 +92,8 @@ def _paged_attention_kernel(
     max_pages: int,
     scale: float,
     WINDOW: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
+    HAS_FIXED_WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads for each KV head
@@ -127,12 +131,17 @@ def _paged_attention_kernel(
         positions = prefix_length + tree_depth(ancestors)
         first_position = prefix_length
     else:
-        ancestors = query_ids  # unused
         positions = prefix_length + query_ids
+        ancestors = positions if IS_CAUSAL else positions + num_queries  # the last key it may see
         first_position = prefix_length + first_pair // GROUP
+    if HAS_FIXED_WINDOW and WINDOW is not None:
+        first_position = prefix_length - 1
+        positions = tl.zeros_like(positions) + first_position
 
     # Ancestors come before their descendants, so no query sees past its own index.
     num_seen = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, GROUP), num_queries)
+    if not IS_CAUSAL:
+        num_seen = num_queries
     first_key, end_key = 0, prefix_length + num_earlier + num_seen
     if shared_lengths_ptr is not None:
         shared_length = tl.load(shared_lengths_ptr + seq)
@@ -234,6 +243,8 @@ def _launch(
         metadata.table.pages.shape[1],
         math.log2(math.e) * options.scale,
         options.window,
+        options.is_causal,
+        options.has_fixed_window,
         metadata.table.page_size,
         num_kv_heads,
         group,
@@ -256,7 +267,7 @@ def _paged_attention_triton(
     options: AttentionOptions,
     out: Tensor,
 ) -> None:
-    head_dim, (scale, window, _) = queries.shape[2], options
+    head_dim, scale, window = queries.shape[2], options.scale, options.window
     # With smaller heads, a model is so small that it would feel the extra launches.
     is_large = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
     long_chunks, runs = metadata.by_length if is_large else ([], [metadata])

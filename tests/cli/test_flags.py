@@ -131,14 +131,14 @@ def test_a_missing_feature_is_not_taken_for_a_mistake(line, feature):
 
 def test_missing_features_are_named_all_at_once():
     with pytest.raises(UnsupportedError) as error:
-        parse("m -pp 2 --enable-lora --lora-modules a=b c=d -q gguf -sc.method dflash --port 1")
+        parse("m -pp 2 --enable-lora --lora-modules a=b c=d -q gguf -sc.method medusa --port 1")
     assert str(error.value).split("\n  ") == [
         "4 problems with the flags:",
         "--pipeline-parallel-size is not supported: Outrider has no pipeline parallelism",
         "--enable-lora, --lora-modules are not supported: "
         "Outrider has no LoRA adapters (merge the adapter into a copy of the model)",
         "--quantization gguf is not supported: Outrider has no loader for gguf weights",
-        "--speculative-config.method dflash is not supported: Outrider has no dflash drafter",
+        "--speculative-config.method medusa is not supported: Outrider has no medusa drafter",
     ]
 
 

@@ -93,6 +93,8 @@ def launch_attention():
         batch_invariant_attention(queries, kv, metadata, options, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
     paged_attention(bf16(64, 32, 128), kv, blank_metadata(64, 1, True), PLAIN, bf16(64, 32, 128))
+    block = AttentionOptions(0.1, 1024, is_causal=False, has_fixed_window=True)
+    paged_attention(bf16(16, 32, 128), kv, blank_metadata(1, 16, False), block, bf16(16, 32, 128))
     fp8_kv = blank(E4M3)(2, 4096, 8, 128)
     store_fp8(bf16(2, 8, 8, 128), i64(8), (0.5, 2.0), fp8_kv)
     paged_attention(bf16(8, 32, 128), fp8_kv, verify, PLAIN, bf16(8, 32, 128))

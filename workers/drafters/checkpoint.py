@@ -7,15 +7,25 @@ from torch import Tensor
 
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.tree_shape import MAX_TOPK
+from outrider.kernels.dispatch import supports_fp8
 from outrider.workers.drafters.base import Setup
-from outrider.workers.layers.embedding import ParallelLMHead, VocabParallelEmbedding, load_embedding
+from outrider.workers.layers.embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+    load_embedding,
+    load_lm_head,
+)
 from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.weights.random_weights import RandomWeights
+from outrider.workers.weights.source import Weights
 
 
 def draft_context(setup: Setup) -> LoadContext:
     assert setup.draft.config.model is not None
     assert setup.weights is not None
-    return LoadContext(setup.draft.config.model, setup.weights, setup.groups)
+    return LoadContext(
+        setup.draft.config.model, setup.weights, setup.groups, max_window=setup.draft.window
+    )
 
 
 def draft_head_context(setup: Setup, *first_layer_names: str) -> tuple[LoadContext, list[str]]:
@@ -45,6 +55,39 @@ def load_or_borrow_embedding(setup: Setup, context: LoadContext) -> VocabParalle
     if "embed_tokens.weight" in context.weights or context.config.hidden_size != setup.hidden_size:
         return load_embedding(context, setup.vocab_size)
     return setup.target.embed_tokens
+
+
+def load_draft_lm_head(setup: Setup, context: LoadContext, size: int) -> ParallelLMHead:
+    """A draft's own LM head, over `size` of the target's tokens, or else the target's."""
+    weights, tokens = context.weights, None
+    if size != setup.vocab_size or "d2t" in weights:
+        tokens = torch.arange(size, device=setup.device)
+        if not isinstance(weights, RandomWeights):
+            tokens += _read_d2t(weights, size)
+        in_range = 0 <= tokens.min() <= tokens.max() < setup.vocab_size
+        if not in_range or len(tokens.unique()) < size:
+            raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
+        tokens = tokens.int()
+    fits_targets = (size, context.config.hidden_size) == (setup.vocab_size, setup.hidden_size)
+    if fits_targets and "lm_head.weight" not in weights:
+        return setup.target.lm_head
+    return load_lm_head(context, size, tokens)
+
+
+def _read_d2t(weights: Weights, size: int) -> Tensor:
+    """[size]: the offset from each draft token id to the target's id for that token."""
+    offsets = weights.read("d2t", (size,), dtype=torch.int64)
+    try:
+        weights.read("d2t", (size,), slice(0))  # without a dtype, only floats are read
+    except ConfigError:
+        return offsets
+    # A cast of the whole checkpoint rounds them, to tokens that are still distinct and in range.
+    raise ConfigError("the draft's d2t must hold integers, and holds floats")
+
+
+def cheapest(lm_head: ParallelLMHead, setup: Setup) -> ParallelLMHead:
+    """The LM head can be most of a draft pass. Rounding it changes a few guesses, and no output."""
+    return lm_head.in_fp8() if setup.dtype.itemsize == 2 and supports_fp8(setup.device) else lm_head
 
 
 def restrict_vocab(lm_head: ParallelLMHead, setup: Setup) -> ParallelLMHead:

@@ -7,20 +7,20 @@ predicts the token at t + 2. Past the committed tokens it reads its own output i
 import torch
 from torch import Tensor
 
-from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.draft_config import FINAL_HIDDEN, Eagle3Config
 from outrider.kernels.norm import concat_norms
 from outrider.workers.drafters.autoregressive import AutoregressiveDrafter, DraftOutput
 from outrider.workers.drafters.base import Setup
-from outrider.workers.drafters.checkpoint import draft_head_context, load_or_borrow_embedding
-from outrider.workers.layers.embedding import ParallelLMHead, load_lm_head
+from outrider.workers.drafters.checkpoint import (
+    draft_head_context,
+    load_draft_lm_head,
+    load_or_borrow_embedding,
+)
 from outrider.workers.layers.linear import replicated_linear
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.layers.rotary import rotary_table
 from outrider.workers.models import llama
-from outrider.workers.weights.random_weights import RandomWeights
-from outrider.workers.weights.source import Weights
 
 
 class Eagle3(AutoregressiveDrafter):
@@ -47,7 +47,7 @@ class Eagle3(AutoregressiveDrafter):
         is_specforge = config.has_specforge_architecture and first == "midlayer"
         self._norms_for_lm_head = not (is_specforge and config.norm_output is False)
         self._norms_for_children = bool(config.norm_output) and not is_specforge
-        super().__init__(layers, _load_lm_head(setup, context, config.draft_vocab_size))
+        super().__init__(layers, load_draft_lm_head(setup, context, config.draft_vocab_size))
         if "t2d" in context.weights:  # it only repeats d2t, so no more than its shape is read
             context.weights.read("t2d", (setup.vocab_size,), slice(0), dtype=torch.bool)
         context.weights.check_all_read()
@@ -93,30 +93,3 @@ class AuxProjection:
             pairs = zip(self.aux_norms, x.chunk(len(self.aux_norms), dim=1), strict=True)
             x = torch.cat([norm(aux.contiguous())[0] for norm, aux in pairs], dim=1)
         return x if self.fc is None else self.fc(x)
-
-
-def _load_lm_head(setup: Setup, context: LoadContext, size: int) -> ParallelLMHead:
-    weights, tokens = context.weights, None
-    if size != setup.vocab_size or "d2t" in weights:
-        tokens = torch.arange(size, device=setup.device)
-        if not isinstance(weights, RandomWeights):
-            tokens += _read_d2t(weights, size)
-        in_range = 0 <= tokens.min() <= tokens.max() < setup.vocab_size
-        if not in_range or len(tokens.unique()) < size:
-            raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
-        tokens = tokens.int()
-    fits_targets = (size, context.config.hidden_size) == (setup.vocab_size, setup.hidden_size)
-    if fits_targets and "lm_head.weight" not in weights:
-        return setup.target.lm_head
-    return load_lm_head(context, size, tokens)
-
-
-def _read_d2t(weights: Weights, size: int) -> Tensor:
-    """[size]: the offset from each draft token id to the target's id for that token."""
-    offsets = weights.read("d2t", (size,), dtype=torch.int64)
-    try:
-        weights.read("d2t", (size,), slice(0))  # without a dtype, only floats are read
-    except ConfigError:
-        return offsets
-    # A cast of the whole checkpoint rounds them, to tokens that are still distinct and in range.
-    raise ConfigError("the draft's d2t must hold integers, and holds floats")

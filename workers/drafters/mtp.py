@@ -8,11 +8,10 @@ embedding and LM head. Past the committed tokens it reads its own normed output.
 from torch import Tensor
 
 from outrider.configs.speculative.draft_config import MTPConfig
-from outrider.kernels.dispatch import supports_fp8
 from outrider.kernels.norm import concat_norms
 from outrider.workers.drafters.autoregressive import AutoregressiveDrafter, DraftOutput
 from outrider.workers.drafters.base import Setup
-from outrider.workers.drafters.checkpoint import draft_context, restrict_vocab
+from outrider.workers.drafters.checkpoint import cheapest, draft_context, restrict_vocab
 from outrider.workers.models.registry import builders_of
 
 
@@ -23,10 +22,7 @@ class MTP(AutoregressiveDrafter):
         build = builders_of(context.config.family).mtp_layer
         self.mtp = build(context, setup.draft.config.layer, setup.num_positions)
         self.embed_tokens = setup.target.embed_tokens
-        lm_head = restrict_vocab(setup.target.lm_head, setup)
-        # The LM head can be most of a draft pass. Rounding it changes a few guesses, and no output.
-        if setup.dtype.itemsize == 2 and supports_fp8(setup.device):
-            lm_head = lm_head.in_fp8()
+        lm_head = cheapest(restrict_vocab(setup.target.lm_head, setup), setup)
         super().__init__([self.mtp.layer], lm_head)
 
     def pre_layers(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:

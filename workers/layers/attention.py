@@ -88,8 +88,10 @@ class PagedAttention(Attention):
     ) -> None:
         config, self.group, self.kv_scales = context.config, context.groups.attention, kv_scales
         self.head_dim, self.cos_sin = config.head_dim, cos_sin
-        scale = config.attention_scale or self.head_dim**-0.5
-        self.options = AttentionOptions(scale * kv_scales[0], window)
+        scale, windows = config.attention_scale or self.head_dim**-0.5, (window, context.max_window)
+        self.options = AttentionOptions(
+            scale * kv_scales[0], min(filter(None, windows), default=None)
+        )
         self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
         self.heads, self.kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
         if window and context.has_window_pool:
@@ -162,11 +164,14 @@ class GroupedQueryAttention(PagedAttention):
         return self.qkv_proj(x)
 
     def store(self, x: Tensor, forward_batch: ForwardBatch, kv: Tensor) -> Queries:
-        qkv, gates = self.project(x), None
+        return self.store_projected(self.project(x), forward_batch, kv)
+
+    def store_projected(self, qkv: Tensor, forward_batch: ForwardBatch, kv: Tensor) -> Queries:
+        gates = None
         if self._gates_size:
             qkv, gates = qkv.tensor_split([-self._gates_size], dim=1)
-        qkv = qkv.view(len(x), -1, self.head_dim)
-        with self._writing(forward_batch, kv, x.dtype) as (slots, to):
+        qkv = qkv.view(len(qkv), -1, self.head_dim)
+        with self._writing(forward_batch, kv, qkv.dtype) as (slots, to):
             positions = forward_batch.positions
             heads = rope_and_store(qkv, positions, slots, self.cos_sin, to, self.head_norms)
         return Queries(heads, gates)

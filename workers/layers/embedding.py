@@ -86,6 +86,13 @@ class ParallelLMHead:
         self.context.parameters.on_refresh(lambda: copy.write("lm_head", ALL, rounded()))
         return self._for_draft(copy.value, self.vocab_size, self.token_ids)
 
+    def uncapped(self) -> "ParallelLMHead":
+        """For a draft that was trained on the bare weight, without the target's logit cap."""
+        if not self.context.config.logit_softcap:
+            return self
+        config = replace(self.context.config, logit_softcap=None)
+        return replace(self, context=replace(self.context, config=config))
+
     def _for_draft(self, weight: Matrix, size: int, token_ids: Tensor | None) -> "ParallelLMHead":
         return ParallelLMHead(weight, size, replace(self.context, batch_invariant=False), token_ids)
 

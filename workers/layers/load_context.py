@@ -44,6 +44,7 @@ class LoadContext:
     batch_invariant: bool = False  # a token's bits must not depend on the rest of its batch
     has_window_pool: bool = False  # if not, sliding-window layers keep all of their KV
     has_fp8_kv: bool = False
+    max_window: int | None = None  # a draft's attention may be limited, which changes no output
     parameters: Parameters = field(default_factory=Parameters)
 
     @property

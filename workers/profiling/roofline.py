@@ -1,6 +1,7 @@
 """The roofline of a decode step: the bytes that it must read, over the memory bandwidth."""
 
 import time
+from dataclasses import replace
 
 import psutil
 import torch
@@ -8,6 +9,7 @@ import torch
 from outrider.configs.checkpoint import hub
 from outrider.configs.engine import EngineConfig
 from outrider.configs.models.model_config import ModelConfig
+from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.draft_config import AssistantConfig, Eagle3Config, MTPConfig
 from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.workers.drafters.checkpoint import read_token_map
@@ -43,7 +45,9 @@ def step_bytes(
     count += (
         num_rows * _kv_elements(model, length) * (1 if config.settings.has_fp8_kv else itemsize)
     )
-    if (draft := config.draft) and (draft_model := draft.config.model) and shape.depth:
+    if (draft := config.draft) and isinstance(draft.config, BlockConfig) and shape.depth:
+        count += _block_draft_bytes(draft.config, shape, num_rows, length, itemsize, on_gpu)
+    elif draft and (draft_model := draft.config.model) and shape.depth:
         hidden, used = draft_model.hidden_size, expected_experts(draft_model, num_rows * shape.topk)
         draft_step = _model_bytes(draft_model, itemsize, on_gpu, used, num_rows)
         draft_step += num_rows * _kv_elements(draft_model, length) * itemsize
@@ -63,6 +67,18 @@ def step_bytes(
             draft_step -= draft_vocab_size * hidden  # its LM head is in FP8
         count += shape.depth * draft_step + projection
     return int(count)
+
+
+def _block_draft_bytes(
+    config: BlockConfig, shape: TreeShape, num_rows: int, length: int, itemsize: int, on_gpu: bool
+) -> float:
+    model, vocab_size = config.model, config.draft_vocab_size
+    count = _model_bytes(replace(model, vocab_size=0), itemsize, on_gpu, 0, num_rows)
+    is_head_in_fp8 = on_gpu and itemsize == 2 and vocab_size == model.vocab_size
+    count += vocab_size * model.hidden_size * (1 if is_head_in_fp8 else itemsize)
+    markov = shape.depth * vocab_size * config.markov.rank if config.markov else 0
+    projection = len(config.aux_layers) * model.hidden_size**2
+    return count + (markov + projection + num_rows * _kv_elements(model, length)) * itemsize
 
 
 def expected_experts(model: ModelConfig, num_tokens: int) -> float:

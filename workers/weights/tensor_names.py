@@ -15,6 +15,8 @@ _RENAMES = tuple(
         (r"^norm_f\.weight$", "norm.weight"),
         # Kimi K2.5, once transformers has saved it
         (r"^blocks\.", "layers."),
+        # DFlash 2
+        (r"_codebook$", "_codebook.weight"),
         # Bailing
         (r"^word_embeddings\.", "embed_tokens."),
         (r"\.attention\.dense\.", ".attention.o_proj."),

@@ -75,7 +75,12 @@ def test_a_field_that_the_layers_read_is_still_checked(target, tmp_path, fields,
 
 @pytest.mark.parametrize(
     "name",
-    ["DFlashDraftModel", "DSparkDraftModel", "PEagleDraftModel", "Eagle3DeepseekV2ForCausalLM"],
+    [
+        "DFlash2BeamDraftModel",
+        "DominoDraftModel",
+        "PEagleDraftModel",
+        "Eagle3DeepseekV2ForCausalLM",
+    ],
 )
 def test_another_kind_of_draft_is_refused_from_its_config(target, tmp_path, name):
     with pytest.raises(ConfigError, match=f"is a {name}, which is not supported"):

@@ -37,17 +37,19 @@ def check_attention(
     op=paged_attention,
     kv_dtype=None,
     has_sinks=False,
+    **block_options,
 ):
     num_heads, num_kv_heads, head_dim = heads
     queries = torch.randn(int(metadata.cu_seqlens[-1]), num_heads, head_dim).to(dtype)
     # What was never written, or has left the window, may be anything.
     kv = torch.full((2, num_slots, num_kv_heads, head_dim), torch.nan, dtype=dtype)
     for sequence in metadata.sequences:
-        first = max(int(sequence.positions[0]) - window + 1, 0) if window else 0
+        last = int(sequence.positions[0]) - block_options.get("has_fixed_window", 0)
+        first = max(last - window + 1, 0) if window else 0
         kv[:, sequence.key_slots[first:]] = torch.randn_like(kv[:, sequence.key_slots[first:]])
     kv = kv.to(kv_dtype or dtype)
     sinks = torch.linspace(-3, 8, num_heads) if has_sinks else None
-    options = AttentionOptions(scale or head_dim**-0.5, window, sinks)
+    options = AttentionOptions(scale or head_dim**-0.5, window, sinks, **block_options)
     assert_twins_agree(op, queries, kv, metadata, options, torch.zeros_like(queries))
     paged_attention.twin(queries, kv, metadata, options, out := torch.zeros_like(queries))
     assert out.isfinite().all()

@@ -49,3 +49,15 @@ def test_sinks(monkeypatch, splitting, window):
 
 def test_heads_of_512():
     check_attention(*random_metadata([40], [3], 16), torch.float16, heads=(8, 1, 512))
+
+
+@pytest.mark.parametrize(
+    ("window", "is_causal", "has_fixed_window"),
+    [(None, False, True), (20, False, False), (20, False, True), (20, True, True)],
+)
+def test_a_block_drafters_masks(monkeypatch, window, is_causal, has_fixed_window):
+    """A block's queries take two tiles."""
+    set_splitting(monkeypatch, "whole")
+    options = {"is_causal": is_causal, "has_fixed_window": has_fixed_window}
+    layout = random_metadata([0, 125], [16, 16], 16)
+    check_attention(*layout, torch.float16, (5, 1, 16), window, **options)

@@ -17,6 +17,7 @@ from tests.support.engines import (
     step_of,
     verify_steps,
 )
+from tests.workers.drafters.through_kernels import check_proposal_through_kernels
 
 WINDOW = tiny.FAMILIES["Gemma4"]["sliding_window"]
 
@@ -125,3 +126,8 @@ def test_what_it_cannot_draft_for_is_refused(families, tmp_path, family, setting
     save_assistant(tmp_path, families["Gemma4"])
     with pytest.raises(ConfigError, match=cause):
         make_engine(families[family], tmp_path, **settings)
+
+
+def test_through_the_interpreted_kernels(families, tmp_path, monkeypatch):
+    save_assistant(tmp_path, families["Gemma4"], has_clusters=True)
+    check_proposal_through_kernels(families["Gemma4"], tmp_path, monkeypatch)

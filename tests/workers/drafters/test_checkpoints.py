@@ -10,7 +10,7 @@ from outrider.configs.checkpoint import hub
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
-from outrider.workers.drafters import autoregressive
+from outrider.workers.drafters import levels
 from tests.support import draft_heads, tiny
 from tests.support.draft_heads import DIALECTS
 from tests.support.engines import GREEDY, config_of, make_engine, record_calls, step_of
@@ -32,8 +32,8 @@ def drafted_nodes(target, draft, monkeypatch, **flags):
         target, draft, (3, 2, 6), chunked_prefill_size=8, disable_cuda_graph=True, **flags
     )
     logits = record_calls(monkeypatch, step_of(engine).draft_runner.drafter, "logits")
-    frontiers = record_calls(monkeypatch, autoregressive, "grow")
-    children = record_calls(monkeypatch, step_of(engine).draft_runner.drafter, "_children")
+    frontiers = record_calls(monkeypatch, levels, "grow")
+    children = record_calls(monkeypatch, levels, "sample")
     text = PROMPT + engine.generate(input_ids=PROMPT, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=PROMPT, sampling_params=GREEDY | {"max_new_tokens": 9})
 

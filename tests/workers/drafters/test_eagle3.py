@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
-from outrider.workers.drafters import autoregressive
+from outrider.workers.drafters import levels
 from outrider.workers.training.data import TrainingSample, collate
 from outrider.workers.training.head import TrainableHead
 from tests.support import tiny
@@ -53,7 +53,7 @@ def test_every_node_has_the_logits_that_training_gives_its_path(
 ):
     engine = make_engine(target, head, (3, 3, 10), disable_cuda_graph=True)
     logits = record_calls(monkeypatch, step_of(engine).draft_runner.drafter, "logits")
-    frontiers = record_calls(monkeypatch, autoregressive, "grow")
+    frontiers = record_calls(monkeypatch, levels, "grow")
     text = PROMPT + engine.generate(input_ids=PROMPT, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=PROMPT, sampling_params=GREEDY | {"max_new_tokens": num_tokens})
 

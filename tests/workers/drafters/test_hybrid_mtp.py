@@ -7,7 +7,7 @@ from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
-from outrider.workers.drafters import autoregressive
+from outrider.workers.drafters import levels
 from tests.support import tiny
 from tests.support.engines import (
     GREEDY,
@@ -44,7 +44,7 @@ def test_every_node_has_the_references_logits(models, monkeypatch, family):
     model, (prompt,) = models[family], tiny.prompts(70)
     engine = make_engine(model.folder, None, (3, 3, 10), disable_cuda_graph=True, **NEXTN)
     logits = record_calls(monkeypatch, step_of(engine).draft_runner.drafter, "logits")
-    frontiers = record_calls(monkeypatch, autoregressive, "grow")
+    frontiers = record_calls(monkeypatch, levels, "grow")
     text = prompt + engine.generate(input_ids=prompt, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=prompt, sampling_params=GREEDY | {"max_new_tokens": 20})
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, modeling_layers
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
 from outrider.configs.settings import Settings
-from outrider.workers.drafters import autoregressive
+from outrider.workers.drafters import levels
 from tests.support import fp8, mtp, tiny
 from tests.support.draft_heads import DIALECTS
 from tests.support.engines import (
@@ -84,7 +84,7 @@ def test_every_node_has_transformers_logits(families, models, monkeypatch, famil
     predictor, prompt = mtp.oracle(model, families[family]), tiny.prompts(70)[0]
     engine = make_engine(models[family], None, (3, 3, 10), disable_cuda_graph=True, **NEXTN)
     logits = record_calls(monkeypatch, step_of(engine).draft_runner.drafter, "logits")
-    frontiers = record_calls(monkeypatch, autoregressive, "grow")
+    frontiers = record_calls(monkeypatch, levels, "grow")
     text = prompt + engine.generate(input_ids=prompt, sampling_params=GREEDY)["output_ids"]
     engine.generate(input_ids=prompt, sampling_params=GREEDY | {"max_new_tokens": num_tokens})
 

@@ -1,0 +1,1 @@
+"""Block drafters, which guess all the next tokens in one pass: DFlash, DFlash 2 and DSpark."""
