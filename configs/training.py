@@ -2,22 +2,36 @@
 
 import math
 import os
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from outrider.configs.errors import as_flag
 from outrider.configs.settings import CommonSettings, Settings
 from outrider.configs.speculative.tree_shape import MAX_TOPK
 
 _DEFAULT_CONVERSATIONS = 30_000
 _DEFAULT_EPOCHS = 5
+_DEFAULT_BLOCK_LAYERS = 3
+_DEFAULT_MARKOV_RANK = 256
 _MAX_EPOCHS = 40  # so that a large budget does not overfit a small file
+_ALGORITHMS_OF_FLAGS = {
+    "draft_vocab_size": ("EAGLE3",),
+    "draft_num_layers": ("DSPARK", "DFLASH"),
+    "draft_block_size": ("DSPARK", "DFLASH"),
+    "markov_rank": ("DSPARK",),
+}
+
+Algorithm = Annotated[
+    Literal["EAGLE3", "DSPARK", "DFLASH"], BeforeValidator(lambda x: str(x).upper())
+]
 
 
 class TrainingSettings(CommonSettings):
     model_config = ConfigDict(title="training")
 
     output: str = Field(min_length=1, description="folder to write the head to, and to resume from")
+    algorithm: Algorithm = Field("EAGLE3", description="the kind of drafter to train")
     data: str | None = Field(
         None, min_length=1, description="chat JSON Lines, ShareGPT or prompts (default: generated)"
     )
@@ -38,6 +52,15 @@ class TrainingSettings(CommonSettings):
     draft_vocab_size: int | None = Field(
         None, ge=MAX_TOPK, description="the head's vocabulary (default: 1/4 of the model's)"
     )
+    draft_num_layers: int | None = Field(
+        None, ge=1, le=16, description="layers of a block drafter (default: 3)"
+    )
+    draft_block_size: int | None = Field(
+        None, ge=2, le=32, description="slots of a block (default: 7 for DSPARK, 8 for DFLASH)"
+    )
+    markov_rank: int | None = Field(
+        None, ge=1, le=1024, description="rank of DSPARK's Markov head (default: 256)"
+    )
     seed: int = Field(0, ge=0, lt=2**31, description="random seed")
     save_every: float = Field(60, ge=0, description="seconds between checkpoints")
     dp_size: int = Field(1, ge=1, le=1024, description="data-parallel size")
@@ -56,6 +79,28 @@ class TrainingSettings(CommonSettings):
         if self.num_ranks % self.nnodes:
             raise ValueError(f"{self.num_ranks} ranks cannot be spread over --nnodes {self.nnodes}")
         return self
+
+    @model_validator(mode="after")
+    def _check_algorithm(self) -> Self:
+        for name, algorithms in _ALGORITHMS_OF_FLAGS.items():
+            if getattr(self, name) and self.algorithm not in algorithms:
+                raise ValueError(
+                    f"{as_flag(name)} is only for --algorithm {' or '.join(algorithms)}"
+                )
+        return self
+
+    @property
+    def draft_layers(self) -> int:
+        return self.draft_num_layers or _DEFAULT_BLOCK_LAYERS
+
+    @property
+    def block_length(self) -> int:
+        """By default, either kind guesses seven tokens."""
+        return self.draft_block_size or (7 if self.algorithm == "DSPARK" else 8)
+
+    @property
+    def markov_width(self) -> int:
+        return self.markov_rank or _DEFAULT_MARKOV_RANK
 
     @property
     def _has_budget(self) -> bool:

@@ -10,9 +10,10 @@ from outrider.cluster.training.checkpoint.output_dir import OutputDir
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import as_flag
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.head import head_config
-from outrider.workers.training.loss import NUM_DRAFT_STEPS, EvalResult
+from outrider.workers.training.eagle3 import head_config
+from outrider.workers.training.loss import EvalResult
 
+_TITLES = {"EAGLE3": "EAGLE-3 head", "DFLASH": "DFlash drafter", "DSPARK": "DSpark drafter"}
 # Cards get published, and these flags describe the user's machines, not the head.
 _LEFT_OUT = {
     *("download_dir", "save_every"),
@@ -28,7 +29,7 @@ def model_card(
     evaluation: EvalResult,
 ) -> str:
     model, progress = settings.model_path, output.progress
-    header: dict[str, object] = {"tags": ["eagle3", "speculative-decoding"]}
+    header: dict[str, object] = {"tags": [settings.algorithm.lower(), "speculative-decoding"]}
     if not _is_folder(model):
         header["base_model"] = model
     source = "The model generated all of them itself"
@@ -38,7 +39,7 @@ def model_card(
     return f"""---
 {yaml.safe_dump(header)}---
 
-# EAGLE-3 head for {model}
+# {_TITLES[settings.algorithm]} for {model}
 
 A draft head for speculative decoding, in SpecForge's format. It works only with the model above.
 
@@ -64,7 +65,7 @@ Held out: {len(corpus.held_out()):,} of those conversations, with {evaluation.nu
 to predict.
 
 - The head's top token is the model's this often, by draft step: {evaluation.by_step}.
-- From that, a greedy chain of {NUM_DRAFT_STEPS} would give about \
+- From that, a greedy chain of {len(evaluation.hits)} would give about \
 {evaluation.tokens_a_step:.2f} tokens a step. A tree gives more.
 """
 

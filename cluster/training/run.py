@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.cluster.frontend.tokenizer import Tokenizer
-from outrider.cluster.training.checkpoint.output_dir import OutputDir
+from outrider.cluster.training.checkpoint.output_dir import DRAFTER_SETTINGS, OutputDir
 from outrider.cluster.training.data.generation import count_records, generate_corpus
 from outrider.cluster.training.loop import TrainLoop
 from outrider.cluster.training.model_card import model_card
@@ -18,7 +18,7 @@ from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.head import head_config
+from outrider.workers.training.eagle3 import head_config
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _PINNED_SETTINGS = (
     "max_answer_tokens",
     "max_length",
     "num_conversations",
-    "draft_vocab_size",
     "seed",
+    *DRAFTER_SETTINGS,
 )
 
 
@@ -76,6 +76,7 @@ class TrainingRun:
         logger.info("%d conversations, %d answer tokens", len(corpus), corpus.num_answer_tokens)
 
         size = head_config(target, settings.draft_vocab_size).draft_vocab_size
+        size = size if settings.algorithm == "EAGLE3" else target.vocab_size
         vocabulary = corpus.common_tokens(target.vocab_size, size)
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
         group.call(TrainingWorker.init_trainer, settings, vocabulary, sample, output.load_state())

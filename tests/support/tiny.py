@@ -14,8 +14,8 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.training.data import TrainingSample
-from outrider.workers.training.export import head_files
-from outrider.workers.training.head import TrainableHead, head_config
+from outrider.workers.training.eagle3 import TrainableHead, head_config
+from outrider.workers.training.export import drafter_files
 from outrider.workers.training.trainer import Trainer
 from tests.support.engines import config_of
 
@@ -217,11 +217,11 @@ def save_trained_head(folder, target):
     uses = torch.tensor([c.tokens for c in conversations]).flatten().bincount(minlength=260)
     vocabulary = sorted(uses.argsort(descending=True, stable=True)[:240].tolist())
     settings = TrainingSettings(output=str(folder))
-    trainer = Trainer(config_of(engine), Groups(), Group(), settings, vocabulary)
+    with mock.patch("outrider.workers.training.eagle3.NUM_DRAFT_STEPS", 3):
+        trainer = Trainer(config_of(engine), Groups(), Group(), settings, vocabulary)
     batches = [conversations[n::12] for n in range(12)] * 5
     trainer.initialize(batches[0])
-    with mock.patch("outrider.workers.training.trainer.NUM_DRAFT_STEPS", 3):
-        trainer.train_steps([(x, 2e-2 * (1 - n / len(batches))) for n, x in enumerate(batches)])
+    trainer.train_steps([(x, 2e-2 * (1 - n / len(batches))) for n, x in enumerate(batches)])
     return _save_files(folder, trainer.export())
 
 
@@ -261,7 +261,7 @@ def save_random_head(folder, target):
     config = head_config(read_model_config(target), draft_vocab_size=None)
     torch.manual_seed(0)
     vocabulary = torch.arange(config.draft_vocab_size)
-    return _save_files(folder, head_files(config, TrainableHead(config), vocabulary))
+    return _save_files(folder, drafter_files(TrainableHead(config), vocabulary))
 
 
 def tensor_names(folder, prefix):

@@ -1,10 +1,7 @@
-"""A draft head's training loss, and its accuracy on held-out text.
-
-Position i of draft step j predicts what the target does at position i + j + 1 of the window.
-"""
+"""A drafter's training loss, and its accuracy on held-out text."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outrider.workers.training.drafter import Guesses
 from outrider.workers.training.target import TrainBatch
 
-NUM_DRAFT_STEPS = 5
 _STEP_DISCOUNT = 0.8
 # A tree expands a node only if its path is about this likely. Other positions count for little.
 _EXPANDED = math.log(0.03)
@@ -23,54 +20,56 @@ _UNREACHED_WEIGHT = 0.2
 _MISS_WEIGHT = 1.5
 
 
-def summed_loss(all_logits: Iterable[Tensor], batch: TrainBatch) -> Tensor:
+def summed_loss(guesses: Guesses, batch: TrainBatch) -> Tensor:
     """Cross-entropy against the target, weighted by how likely drafting is to reach a position."""
     losses, path_logprob = [], torch.zeros_like(batch.best, dtype=torch.float32)
     tokens = torch.stack([batch.best, batch.written], dim=2)
-    for step, logits in enumerate(all_logits):
-        ahead, logprobs = slice(step + 1, None), logits.log_softmax(-1)
+    for step, logits in enumerate(guesses.logits):
+        ahead, logprobs = guesses.predicted(step), logits.log_softmax(-1)
+        path_logprob = path_logprob[:, : logits.shape[1]]
         cross_entropy = -(batch.labels[:, ahead] * logprobs).sum(-1, dtype=torch.float32)
         picked = logprobs.gather(2, tokens[:, ahead].clamp(min=0)).float()
         best, written = picked.masked_fill(tokens[:, ahead] < 0, -torch.inf).unbind(2)
-        is_reached = (path_logprob[:, :-1] - _EXPANDED).sigmoid()
+        is_reached = (path_logprob - _EXPANDED).sigmoid()
         weight = _UNREACHED_WEIGHT + (1 - _UNREACHED_WEIGHT) * is_reached
         loss = weight * cross_entropy + _MISS_WEIGHT * (1 - best.exp())
         losses.append(_STEP_DISCOUNT**step * (loss * batch.text.is_answer[:, ahead]).sum())
-        path_logprob = path_logprob[:, :-1] + written.detach()
-    return torch.stack(losses).sum()
+        path_logprob = path_logprob + written.detach()
+    return torch.stack(losses).sum() * guesses.stride
 
 
 @dataclass(frozen=True)
 class EvalResult:
     """How often a draft head's first guess is the target's argmax."""
 
-    hits: np.ndarray  # [NUM_DRAFT_STEPS]
+    hits: np.ndarray  # [num_draft_steps]
     tries: np.ndarray
     num_tokens: int  # that a chain of such guesses would commit along the texts
     num_steps: int  # verify steps that it would take
     loss: float  # summed over those tokens
 
     @classmethod
-    def of(cls, all_logits: Sequence[Tensor], batch: TrainBatch) -> "EvalResult":
+    def of(cls, guesses: Guesses, batch: TrainBatch) -> "EvalResult":
+        """`guesses` are from every position."""
         hits, tries, is_answer = [], [], batch.text.is_answer
-        for step, logits in enumerate(all_logits):
-            ahead = slice(step + 1, None)
+        for step, logits in enumerate(guesses.logits):
+            ahead = guesses.predicted(step)
             is_hit = (logits.argmax(-1) == batch.best[:, ahead]) & is_answer[:, ahead]
-            hits.append(F.pad(is_hit, (0, step + 1)))
+            hits.append(F.pad(is_hit, (0, is_answer.shape[1] - is_hit.shape[1])))
             tries.append(int(is_answer[:, ahead].sum()))
-        stacked, num_steps = torch.stack(hits), 0  # [NUM_DRAFT_STEPS, batch, window]
+        stacked, num_steps = torch.stack(hits), 0  # [num_draft_steps, batch, window]
         lengths = (is_answer.sum(1) - 1).tolist()
         by_sample = (1 + stacked.cumprod(0).sum(0)).tolist()
         for accept_lengths, length in zip(by_sample, lengths, strict=True):
             position = 0
             while position < length:
                 position, num_steps = position + accept_lengths[position], num_steps + 1
-        num_hits, loss = stacked.sum((1, 2)).tolist(), summed_loss(all_logits, batch).item()
+        num_hits, loss = stacked.sum((1, 2)).tolist(), summed_loss(guesses, batch).item()
         return cls(np.array(num_hits), np.array(tries), sum(lengths), num_steps, loss)
 
     @classmethod
     def total(cls, results: Sequence["EvalResult"]) -> "EvalResult":
-        zeros = np.zeros(NUM_DRAFT_STEPS, np.int64)
+        zeros = np.zeros(1, np.int64)  # a rank may have had no text, and so no steps
         return cls(
             sum((result.hits for result in results), zeros),
             sum((result.tries for result in results), zeros),

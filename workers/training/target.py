@@ -36,7 +36,7 @@ class FrozenTarget:
     ) -> None:
         target = load_models(config, groups, config.context_length).target
         assert target is not None
-        self.target, self._aux_layers, self._vocabulary = target, aux_layers, vocabulary
+        self.target, self.aux_layers, self.vocabulary = target, aux_layers, vocabulary
         self._group, self.unsharded = groups.attention, target.vocab_layers
         if self._group.size > 1:  # each rank labels its own samples, over the whole vocabulary
             weights = open_weights(config, config.folder)
@@ -47,7 +47,7 @@ class FrozenTarget:
     @torch.no_grad()
     def __call__(self, by_rank: Sequence[Sequence[TrainingSample]]) -> TrainBatch | None:
         """Returns this rank's batch. A sharded target's ranks run all their samples together."""
-        device, rank = self._vocabulary.device, self._group.rank
+        device, rank = self.vocabulary.device, self._group.rank
         if not any(by_rank):
             return None
         text = collate([sample for samples in by_rank for sample in samples], device)
@@ -62,7 +62,7 @@ class FrozenTarget:
         logits = self.unsharded.lm_head.logits(pick(hidden, text.windows).flatten(0, 1))
         best = self._draft_ids[logits.argmax(1)]
         # Not renormalized: a position counts for as much as the draft could get right there.
-        labels = logits.softmax(1).index_select(1, self._vocabulary).mul_(1 - _ARGMAX_WEIGHT)
+        labels = logits.softmax(1).index_select(1, self.vocabulary).mul_(1 - _ARGMAX_WEIGHT)
         bonus = (_ARGMAX_WEIGHT * (best >= 0)).to(labels.dtype)
         labels.scatter_add_(1, best.clamp(min=0)[:, None], bonus[:, None])
         return TrainBatch(
@@ -81,5 +81,5 @@ class FrozenTarget:
         metadata = AttentionMetadata(table, rows, text.starts, rows * 0, length)
         forward_batch = ForwardBatch.locate(len(text.tokens), metadata)
         caches = {kind: layout.temporary_view(forward_batch) for kind, layout in layouts.items()}
-        hidden, aux_hidden_states = self.target(text.tokens, caches, self._aux_layers)
+        hidden, aux_hidden_states = self.target(text.tokens, caches, self.aux_layers)
         return hidden, torch.cat(aux_hidden_states, dim=1)

@@ -1,4 +1,4 @@
-"""One rank's copy of the draft head, and EAGLE-3's multi-step training of it.
+"""One rank's copy of the drafter, and its training.
 
 A batch is split over all ranks and their gradients are added, so any number of ranks takes the same
 steps.
@@ -19,10 +19,12 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.out_of_memory import explain_oom
+from outrider.workers.training.block import TrainableBlockDrafter, block_aux_layers
 from outrider.workers.training.data import TrainingSample, pick
-from outrider.workers.training.export import head_files
-from outrider.workers.training.head import TrainableHead, head_config
-from outrider.workers.training.loss import NUM_DRAFT_STEPS, EvalResult, summed_loss
+from outrider.workers.training.drafter import Guesses, TrainableDrafter
+from outrider.workers.training.eagle3 import TrainableHead, head_config
+from outrider.workers.training.export import drafter_files
+from outrider.workers.training.loss import EvalResult, summed_loss
 from outrider.workers.training.muon import Muon
 from outrider.workers.training.target import FrozenTarget, TrainBatch
 
@@ -41,15 +43,21 @@ class Trainer:
     ) -> None:
         self._world, self._target_group = world, target_groups.attention
         device = torch.device(config.device)
-        self._config = head_config(config.model, len(vocabulary))
-        self._vocabulary = torch.tensor(vocabulary, device=device)
-        self._frozen_target = FrozenTarget(
-            config, target_groups, self._config.aux_layers, self._vocabulary
+        eagle3 = head_config(config.model, len(vocabulary))
+        is_eagle3 = settings.algorithm == "EAGLE3"
+        aux_layers = eagle3.aux_layers if is_eagle3 else block_aux_layers(config.model.num_layers)
+        self._frozen_target = frozen = FrozenTarget(
+            config, target_groups, aux_layers, torch.tensor(vocabulary, device=device)
         )
         remedy = "lower --draft-vocab-size, or raise --tp-size"
         with torch.random.fork_rng(devices=[]), explain_oom("the head", remedy):
             torch.manual_seed(settings.seed)
-            self._head = head = TrainableHead(self._config).to(device)
+            head: TrainableDrafter = (
+                TrainableHead(eagle3)
+                if is_eagle3
+                else TrainableBlockDrafter(config.model, settings, frozen)
+            )
+            self._head = head.to(device)
             sizes = [parameter.numel() for parameter in head.parameters()]
             self._gradients = torch.zeros(sum(sizes), device=device)  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
@@ -63,11 +71,9 @@ class Trainer:
 
     @torch.no_grad()
     def initialize(self, samples: Sequence[TrainingSample]) -> None:
-        """Starts from the target's LM head, and scales the features by their size in `samples`."""
-        head, frozen = self._head, self._frozen_target
-        # The target's LM head already knows which tokens are alike.
-        head.lm_head.weight.copy_(frozen.unsharded.lm_head.rows(self._vocabulary))
-        head.norm.weight.copy_(frozen.target.norm.weight)
+        """Starts from the target's weights, and scales the features by their size in `samples`."""
+        head = self._head
+        head.start_from(self._frozen_target)
         squares = torch.zeros_like(head.feature_scale)
         with explain_oom("a training step", _REMEDY):
             if batch := self._label(samples):
@@ -88,7 +94,7 @@ class Trainer:
         labelled = filter(None, map(self._label, batches))
         with explain_oom("the held-out conversations", _REMEDY):
             result = EvalResult.total(
-                [EvalResult.of(self._draft_logits(batch), batch) for batch in labelled]
+                [EvalResult.of(self._guess(batch, None), batch) for batch in labelled]
             )
         # Huge weights overflow a norm, whose output of zeros then has a loss that looks harmless.
         is_healthy = all(p.abs().max() < _DIVERGED_WEIGHT for p in self._head.parameters())
@@ -122,7 +128,7 @@ class Trainer:
     def export(self) -> dict[str, bytes]:
         if self._world.rank > 0:
             return {}
-        return head_files(self._config, self._head, self._vocabulary.cpu())
+        return drafter_files(self._head, self._frozen_target.vocabulary.cpu())
 
     def _restore_moments(self, optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> None:
         for name, parameter in self._head.named_parameters():
@@ -137,7 +143,8 @@ class Trainer:
         loss = self._gradients.new_zeros(())
         if batch := self._label(samples):
             num_tokens = sum(sample.answer_length for sample in samples)
-            loss = summed_loss(self._draft_logits(batch), batch) / num_tokens
+            # The choice comes from the whole batch, so that it is the same for any number of ranks.
+            loss = summed_loss(self._guess(batch, choice=num_tokens), batch) / num_tokens
             loss.backward()
         norm = self._world.all_reduce(self._gradients).norm()
         self._gradients /= norm.clamp(min=1)
@@ -153,10 +160,10 @@ class Trainer:
         ranks = range(first, first + self._target_group.size)
         return self._frozen_target([samples[rank :: self._world.size] for rank in ranks])
 
-    def _draft_logits(self, batch: TrainBatch) -> list[Tensor]:
+    def _guess(self, batch: TrainBatch, choice: int | None) -> Guesses:
         is_half = batch.features.dtype != torch.float32
         with torch.autocast(batch.features.device.type, torch.bfloat16, enabled=is_half):
-            return list(self._head(batch.features, batch.embeddings, batch.text, NUM_DRAFT_STEPS))
+            return self._head.guess(batch, choice)
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:

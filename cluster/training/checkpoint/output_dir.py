@@ -20,6 +20,14 @@ from outrider.cluster.training.checkpoint.storage import (
 from outrider.configs.errors import ConfigError, as_flag
 
 FORMAT_VERSION = 1
+# These may change until the first step is saved.
+DRAFTER_SETTINGS = (
+    "algorithm",
+    "draft_vocab_size",
+    "draft_num_layers",
+    "draft_block_size",
+    "markov_rank",
+)
 _FINAL_FILES = ("config.json", "model.safetensors", "README.md")
 _LOG, _LOG_START = "training.jsonl", b'{"step": 1, "tokens": '
 
@@ -132,8 +140,9 @@ class OutputDir:
     def _check_settings(self, saved: dict[str, Any], progress: RunProgress) -> None:
         may_change = {
             "num_conversations": progress.training_began is None,
-            "draft_vocab_size": progress.step == 0,
+            **dict.fromkeys(DRAFTER_SETTINGS, progress.step == 0),
         }
+        saved = {"algorithm": "EAGLE3"} | saved  # a checkpoint from before there were others
         for name, value in self._pinned_settings.items():
             if saved.get(name, value) != value and not may_change.get(name):
                 was, now = ("not given" if v is None else v for v in (saved[name], value))

@@ -21,7 +21,7 @@ from tests.support.training import BRIEF, SMALL, log_of, words
 RUN = f"{SMALL} --num-conversations 48 --epochs 6 --learning-rate 0.006"
 # The default families cover the others' layers: MLA, MoE and sliding windows.
 SLOW_FAMILIES = ("Qwen3Moe", "DeepseekV2", "Qwen3_5Moe", "Qwen3Next", "NemotronH")
-SLOW_FAMILIES += ("Glm4MoeLite", "MiniMaxM2", "Apertus")
+SLOW_FAMILIES += ("Glm4MoeLite", "MiniMaxM2", "Apertus", "Gemma4", "Gemma4Moe", "GptOss")
 
 
 def launch(*arguments):

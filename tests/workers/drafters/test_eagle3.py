@@ -9,7 +9,7 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
 from outrider.workers.drafters import levels
 from outrider.workers.training.data import TrainingSample, collate
-from outrider.workers.training.head import TrainableHead
+from outrider.workers.training.eagle3 import TrainableHead
 from tests.support import tiny
 from tests.support.engines import (
     GREEDY,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from outrider.cli.main import main
 from outrider.cluster.training.checkpoint.corpus import Corpus
 from outrider.cluster.training.checkpoint.output_dir import OutputDir
-from outrider.workers.training.head import TrainableHead
+from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.trainer import Trainer
 from tests.support import tiny
 from tests.support.training import BRIEF, SMALL, log_of, words

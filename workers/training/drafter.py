@@ -1,0 +1,134 @@
+"""What the trainer needs of a drafter that it trains, and the parts that those drafters share."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
+
+from outrider.configs.models.model_config import ModelConfig
+from outrider.workers.training.target import FrozenTarget, TrainBatch
+
+# Not cuDNN's, which builds a new plan for every length.
+ATTENTION_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MAX_KV_HEADS = 8
+
+
+class Guesses(NamedTuple):
+    """Drafts from every `stride`-th position of a batch's windows, from `first` on.
+
+    A draft from position i has the token at i + 1 for its root. Its step j predicts what the target
+    does at position i + j + 1, and is left out where that is past the window.
+    """
+
+    logits: list[Tensor]  # by step: [batch, positions, draft_vocab_size]
+    first: int = 0
+    stride: int = 1
+
+    def predicted(self, step: int) -> slice:
+        return slice(self.first + step + 1, None, self.stride)
+
+
+class TrainableDrafter(nn.Module, ABC):
+    # The channels of the aux hidden states differ in size by orders of magnitude.
+    feature_scale: Tensor
+    num_steps: int
+
+    @abstractmethod
+    def start_from(self, frozen: FrozenTarget) -> None:
+        """Takes its first weights from the target, where that helps."""
+
+    @abstractmethod
+    def guess(self, batch: TrainBatch, choice: int | None) -> Guesses:
+        """In training, it may draft from only some positions, which `choice` then picks."""
+
+    @abstractmethod
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """The parameters that Muon trains."""
+
+    @abstractmethod
+    def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its config.json and its tensors. `vocabulary` is the target's id for each draft token."""
+
+
+def plain_layers(target: ModelConfig, num_layers: int) -> ModelConfig:
+    """Llama layers of the target's size, whatever its family."""
+    num_heads, num_kv_heads, head_dim = target.num_heads, target.num_kv_heads, target.head_dim
+    if target.mla:  # MLA's many attention heads share one latent, as a plain layer's cannot
+        head_dim = target.mla.v_head_dim
+        num_heads = max(min(num_heads, target.hidden_size // head_dim), 1)
+        num_kv_heads = math.gcd(num_heads, _MAX_KV_HEADS)
+    return ModelConfig(
+        family="llama",
+        vocab_size=target.vocab_size,
+        hidden_size=target.hidden_size,
+        intermediate_size=target.intermediate_size,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        windows=(None,) * num_layers,
+        rms_norm_eps=target.rms_norm_eps,
+        rope={"rope_type": "default", "rope_theta": target.rope["rope_theta"]},
+        max_position_embeddings=target.max_position_embeddings,
+    )
+
+
+def layer_fields(layer: ModelConfig) -> dict[str, Any]:
+    """Those layers as a config.json describes them."""
+    return {
+        "torch_dtype": "bfloat16",
+        "num_hidden_layers": layer.num_layers,
+        "hidden_size": layer.hidden_size,
+        "intermediate_size": layer.intermediate_size,
+        "hidden_act": "silu",
+        "num_attention_heads": layer.num_heads,
+        "num_key_value_heads": layer.num_kv_heads,
+        "head_dim": layer.head_dim,
+        "rms_norm_eps": layer.rms_norm_eps,
+        "rope_theta": layer.rope["rope_theta"],
+        "max_position_embeddings": layer.max_position_embeddings,
+        "vocab_size": layer.vocab_size,
+        "tie_word_embeddings": False,
+    }
+
+
+def attention_projections(layer: ModelConfig, input_size: int) -> nn.ModuleDict:
+    q_size, kv_size = (n * layer.head_dim for n in (layer.num_heads, layer.num_kv_heads))
+    return _linears(
+        q_proj=(input_size, q_size),
+        k_proj=(input_size, kv_size),
+        v_proj=(input_size, kv_size),
+        o_proj=(q_size, layer.hidden_size),
+    )
+
+
+class GatedMLP(nn.ModuleDict):
+    def __init__(self, layer: ModelConfig) -> None:
+        sizes = (layer.hidden_size, layer.intermediate_size)
+        super().__init__(dict(_linears(gate_proj=sizes, up_proj=sizes, down_proj=sizes[::-1])))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self["down_proj"](nn.functional.silu(self["gate_proj"](x)) * self["up_proj"](x))
+
+
+def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
+    return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Applies RoPE. `x` is [..., heads, head_dim], and `angles` [..., 2, head_dim / 2]."""
+    (cos, sin), (low, high) = angles.to(x.dtype).chunk(2, dim=-2), x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def repeat_kv(x: Tensor, layer: ModelConfig) -> Tensor:
+    """[batch, length, kv_heads, head_dim] -> [batch, heads, length, head_dim]"""
+    group = layer.num_heads // layer.num_kv_heads
+    return x.transpose(1, 2)[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[batch, queries, keys] bool -> [batch, 1, queries, keys]"""
+    return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)[:, None]
