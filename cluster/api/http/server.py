@@ -13,6 +13,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from outrider.cluster.api.http.no_upgrade import NoUpgradeProtocol
 from outrider.configs.errors import ConfigError
 from outrider.configs.server_settings import ServerSettings
 
@@ -37,6 +38,7 @@ def serve_http(app: ASGIApp, settings: ServerSettings) -> asyncio.Task[None]:
         _WithoutProxy(app),
         interface="asgi3",
         lifespan="off",
+        http=NoUpgradeProtocol,
         ws="none",
         log_config=None,
         access_log=False,
