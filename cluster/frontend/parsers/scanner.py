@@ -49,14 +49,18 @@ class Scanner:
                 return self.text[self.position : self.position + 1]
             yield
 
-    def take(self, literal: str) -> Parser[bool]:
-        """Moves past `literal` if that comes next, with any white space around its words."""
+    def take(self, literal: str, may_be_cut: bool = False) -> Parser[bool]:
+        """Moves past `literal` if that comes next, with any white space around its words.
+
+        If it `may_be_cut`, a beginning of it that ends the text is skipped too, but gives False.
+        """
         start = self.position
         for word in filter(None, _WORD_BREAK.split(literal)):
             yield from self.peek()
             while not self.text.startswith(word, self.position):
-                if self.is_complete or not word.startswith(self.text[self.position :]):
-                    self.position = start
+                has_begun = word.startswith(self.text[self.position :])
+                if self.is_complete or not has_begun:
+                    self.position = len(self.text) if has_begun and may_be_cut else start
                     return False
                 yield
             self.position += len(word)

@@ -34,11 +34,12 @@ def tagged_arguments(
 def _key(scanner: Scanner, tags: ParameterTags) -> Parser[str]:
     """Moves past a key and its tags. Returns "" if none comes."""
     start = scanner.position
-    if (yield from scanner.take(tags.before_key)):
+    if (yield from scanner.take(tags.before_key, may_be_cut=True)):
         name = yield from scanner.name()
-        if name and (yield from scanner.take(tags.after_key)):
+        if name and (yield from scanner.take(tags.after_key, may_be_cut=True)):
             return name
-    scanner.position = start
+    if (yield from scanner.peek()):  # or else the text has ended in the key, which is no content
+        scanner.position = start
     return ""
 
 
@@ -51,9 +52,9 @@ def _value(scanner: Scanner, tags: ParameterTags, call_end: str, sink: Sink) -> 
         start, end = scanner.sink_end, scanner.position
         # Code may hold the closing tag. The real one comes before the next key or the call's end.
         is_real = (
-            not (yield from scanner.peek())
-            or (yield from scanner.take(tags.before_key))
-            or (yield from scanner.take(call_end.split()[0]))
+            (yield from scanner.take(tags.before_key, may_be_cut=True))
+            or (yield from scanner.take(call_end.split()[0], may_be_cut=True))
+            or not (yield from scanner.peek())
         )
         scanner.position = end
         if is_real:

@@ -49,7 +49,7 @@ class ToolCallParser:
                 break
             end = scanner.position
         scanner.position = end
-        yield from scanner.take(fmt.end)
+        yield from scanner.take(fmt.end, may_be_cut=True)
         yield from scanner.peek()
         return True
 
@@ -61,7 +61,7 @@ class ToolCallParser:
             name = yield from self._name()
             if sink := self._start_call(name):
                 yield from self._arguments(self._config.schemas[name], sink)
-                yield from scanner.take(fmt.after_arguments)
+                yield from scanner.take(fmt.after_arguments, may_be_cut=True)
         return self._num_calls > num_before
 
     def _name(self) -> Parser[str]:
@@ -114,7 +114,7 @@ class ToolCallParser:
         if sink:
             sink("".join(early_arguments) if has_arguments else "{}")
             yield from scanner.take("}")
-            yield from scanner.take(self._fmt.after_arguments.removeprefix("}"))
+            yield from scanner.take(self._fmt.after_arguments.removeprefix("}"), may_be_cut=True)
 
     def _start_call(self, name: str) -> Sink | None:
         """Starts a call, and returns the sink for its arguments. None if there is no such tool."""

@@ -147,6 +147,15 @@ def test_what_is_no_call_stays_as_it_is(fmt, text):
     assert parse_every_way(text, fmt, "possible") == ("", text, [])
 
 
+@pytest.mark.parametrize("fmt", ["hermes", "qwen3_coder", "glm45", "minimax_m2", "deepseekv3"])
+def test_a_tag_that_is_cut_off_after_a_value_is_no_text(fmt):
+    text, tags = written_call(FORMATS[fmt], "weather", city="Oslo", days=2), FORMATS[fmt].parameters
+    value_end = "Oslo" + (tags.after_value if tags else '"')
+    for end in range(text.index(value_end) + len(value_end), len(text)):
+        _, content, ((_, arguments),) = parse_every_way(text[:end], fmt, num_random=1)
+        assert (content, arguments[:15]) == ("", '{"city": "Oslo"'), text[:end]
+
+
 def test_reasoning_that_is_cut_off():
     assert parse_every_way("<think>so </thi", None, "possible") == ("so </thi", "", [])
 
