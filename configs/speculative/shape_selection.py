@@ -33,7 +33,7 @@ def choose_tree_shapes(
     if draft is None:
         return TreeShapeSet({NO_SPECULATION: max_rows})
     is_ngram, max_depth = draft.algorithm == "NGRAM", _max_depth(model, draft)
-    shapes = NGRAM_SHAPES if is_ngram else TUNING_SHAPES
+    shapes: tuple[TreeShape, ...] = NGRAM_SHAPES if is_ngram else TUNING_SHAPES
     if isinstance(block := draft.config, BlockConfig):
         max_depth = min(max_depth, block.num_guesses)
         fixed = fixed_block_shape(settings, max_depth, block.block_size)

@@ -12,7 +12,7 @@ byte in turn, and never has to interleave them.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -39,7 +39,8 @@ class Codes(NamedTuple):
     row_scales: Tensor | None = None  # [num_outputs, 1] float32, for nvfp4
 
     def rows(self, part: slice) -> "Codes":
-        return self._make(x[part] if isinstance(x, Tensor) else x for x in self)
+        fields: list[Any] = [x[part] if isinstance(x, Tensor) else x for x in self]
+        return Codes(*fields)
 
     def dequantize(self) -> Tensor:
         groups = self.codes.unflatten(1, (self.scales.shape[1], -1))

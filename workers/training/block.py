@@ -110,7 +110,7 @@ class TrainableBlockDrafter(TrainableDrafter):
         return Guesses(logits)
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        return [p for p in (*self.layers.parameters(), self.fc.weight) if p.ndim == 2]
+        return [p for p in (*self.layers.parameters(), *self.fc.parameters()) if p.ndim == 2]
 
     def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = dict(self.state_dict())
@@ -121,7 +121,7 @@ class TrainableBlockDrafter(TrainableDrafter):
         }
         if self._is_dspark:
             own |= {"projector_type": "dspark", "markov_head_type": "vanilla"}
-            own |= {"markov_rank": self.markov_head["markov_w1"].weight.shape[1]}
+            own |= {"markov_rank": tensors["markov_head.markov_w1.weight"].shape[1]}
             own |= {"enable_confidence_head": False}
         config = {
             "architectures": ["DSparkDraftModel" if self._is_dspark else "DFlashDraftModel"],

@@ -58,15 +58,17 @@ def check_can_listen(host: str, port: int, remedy: str) -> str:
 def claim_port(host: str, port: int) -> socket.socket:
     """Keeps a second Outrider off the port for as long as the returned socket is open.
 
-    API servers share their port, so two servers that start together would both get it.
+    API servers share their port, so two servers that start together would both get it. The claim
+    is on the port at any address, because 0.0.0.0 overlaps them all.
     """
     remedy = "change --host or --port"
-    address, claim = check_can_listen(host, port, remedy), socket.socket(socket.AF_UNIX)
+    check_can_listen(host, port, remedy)
+    claim = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0outrider {address} {port}")  # an abstract name, which leaves no file
+        claim.bind(f"\0outrider {port}")  # an abstract name, which leaves no file
     except OSError:
         claim.close()
-        raise ConfigError(f"another Outrider is starting on {host} port {port}; {remedy}") from None
+        raise ConfigError(f"another Outrider has port {port}; change --port") from None
     return claim
 
 
