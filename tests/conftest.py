@@ -2,6 +2,8 @@ import os
 
 # Tests run side by side, and threads that wait for each other on busy cores are very slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests start hundreds of processes, and each would spend a second compiling the source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch

@@ -18,7 +18,7 @@ from tests.support.engines import GREEDY, make_engine
         ("serve --page-size 0", "--page-size"),
         (
             "serve --speculative-algorithm eagel",
-            "these are: NONE, EAGLE, EAGLE3, MTP, NEXTN, NGRAM",
+            "these are: NONE, DFLASH, DSPARK, EAGLE, EAGLE3, MTP, NEXTN, NGRAM",
         ),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("generate hi --model-path ./nowhere", "the folder ./nowhere does not exist"),

@@ -84,7 +84,7 @@ def test_template_arguments(engine, options, prompt):
         ("chat", {"messages": [HI], "tools": {"function": {"name": "f"}}}, "tools must"),
         ("chat", {"messages": [[HI]], "tools": [[{"function": {"name": "f"}}]]}, "tools must"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_an_error_names_the_row_that_caused_it(engine, method, arguments, message):
     with pytest.raises(RequestError, match=f"^{message}"):

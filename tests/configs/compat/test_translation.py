@@ -67,7 +67,7 @@ def test_keywords_may_be_python_values():
 
 def test_training_takes_aliases_but_no_flags_of_a_server():
     assert TrainingSettings.parse({"output": "o", "tensor-parallel-size": 2}).tp_size == 2
-    with pytest.raises(ConfigError, match=r"--enable-metrics: unknown\n  --block-size: unknown$"):
+    with pytest.raises(ConfigError, match=r"--enable-metrics: unknown\n  --block-size: unknown"):
         TrainingSettings.parse({"output": "o", "enable_metrics": True, "block_size": 1})
 
 

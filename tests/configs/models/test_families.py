@@ -54,7 +54,6 @@ def test_other_recurrent_models_are_refused_by_name(name, tmp_path):
         ("DeepseekV3", {"qk_rope_head_dim": 7}, "qk_rope_head_dim"),
         ("DeepseekV3", {"moe_layer_freq": 2}, "moe_layer_freq"),
         ("Glm4Moe", {"hidden_act": "gelu"}, "hidden_act"),
-        ("Gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("Gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Qwen3_5", {"linear_num_key_heads": 4}, "key heads or groups must divide"),
         ("Qwen3_5", {"linear_conv_kernel_dim": 1}, "width must be 2 to 16"),

@@ -174,6 +174,8 @@ def test_each_checkpoint_of_a_plugin_has_its_own_step_costs(target, head):
 
 def test_names(target):
     assert list_speculative_algorithms() == [
+        "DFLASH",
+        "DSPARK",
         "EAGLE",
         "EAGLE3",
         "MTP",

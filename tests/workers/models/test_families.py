@@ -254,3 +254,14 @@ def test_only_declared_mtp_layers_are_skipped(families, tmp_path):
             tiny.edited_copy(families["Glm4Moe"], tmp_path, extra, num_nextn_predict_layers=0),
             Groups(),
         )
+
+
+def test_gemma_3_with_a_logit_cap(tmp_path):
+    folder = tiny.save_target(tmp_path, "Gemma3", final_logit_softcapping=2.0)
+    (prompt,), asked = tiny.prompts(9), {"return_logprob": True, "logprob_start_len": 0}
+    meta = make_engine(folder).generate(None, {"max_new_tokens": 0}, prompt, **asked)["meta_info"]
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(
+        torch.tensor([prompt])
+    ).logits
+    expected = logits[0].log_softmax(1)[range(8), prompt[1:]].tolist()
+    assert [row[0] for row in meta["input_token_logprobs"][1:]] == pytest.approx(expected, abs=1e-4)
