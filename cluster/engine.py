@@ -1,12 +1,15 @@
 """`Engine`: offline generation from Python, with the server's engine core and without Ray."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from os import PathLike
+from typing import Any, Self, get_args
 
+import torch
 from tqdm import tqdm
 
 from outrider.cluster.core.inproc_client import InprocClient
+from outrider.cluster.core.inproc_weights import update_from_tensors, update_weights
 from outrider.cluster.frontend.chat_messages import Message
 from outrider.cluster.frontend.generate_args import (
     GenerateArgs,
@@ -20,6 +23,7 @@ from outrider.configs.engine import resolve
 from outrider.configs.errors import OutriderError, RequestError
 from outrider.configs.settings import Settings
 from outrider.configs.topology import require_one_local_replica
+from outrider.workers import control
 from outrider.workers.model_loader import detect_hardware
 
 
@@ -100,6 +104,75 @@ class Engine:
         args = GenerateArgs.parse(chats if is_batch else [chats], is_batch, *params)
         return self._answer(args, without_arrays(options), progress, stream)
 
+    @property
+    def weight_version(self) -> str:
+        return self._client.core.status.version.name
+
+    def flush_cache(self) -> None:
+        self._between_batches().control(control.FlushCache())
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        *,
+        weight_version: str | None = None,
+        selector: control.Selector = "all",
+    ) -> None:
+        """Loads some or all tensors in place. They are whole, and have a checkpoint's names."""
+        arguments = (dict(named_tensors), _checked(selector), weight_version)
+        update_from_tensors(self._between_batches(), *arguments)
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | PathLike[str],
+        *,
+        weight_version: str | None = None,
+        selector: control.Selector = "all",
+    ) -> None:
+        stage = control.StageFolder(str(model_path), _checked(selector))
+        update_weights(self._between_batches(), stage, weight_version)
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = "weight_update_group",
+        backend: str = "nccl",
+    ) -> None:
+        """Joins the process group of a trainer, which is its rank 0."""
+        if backend not in ("nccl", "gloo"):
+            raise RequestError("backend must be nccl or gloo")
+        if not 0 < rank_offset <= world_size - (count := self._client.config.topology.world_size):
+            raise RequestError(f"world_size must be at least rank_offset plus {count} ranks")
+        place = (master_address, master_port, rank_offset, world_size)
+        self._between_batches().control(control.JoinGroup(*place, group_name, backend))
+
+    def destroy_weights_update_group(self, group_name: str = "weight_update_group") -> None:
+        self._between_batches().control(control.LeaveGroup(group_name))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[torch.dtype | str],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group",
+        *,
+        weight_version: str | None = None,
+        selector: control.Selector = "all",
+    ) -> None:
+        """Receives one broadcast from the trainer for each name, and loads the tensors in place."""
+        tensors = [
+            control.TensorSpec(name, str(dtype).removeprefix("torch."), list(shape))
+            for name, dtype, shape in zip(names, dtypes, shapes, strict=True)
+        ]
+        for spec in tensors:
+            if not isinstance(getattr(torch, spec.dtype, None), torch.dtype):
+                raise RequestError(f"{spec.dtype} is not a dtype of torch")
+        stage = control.StageBroadcast(group_name, tensors, _checked(selector))
+        update_weights(self._between_batches(), stage, weight_version)
+
     def shutdown(self) -> None:
         """Frees the weights and the KV cache, and ends any ranks' processes."""
         self._open_client = None
@@ -109,6 +182,11 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _between_batches(self) -> InprocClient:
+        """Ends a stream that has not been read to its end."""
+        self._num_batches += 1
+        return self._client
 
     def _answer(
         self, args: GenerateArgs, chat_options: dict[str, Any] | None, progress: bool, stream: bool
@@ -147,3 +225,9 @@ class Engine:
         except BaseException:
             self._client.reset()  # Ctrl-C can land between a plan and its launch
             raise
+
+
+def _checked(selector: control.Selector) -> control.Selector:
+    if selector not in (choices := get_args(control.Selector)):
+        raise RequestError(f"selector must be one of {', '.join(choices)}")
+    return selector

@@ -105,6 +105,7 @@ class EngineConfig:
     def num_api_servers(self) -> int:
         """One is enough for CPU replicas or for Serve's proxy, and only one can follow --seed."""
         needs_one = self.device == "cpu" or self.is_behind_proxy or self.settings.seed is not None
+        needs_one |= self.settings.enable_weight_updates  # it owns the weights' version
         default = 1 if needs_one else min(self.topology.max_replicas, _MAX_DEFAULT_API_SERVERS)
         return self.settings.api_server_count or default
 
@@ -182,6 +183,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     check_kv_cache_dtype(settings, dtype)
     if settings.enable_deterministic_inference:
         _check_can_be_deterministic(model, on_gpu)
+    _check_returned_layers(settings, model)
     draft = find_draft(settings, model, folder, tokenizer_folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
     num_ranks = topology.world_size * topology.max_replicas
@@ -255,6 +257,16 @@ def _default_max_running(model: ModelConfig, topology: Topology, on_gpu: bool) -
         return most
     fitting = max(_DEFAULT_STATE_BYTES * topology.tp_size // model.recurrent.state_bytes, 1)
     return min(most, 2 ** (fitting.bit_length() - 1))
+
+
+def _check_returned_layers(settings: Settings, model: ModelConfig) -> None:
+    has_experts = model.moe and any(map(model.is_moe, range(model.num_layers)))
+    if settings.enable_return_routed_experts and not has_experts:
+        raise ConfigError("--enable-return-routed-experts needs a model with experts")
+    if max(settings.aux_hidden_state_layers, default=0) > model.num_layers:
+        raise ConfigError(
+            f"--aux-hidden-state-layers go from 0 to {model.num_layers} in this model"
+        )
 
 
 def _check_can_be_deterministic(model: ModelConfig, on_gpu: bool) -> None:

@@ -135,6 +135,9 @@ class ReturnParams(_Params):
     token_ids_logprob: tuple[int, ...] = Field(default=(), max_length=MAX_LOGPROBS, fail_fast=True)
     return_text_in_logprobs: bool = False
     return_hidden_states: bool = False
+    return_aux_hidden_states: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = Field(default=0, ge=0)
     prompt_logprobs: NumLogprobs | None = None  # vLLM's: so many top logprobs at each prompt token
 
     @model_validator(mode="after")

@@ -5,8 +5,12 @@ after the same plan, and it may change what a step reads, or run a collective.
 """
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import Struct
+
+PauseMode = Literal["retract", "in_place"]  # running requests are preempted, or keep their KV
+Selector = Literal["all", "target", "draft"]  # "all" is the target and its own MTP layer
 
 
 class FlushCache(Struct, frozen=True, tag=True):
@@ -26,7 +30,87 @@ class StopProfile(Struct, frozen=True, tag=True):
     """A rank that was profiling replies with the path of its trace."""
 
 
-Command = FlushCache | StartProfile | StopProfile
+class Pause(Struct, frozen=True, tag=True):
+    """Stops the engine core's steps. With no mode, they continue."""
+
+    mode: PauseMode | None
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    """Joins a trainer's process group, at the store on `address` and `port`."""
+
+    address: str
+    port: int
+    rank_offset: int  # the place in it of the replica's first rank
+    world_size: int
+    name: str
+    backend: str
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    name: str
+
+
+class TensorSpec(Struct, frozen=True, array_like=True):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class StageBroadcast(Struct, frozen=True, tag=True):
+    """Receives tensors from the trainer and checks them, for a `Commit` or a `Discard`."""
+
+    group: str
+    tensors: list[TensorSpec]
+    selector: Selector = "all"
+
+
+class StageFolder(Struct, frozen=True, tag=True):
+    """The same for a whole checkpoint. A rank replies with a fingerprint of the files."""
+
+    path: str
+    selector: Selector = "all"
+
+
+class StageTensors(Struct, frozen=True, tag=True):
+    """The same for tensors in this process, or in one safetensors file."""
+
+    source: dict[str, Any] | str
+    selector: Selector = "all"
+
+
+Stage = StageBroadcast | StageFolder | StageTensors
+
+
+class WeightVersion(Struct, frozen=True):
+    name: str  # the trainer's, which need not change
+    number: int = 0  # of the target's updates so far
+    folder: str | None = None  # from which a new replica can load it
+    fingerprints: frozenset[str] = frozenset()  # of that folder, as each node saw it
+
+    def after(
+        self, stage: Stage, name: str | None, fingerprints: frozenset[str] = frozenset()
+    ) -> "WeightVersion":
+        if stage.selector == "draft":  # which changes no output
+            return self
+        folder = stage.path if isinstance(stage, StageFolder) else None
+        return WeightVersion(name or self.name, self.number + 1, folder, fingerprints)
+
+
+class Commit(Struct, frozen=True, tag=True):
+    """Loads what is staged, if anything, and drops all KV that old weights computed."""
+
+    version: WeightVersion
+
+
+class Discard(Struct, frozen=True, tag=True):
+    """Drops what is staged. With `invalidates`, no step runs until every tensor has come again."""
+
+    invalidates: bool = False
+
+
+WeightCommand = JoinGroup | LeaveGroup | Stage | Commit | Discard
+Command = FlushCache | StartProfile | StopProfile | Pause | WeightCommand
 
 
 # These two are dataclasses so that they travel as maps, which tells them from a step's arrays.
@@ -43,3 +127,4 @@ class ControlReply:
 
     value: str | None = None
     error: str | None = None
+    num_missing: int = 0  # tensors that it needs before it can serve

@@ -41,6 +41,7 @@ def run_worker_loop(worker: Worker, core: CoreChannel, is_leader: bool) -> None:
 def answer_call(worker: Worker, call: ControlCall) -> ControlReply:
     """An `OutriderError` is a refusal. Any other fails the replica, whose state is then unknown."""
     try:
-        return ControlReply(worker.control(call.command))
+        value, refusal = worker.control(call.command), None
     except OutriderError as error:
-        return ControlReply(error=str(error))
+        value, refusal = None, str(error)
+    return ControlReply(value, refusal, len(worker.weights.missing))

@@ -48,6 +48,8 @@ class LogprobParams(Struct, frozen=True, array_like=True):
     num_top: int = 0
     token_ids: tuple[int, ...] = ()
     with_hidden: bool = False
+    with_aux_hidden: bool = False
+    with_routed_experts: bool = False
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
@@ -62,6 +64,8 @@ class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     top_logprobs: bytes  # float32
     asked_logprobs: bytes  # float32: of `LogprobParams.token_ids`
     hidden: bytes  # float32: the final hidden state, if it was asked for
+    aux_hidden: bytes = b""  # in the model's dtype: the aux hidden states, likewise
+    routed_experts: bytes = b""  # int32: [num_layers, top_k], likewise
 
     @property
     def top(self) -> Iterable[tuple[int, float]]:

@@ -22,11 +22,13 @@ from outrider.workers.drafters.plugin import Plugin
 from outrider.workers.drafters.standalone import Standalone
 from outrider.workers.layers.embedding import VocabLayers
 from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.routed_experts import RoutedExperts
 from outrider.workers.models.batch_invariance_check import check_batch_invariance
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.unusable_gpu import why_gpu_is_unusable
 from outrider.workers.weights.checkpoint import Checkpoint
+from outrider.workers.weights.parameters import Parameters
 from outrider.workers.weights.random_weights import RandomWeights
 from outrider.workers.weights.source import Weights
 
@@ -53,6 +55,7 @@ class Models(NamedTuple):
     target: Decoder | None
     drafter: Drafter | None
     num_bytes: int
+    parameters: tuple[Parameters, Parameters | None]  # the target's, and the drafter's own
 
 
 def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Models:
@@ -70,9 +73,12 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     batch_invariant = config.settings.enable_deterministic_inference
     target_groups = groups.batch_invariant() if batch_invariant else groups
     options = (config.topology.ep_size, batch_invariant, bool(config.window), has_fp8_kv)
-    context = LoadContext(model, weights, target_groups, *options)
+    routed = (
+        RoutedExperts(model.num_layers) if config.settings.enable_return_routed_experts else None
+    )
+    context = LoadContext(model, weights, target_groups, *options, routed_experts=routed)
     # Opened before the target loads, so that a damaged draft is reported at once.
-    draft_weights = None
+    draft_weights, draft_parameters = None, None
     if has_drafter and draft and draft.config.model:
         draft_weights = open_weights(config, draft.folder or config.folder)
     num_other_bytes = _allocated(weights.device)
@@ -95,10 +101,15 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
                 target,
             )
             drafter = _build_drafter(setup)
+            if draft_weights:
+                draft_parameters = setup.parameters
+                draft_parameters.ignored_prefixes = draft_weights.skipped
+    # A dedicated draft has only the tensors that it borrows, and leaves the check to the target.
+    context.parameters.ignored_prefixes = weights.skipped if target else ("",)
     # Measured where it can be: plugins, token maps and dequantized FP8 make tensors of their own.
     read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
     measured = _allocated(weights.device) - num_other_bytes
-    return Models(target, drafter, max(read, measured))
+    return Models(target, drafter, max(read, measured), (context.parameters, draft_parameters))
 
 
 def _build_drafter(setup: Setup) -> Drafter:

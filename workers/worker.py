@@ -12,7 +12,7 @@ from outrider.configs.speculative.tree_shape import NO_SPECULATION
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.input_batch import InputBatch, pack
 from outrider.workers.batch.request_table import RequestTable, host_tensor
-from outrider.workers.control import Command, StartProfile, StopProfile
+from outrider.workers.control import Command, FlushCache, Pause, StartProfile, StopProfile
 from outrider.workers.distributed.draft_channel import DraftChannel, FeatureBuffer, TargetChannel
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
@@ -38,6 +38,7 @@ from outrider.workers.runner.step_timer import StepTimer
 from outrider.workers.runner.torch_profiler import TorchProfiler
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.start_up_log import phase
+from outrider.workers.weights.updater import WeightUpdater
 
 
 class Worker:
@@ -52,7 +53,8 @@ class Worker:
         is_first = groups.world.rank == 0
         with phase("Loading the weights", is_first):
             models = load_models(config, groups, _num_positions(config))
-        self._target, self._drafter, self.weight_bytes = models
+        self._target, self._drafter, self.weight_bytes, parameters = models
+        self.weights = WeightUpdater(config, *parameters, groups.world.rank)
         self._is_sharded = self._target is not None and groups.attention.size > 1
         self._allocate_request_state()
         sizes = graph_sizes(config, self._is_sharded)
@@ -74,13 +76,18 @@ class Worker:
         with self._profiler.step(plan.step):
             return self._launch(plan)
 
+    @torch.inference_mode()
     def control(self, command: Command) -> str | None:
-        """This rank's part of a control call. It has none in a flush, which is the scheduler's."""
+        """This rank's part of a control call."""
         match command:
+            case FlushCache() | Pause():
+                pass  # these are the engine core's
             case StartProfile():
                 self._profiler.start(command)
             case StopProfile():
                 return self._profiler.stop()
+            case _:
+                return self.weights.run(command)
         return None
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
@@ -186,7 +193,8 @@ class Worker:
         aux_layers = draft.config.aux_layers if draft and (draft_runner or feature_buffer) else ()
         simulated = self._config.settings.speculative_simulated_accept_length
         optional = (draft_runner, feature_buffer, self._nan_check, simulated)
-        return ModelRunner(self._target, requests, pools, aux_layers, *optional)
+        returned = tuple(self._config.settings.aux_hidden_state_layers)
+        return ModelRunner(self._target, requests, pools, aux_layers, *optional, returned)
 
     def _capture_graphs(self, sizes: Sequence[StepSize]) -> None:
         shapes = self._config.tree_shapes.max_rows

@@ -34,6 +34,9 @@ def admin_routes(api: ApiState) -> APIRouter:
     build, timeout = build_info(), config.watchdog_timeout
     routes.include_router(profiling_routes(api))
 
+    def weight_version() -> str:
+        return client.weights.version.name if client.weights else config.settings.weight_version
+
     @routes.get("/", response_class=HTMLResponse)
     async def page() -> Response:
         return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
@@ -46,7 +49,8 @@ def admin_routes(api: ApiState) -> APIRouter:
     @routes.get("/health_generate")
     async def health_generate() -> Response:
         client.check_ready()
-        if client.num_open_requests:  # they prove as much, and a probe would queue behind them
+        # Open requests prove as much, and a probe would queue behind them or behind a pause.
+        if client.num_open_requests or (client.weights and client.weights.is_paused):
             return Response()
         probe = api.input_processor.process([0], SamplingParams(max_new_tokens=1))
         try:
@@ -75,7 +79,8 @@ def admin_routes(api: ApiState) -> APIRouter:
     @routes.get("/flush_cache")
     @routes.post("/flush_cache")
     async def flush_cache() -> Response:
-        client.check_accepting()
+        if client.refusal or not client.pool.connected:  # incomplete weights are no obstacle
+            client.check_accepting()
         await call_every_rank(client.pool, FlushCache())
         return PlainTextResponse("Cache flushed.\n")
 
@@ -85,6 +90,7 @@ def admin_routes(api: ApiState) -> APIRouter:
         return {
             "model_path": config.settings.model_path,
             "tokenizer_path": config.settings.tokenizer_path or config.settings.model_path,
+            "weight_version": weight_version(),
             "is_generation": True,
             "model_type": checkpoint.get("model_type"),
             "architectures": checkpoint.get("architectures"),
@@ -103,6 +109,7 @@ def admin_routes(api: ApiState) -> APIRouter:
         totals, shape = _totals(reports), reports[0].stats.shape
         return config.effective_settings() | {
             "max_total_tokens": totals["pages"]["total"] * config.settings.page_size,
+            "weight_version": weight_version(),
             "max_request_tokens": client.pool.max_length,
             **totals,
             "tree_shape": [shape.depth, shape.topk, shape.size],

@@ -12,13 +12,14 @@ from outrider.cluster.api.responses.routes import responses_routes
 from outrider.cluster.api.sglang import sglang_routes
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.api.tokenize import tokenize_routes
+from outrider.cluster.api.weight_updates import weight_update_routes
 
 
 def create_app(api: ApiState) -> FastAPI:
     # FastAPI's documentation pages would make a browser load scripts from elsewhere.
     app = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     protocols = (openai_routes, responses_routes, anthropic_routes, sglang_routes)
-    for routes in (*protocols, tokenize_routes, admin_routes):
+    for routes in (*protocols, tokenize_routes, admin_routes, weight_update_routes):
         app.include_router(routes(api))
     add_middleware(app, api.config.settings, api.client.stats)
 

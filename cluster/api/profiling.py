@@ -32,7 +32,7 @@ def profiling_routes(api: ApiState) -> APIRouter:
     async def start_profile(request: Request) -> Response:
         if not folder:
             raise RequestError("profiling is off: start the server with --torch-profiler-dir")
-        body = await ProfileBody.read(request) if await request.body() else ProfileBody()
+        body = await ProfileBody.read_optional(request)
         if body.output_dir not in (None, folder):
             raise RequestError("output_dir cannot be chosen: traces go to --torch-profiler-dir")
         client.check_ready()

@@ -35,6 +35,9 @@ class GenerateBody(Body):
     token_ids_logprob: Items[StrictInt] | Items[Items[StrictInt] | None] = []  # noqa: RUF012
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Items[bool] = False
+    return_aux_hidden_states: bool | Items[bool] = False
+    return_routed_experts: bool | Items[bool] = False
+    routed_experts_start_len: int | Items[int] = 0
     prompt_logprobs: int | Items[int] | None = None
     priority: int | None = None
     cache_salt: str | None = None

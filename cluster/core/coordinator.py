@@ -57,6 +57,10 @@ class Coordinator:
         for scheduler in self.schedulers:
             scheduler.finish(request_id)
 
+    def retract(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.retract()
+
     def flush_cache(self) -> None:
         for scheduler in self.schedulers:
             scheduler.kv_cache.flush(scheduler.running.values())

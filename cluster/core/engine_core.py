@@ -2,9 +2,17 @@
 
 from outrider.cluster.core.coordinator import Coordinator
 from outrider.cluster.core.executor import Executor
-from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest
+from outrider.cluster.ipc.messages import CoreStatus, EngineCoreOutput, EngineCoreRequest
 from outrider.configs.engine import EngineConfig
-from outrider.workers.control import ControlCall, ControlReply, FlushCache
+from outrider.workers.control import (
+    Commit,
+    ControlCall,
+    ControlReply,
+    Discard,
+    FlushCache,
+    Pause,
+    WeightVersion,
+)
 
 
 class EngineCore:
@@ -13,6 +21,7 @@ class EngineCore:
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
         self.executor = executor
         self.coordinator = Coordinator.of(config, executor.capacity, executor.step_costs)
+        self.status = CoreStatus(WeightVersion(config.settings.weight_version))
 
     @property
     def is_idle(self) -> bool:
@@ -29,9 +38,21 @@ class EngineCore:
 
     def control(self, call: ControlCall) -> list[ControlReply]:
         """Runs a command here and then on every rank. Commit the steps in flight first."""
-        if isinstance(call.command, FlushCache):
-            self.flush_cache()
-        return self.executor.control(call)
+        version, pause_mode, _ = self.status
+        match command := call.command:
+            case FlushCache():
+                self.flush_cache()
+            case Pause():
+                if (pause_mode := command.mode) == "retract":
+                    self.coordinator.retract()
+            case Commit() | Discard(invalidates=True):
+                version = command.version if isinstance(command, Commit) else version
+                if pause_mode != "in_place":
+                    self.coordinator.retract()
+                self.flush_cache()
+        replies = self.executor.control(call)
+        self.status = CoreStatus(version, pause_mode, max(each.num_missing for each in replies))
+        return replies
 
     def step(self) -> list[EngineCoreOutput]:
         """Waits for the oldest step and returns its tokens, while the next one runs."""
@@ -45,7 +66,8 @@ class EngineCore:
     def launch(self) -> list[str]:
         """Starts steps until `MAX_IN_FLIGHT` are running. Returns the requests new to the ranks."""
         started: list[str] = []
-        while plans := self.coordinator.schedule():
+        is_held = self.status.pause_mode or self.status.num_missing
+        while not is_held and (plans := self.coordinator.schedule()):
             self.executor.launch(plans)
             for plan in plans:
                 started += [*plan.new_grammars, *(request.id for request in plan.new_requests)]

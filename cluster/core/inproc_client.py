@@ -8,6 +8,8 @@ from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
 from outrider.cluster.frontend.tokenizer import Tokenizer
 from outrider.configs.engine import EngineConfig
+from outrider.configs.errors import RequestError
+from outrider.workers.control import Command, ControlCall
 from outrider.workers.distributed.groups import Groups
 
 
@@ -18,15 +20,20 @@ class InprocClient:
             executor = MultiprocExecutor(config)
         self.config, self.executor = config, executor or UniprocExecutor(config, Groups())
         self.input_processor = InputProcessor(config, tokenizer, self.executor.capacity)
+        self.core = EngineCore(config, self.executor)
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request, the prefix cache and what the tuner has seen."""
         self.executor.drain()
-        self.core = EngineCore(self.config, self.executor)
+        status, self.core = self.core.status, EngineCore(self.config, self.executor)
+        self.core.status = status
         self._unfinished: dict[str, RequestState] = {}
 
     def add_request(self, state: RequestState) -> None:
+        if self.core.status.num_missing:
+            raise RequestError("the weights are incomplete: send every tensor again")
+        state.weight_version = self.core.status.version.name
         self._unfinished[state.request.id] = state
         self.core.add_request(state.request)
 
@@ -34,6 +41,15 @@ class InprocClient:
         """Drops every request, and keeps the prefix cache."""
         while self._unfinished:
             self.core.abort_request(self._unfinished.popitem()[0])
+
+    def control(self, command: Command) -> None:
+        """Drops every request, and runs a control call."""
+        self.abort_all()
+        while self.core.coordinator.in_flight:
+            self.core.commit()
+        for reply in self.core.control(ControlCall(command)):
+            if reply.error:
+                raise RequestError(reply.error)
 
     def step(self) -> list[RequestState]:
         """Waits for one step, and returns the requests that got tokens from it."""

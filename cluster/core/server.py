@@ -8,7 +8,7 @@ import zmq
 
 from outrider.cluster.core.engine_core import EngineCore
 from outrider.cluster.core.remote_executor import RemoteExecutor
-from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest
+from outrider.cluster.ipc.messages import Abort, CoreStatus, EngineCoreOutputs, EngineCoreRequest
 from outrider.cluster.ipc.stats import EngineStats, WorkerStats
 from outrider.cluster.ipc.transport import has_message, listen
 from outrider.configs.engine import EngineConfig
@@ -31,6 +31,10 @@ class EngineCoreServer:
         self._timeout = config.watchdog_timeout
         self._deadline: float | None = None  # for the current step or call; None while idle
         self.stats = self._snapshot()  # replaced whole, so that other threads can read it
+
+    @property
+    def status(self) -> CoreStatus:
+        return self._core.status
 
     @property
     def is_stuck(self) -> bool:
@@ -73,6 +77,7 @@ class EngineCoreServer:
         self._send_replies()
         self._allow(self._timeout * _CONTROL_PATIENCE)
         self._replies[sender].control_replies.append(self._core.control(call))
+        self._replies[sender].status = self.status
         self._allow(self._timeout)
 
     def _read_clients(self) -> None:

@@ -23,6 +23,7 @@ from outrider.workers.messages import MAX_PREDICTION, LogitsParams, LogprobParam
 
 _MIN_TEMPERATURE = 1e-6  # anything colder is greedy, and would overflow when divided by
 _MAX_RETURNED = 2**24  # logprobs and hidden-state values, for one prompt
+_PACKED_PER_VALUE = 8  # so many values in base64 take about the room of one in JSON
 _MAX_PREDICTED_CHARACTERS = 16 * MAX_PREDICTION
 _DEFAULT_LOGITS_PARAMS = LogitsParams()
 
@@ -162,31 +163,41 @@ class InputProcessor(PromptEncoder):
     def _logprob_params(
         self, return_params: ReturnParams, num_prompt: int, max_length: int, num_choices: int
     ) -> LogprobParams | None:
-        scores_prompt = return_params.prompt_logprobs is not None
-        if not (
-            return_params.return_logprob or return_params.return_hidden_states or scores_prompt
-        ):
+        params, settings, model = return_params, self._config.settings, self._config.model
+        scores_prompt = params.prompt_logprobs is not None
+        extras = (
+            params.return_hidden_states,
+            params.return_aux_hidden_states,
+            params.return_routed_experts,
+        )
+        if not (params.return_logprob or scores_prompt or any(extras)):
             return None
-        start, num_top = return_params.logprob_start_len, return_params.top_logprobs_num
-        if start > num_prompt:
-            raise RequestError(
-                f"logprob_start_len is {start}, past the prompt's {num_prompt} tokens"
-            )
+        for name in ("logprob_start_len", "routed_experts_start_len"):
+            if (value := getattr(params, name)) > num_prompt:
+                raise RequestError(f"{name} is {value}, past the prompt's {num_prompt} tokens")
+        start, num_top = params.logprob_start_len, params.top_logprobs_num
         start = start if 0 <= start < num_prompt else num_prompt - 1
         if scores_prompt:
-            start, num_top = 0, max(num_top, return_params.prompt_logprobs or 0)
-        token_ids = tuple(self._check_tokens("token_ids_logprob", return_params.token_ids_logprob))
+            start, num_top = 0, max(num_top, params.prompt_logprobs or 0)
+        token_ids = tuple(self._check_tokens("token_ids_logprob", params.token_ids_logprob))
         size = 1 + num_top + len(token_ids)
-        if return_params.return_hidden_states:
-            start, size = 0, size + self._config.model.hidden_size
+        if params.return_hidden_states:
+            start, size = 0, size + model.hidden_size
+        if params.return_aux_hidden_states:
+            if not (layers := settings.aux_hidden_state_layers):
+                raise RequestError("return_aux_hidden_states needs --aux-hidden-state-layers")
+            start, size = 0, size + len(layers) * model.hidden_size // _PACKED_PER_VALUE
+        if params.return_routed_experts:
+            if not (model.moe and settings.enable_return_routed_experts):
+                raise RequestError("return_routed_experts needs --enable-return-routed-experts")
+            start = min(start, params.routed_experts_start_len)
+            size += model.num_layers * model.moe.top_k // _PACKED_PER_VALUE
         if num_choices * (max_length - start) * size > _MAX_RETURNED:
             raise RequestError(
                 f"these logprobs or hidden states could come to over {_MAX_RETURNED} values: "
                 "ask for fewer, or lower the limit on tokens"
             )
-        return LogprobParams(
-            start, min(num_top, self._vocab_size), token_ids, return_params.return_hidden_states
-        )
+        return LogprobParams(start, min(num_top, self._vocab_size), token_ids, *extras)
 
 
 def _hash_salt(salt: str | None) -> bytes:

@@ -1,5 +1,6 @@
 """A request's result as SGLang's `/generate` gives it: the text, the tokens and `meta_info`."""
 
+import base64
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -29,7 +30,12 @@ def generate_result(state: RequestState, collect: Collect = list) -> dict[str, A
             "cached_tokens": state.num_cached_tokens,
             "spec_verify_ct": state.num_verify_steps,
             "spec_accept_length": len(state.tokens) / max(state.num_verify_steps, 1),
+            "spec_accept_token_num": state.num_accepted_drafts,
+            "spec_draft_token_num": state.num_drafts,
+            "spec_accept_rate": state.num_accepted_drafts / max(state.num_drafts, 1),
+            "weight_version": state.weight_version,
             **_prediction_counts(state),
+            **_packed_fields(state),
             **({"not_enforced": list(state.not_enforced)} if state.not_enforced else {}),
             **_optional_fields(state, collect),
         },
@@ -59,6 +65,20 @@ def _prediction_counts(state: RequestState) -> dict[str, int]:
         "accepted_prediction_tokens": state.num_accepted_prediction_tokens,
         "rejected_prediction_tokens": state.num_rejected_prediction_tokens,
     }
+
+
+def _packed_fields(state: RequestState) -> dict[str, str]:
+    """Raw arrays in base64, with a row for each token but the last. They come at the end."""
+    params, asked, fields = state.return_params, state.request.logprob_params, {}
+    if not (asked and state.finish_reason):
+        return {}
+    positions = state.logprobs[: len(state.request.prompt) + len(state.tokens) - 1 - asked.start]
+    if params.return_aux_hidden_states:
+        fields["aux_hidden_states"] = [position.aux_hidden for position in positions]
+    if params.return_routed_experts:
+        wanted = positions[params.routed_experts_start_len - asked.start :]
+        fields["routed_experts"] = [position.routed_experts for position in wanted]
+    return {name: base64.b64encode(b"".join(rows)).decode() for name, rows in fields.items()}
 
 
 def _optional_fields(state: RequestState, collect: Collect) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class RequestState:
         self.matched_stop: int | str | None = None
         self.failure: str | None = None
         self.num_cached_tokens = 0
-        self.num_verify_steps = 0
+        self.num_verify_steps = self.num_drafts = self.num_accepted_drafts = 0
+        self.weight_version: str | None = None  # of the weights that gave its last tokens
         self._min_tokens = params.min_new_tokens
         fmt = tokenizer.reasoning_format
         self._reasoning_counter = ReasoningCounter(reasoning, fmt, tokenizer.token_bytes)
@@ -110,6 +111,9 @@ class RequestState:
             self.matched_stop = tokens[-1] if output.finish_reason == "stop" else None
         self.step_texts.append(text)
         self.accept_lengths.append(len(tokens) - num_before)
+        if output.num_drafts:
+            self.num_drafts += output.num_drafts
+            self.num_accepted_drafts += max(len(tokens) - num_before - 1, 0)
         return text
 
     def final_output(self, reason: FinishReason, failure: str | None = None) -> EngineCoreOutput:

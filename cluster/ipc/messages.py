@@ -1,10 +1,10 @@
 """The messages between the API and an engine core. They carry token ids, and never text."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from outrider.workers.control import ControlReply
+from outrider.workers.control import ControlReply, PauseMode, WeightVersion
 from outrider.workers.messages import LogitsParams, LogprobParams, SamplerParams, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -64,6 +64,15 @@ class EngineCoreOutput(Struct, frozen=True, array_like=True, gc=False):  # it is
     num_verify_steps: int  # so far
     logprobs: tuple[TokenLogprobs, ...] = ()  # for each token; the first output has the prompt's
     failure: str | None = None  # why it was aborted
+    num_drafts: int = 0  # draft tokens that this step verified
+
+
+class CoreStatus(NamedTuple):
+    """What control calls have made of an engine core."""
+
+    version: WeightVersion
+    pause_mode: PauseMode | None = None
+    num_missing: int = 0  # tensors that a rank needs before any step can run
 
 
 class EngineCoreOutputs(Struct, array_like=True, gc=False):
@@ -72,6 +81,7 @@ class EngineCoreOutputs(Struct, array_like=True, gc=False):
     outputs: list[EngineCoreOutput] = []
     started: list[str] = []  # the requests that have left the queue, and that the ranks now know
     control_replies: list[list[ControlReply]] = []  # for each call, in order, by rank
+    status: CoreStatus | None = None  # after those calls, and before the outputs
 
 
 class Abort(Struct, frozen=True, array_like=True, tag="abort"):

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from outrider.cluster.ipc.messages import CoreStatus
 from outrider.cluster.ipc.transport import Endpoint
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.tree_shape import TreeShape
@@ -79,3 +80,4 @@ class ReplicaReport:
     ranks: list[RankInfo]
     stats: EngineStats
     failure: str | None
+    status: CoreStatus

@@ -18,6 +18,7 @@ from outrider.cluster.routing.replica_pool import ReplicaClient, ReplicaPool
 from outrider.cluster.routing.replica_watcher import FetchReports, ReplicaWatcher
 from outrider.cluster.routing.request import OutputCollector, RoutedRequest
 from outrider.cluster.routing.stream_interval import StreamInterval
+from outrider.cluster.routing.weight_manager import WeightManager
 from outrider.configs.errors import OutriderError
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,9 @@ class EngineClient:
         recovery_timeout: float,
         rank: int = 0,  # among the API servers
         is_behind_proxy: bool = False,
+        weights: WeightManager | None = None,  # with --enable-weight-updates
     ) -> None:
-        self.pool, self.stats, self.rank = pool, stats, rank
+        self.pool, self.stats, self.rank, self.weights = pool, stats, rank, weights
         self.other_servers = OtherServers(rank)
         self.watcher = ReplicaWatcher(pool, fetch_reports, self)
         self.refusal: str | None = None  # why new requests are refused, once shutdown has begun
@@ -122,6 +124,10 @@ class EngineClient:
         for collector in self._collectors:
             collector.fail(reason)
 
+    async def catch_up(self, replica: ReplicaClient) -> None:
+        if self.weights:
+            await self.weights.catch_up(replica)
+
     def process_outputs(self, message: EngineCoreOutputs, abort: bool = False) -> None:
         """Detokenizes one step's outputs, and hands their text to the streams."""
         now = time.monotonic()
@@ -177,6 +183,8 @@ class EngineClient:
         self, request: RoutedRequest, output: EngineCoreOutput, now: float, abort: bool
     ) -> None:
         state, collector = request.state, request.collector
+        if request.replica and (output.tokens or not state.tokens):
+            state.weight_version = request.replica.status.version.name
         collector.add(request.index, state.extend(output), bool(state.finish_reason))
         collector.stats.on_step(state, now - request.last_output_time)
         request.last_output_time = now
@@ -215,6 +223,8 @@ class EngineClient:
 
     def _outage(self) -> str | None:
         """Why a request should fail at once rather than wait for a replica, if it should."""
+        if self.pool.connected and not self.pool.ready:
+            return "the weights are incomplete: the trainer must send every tensor again"
         if not self.pool.has_been_ready:
             return "the server is starting"
         if self.pool.down_since is None:

@@ -27,7 +27,7 @@ class ReplicaClient:
     """The socket to one replica's engine core, which carries all of its requests."""
 
     def __init__(self, context: zmq.asyncio.Context, report: ReplicaReport) -> None:
-        self.report = report
+        self.report, self.status = report, report.status
         self.is_connected = False
         self.is_listed = True  # False while it drains: it then still answers what it was sent
         self.tasks: list[asyncio.Task[None]] = []  # cancelled when it closes
@@ -53,6 +53,7 @@ class ReplicaClient:
     async def recv(self) -> EngineCoreOutputs:
         """One step's outputs. It does not yield while more wait, so a busy API merges chunks."""
         message = self._decoder.decode(await self._socket.recv())
+        self.status = message.status or self.status
         for replies in message.control_replies:
             self._calls.popleft().set_result(replies)
         return message
@@ -78,6 +79,7 @@ class ReplicaPool:
     def __init__(self, identity: str, context_length: int, is_shared: bool = False) -> None:
         """`is_shared` says that other API servers route to them too."""
         self.replicas: dict[str, ReplicaClient] = {}  # by name
+        self.connected: list[ReplicaClient] = []  # those that take control calls
         self.ready: list[ReplicaClient] = []  # those that take new requests
         self.max_length = context_length  # of a request: the least among the last ready replicas
         self.has_been_ready = False
@@ -122,19 +124,20 @@ class ReplicaPool:
             if name not in self.replicas and name not in self._failed
         }
         self.replicas |= new
-        self._update_ready()
+        self.update_ready()
         return list(new.values()), dead
 
     def mark_connected(self, replica: ReplicaClient) -> None:
         replica.is_connected = True
-        self._update_ready()
+        self.update_ready()
 
     def remove(self, replica: ReplicaClient) -> None:
         self.replicas.pop(replica.report.name).close()
-        self._update_ready()
+        self.update_ready()
 
-    def _update_ready(self) -> None:
-        self.ready = [r for r in self.replicas.values() if r.is_connected and r.is_listed]
+    def update_ready(self) -> None:
+        self.connected = [r for r in self.replicas.values() if r.is_connected and r.is_listed]
+        self.ready = [replica for replica in self.connected if not replica.status.num_missing]
         if self.ready:
             self.max_length = min(replica.report.max_length for replica in self.ready)
             if self.down_since is not None:

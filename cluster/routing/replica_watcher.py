@@ -19,6 +19,7 @@ FetchReports = Callable[[], Awaitable[list[ReplicaReport]]]
 
 
 class ReplicaListener(Protocol):
+    async def catch_up(self, replica: ReplicaClient) -> None: ...
     def process_outputs(self, message: EngineCoreOutputs) -> None: ...
     def fail_over(self, replica: ReplicaClient, reason: str) -> None: ...
     def dispatch_waiting(self) -> None: ...
@@ -57,6 +58,7 @@ class ReplicaWatcher:
 
     async def _watch(self, replica: ReplicaClient) -> None:
         while await replica.next_connection_state():
+            await self._listener.catch_up(replica)
             self._pool.mark_connected(replica)
             self._listener.dispatch_waiting()
         reason = "the engine core died, perhaps for lack of memory, or hangs"

@@ -59,7 +59,7 @@ class SequenceState:
         params = (request.sampling, logits, prompt, output, logprobs)
         return NewRequest(row, *params, request.id, predicted)
 
-    def commit(self, accepted: list[int]) -> EngineCoreOutput:
+    def commit(self, accepted: list[int], num_drafts: int = 0) -> EngineCoreOutput:
         """Turns a step's tokens into output, up to a stop token, the length limit or the budget."""
         request, tokens = self.request, accepted
         reason: FinishReason | None = None
@@ -71,8 +71,8 @@ class SequenceState:
             end = min(map(tokens.index, request.stop_token_ids.intersection(tokens))) + 1
             tokens, reason = tokens[:end], "stop"
         self.tokens += tokens
-        num_cached = self.num_cached_tokens or 0
-        output = EngineCoreOutput(request.id, tokens, reason, num_cached, self.num_verify_steps)
+        counts = (self.num_cached_tokens or 0, self.num_verify_steps)
+        output = EngineCoreOutput(request.id, tokens, reason, *counts, num_drafts=num_drafts)
         if self.logprobs:
             num_kept = len(self.logprobs) - (len(accepted) - len(tokens))
             output, self.logprobs = replace(output, logprobs=tuple(self.logprobs[:num_kept])), []

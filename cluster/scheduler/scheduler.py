@@ -72,6 +72,11 @@ class Scheduler:
         self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)
 
+    def retract(self) -> None:
+        """Puts every running request back in the queue, to be prefilled again."""
+        for request in reversed([*self.running.values()]):
+            self._requeue(request)
+
     def skip_grammar_wait(self) -> None:
         """With nothing else to run, a step may as well wait for the grammars to compile."""
         self.waiting.extend(self._grammar_queue.pop_compiling())
@@ -125,7 +130,8 @@ class Scheduler:
                 request.length_bound -= max_accept_length - len(accepted)
                 request.sequence.num_verify_steps += 1
                 self._num_verify_steps += 1
-                outputs.append(self._commit_tokens(request, accepted))
+                num_drafts = (batch.shape.size - 1) * request.sequence.request.speculates
+                outputs.append(self._commit_tokens(request, accepted, num_drafts))
                 self._num_verified_tokens += len(outputs[-1].tokens)
         prefills = zip(batch.prefills.items(), result.chunk_tokens, strict=True)
         for (request, chunk), token in prefills:
@@ -257,9 +263,11 @@ class Scheduler:
         self._catch_up.on_end(request)
         self.kv_cache.free(request)
 
-    def _commit_tokens(self, request: RunningRequest, accepted: list[int]) -> EngineCoreOutput:
+    def _commit_tokens(
+        self, request: RunningRequest, accepted: list[int], num_drafts: int = 0
+    ) -> EngineCoreOutput:
         request.num_outputs_in_flight -= 1
-        output = request.sequence.commit(accepted)
+        output = request.sequence.commit(accepted, num_drafts)
         self._num_output_tokens += len(output.tokens)
         # The last token has no KV yet.
         if cached := self.kv_cache.commit(request, len(request.sequence.tokens) - 1):

@@ -19,6 +19,7 @@ from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.cluster.metrics.stats_logger import log_stats_forever
 from outrider.cluster.routing.client import EngineClient
 from outrider.cluster.routing.replica_pool import ReplicaPool
+from outrider.cluster.routing.weight_manager import WeightManager
 from outrider.cluster.serve.api_group import ApiGroup, broadcast
 from outrider.cluster.serve.bootstrap.env import WorkerEnv, apply_worker_env
 from outrider.cluster.serve.grpc_port import check_replica_port, patch_replica_port
@@ -61,6 +62,9 @@ class ApiDeployment:
             settings.recovery_timeout,
             rank,
             config.is_behind_proxy,
+            WeightManager(pool, settings.weight_version)
+            if settings.enable_weight_updates
+            else None,
         )
         config = localize(config, with_weights=False)
         input_processor = InputProcessor(config, Tokenizer.of(config), pool, rank)

@@ -79,6 +79,7 @@ class ReplicaDeployment:
             self._ranks,
             self._core.stats,
             self._find_failure(),
+            self._core.status,
         )
 
     async def check_health(self) -> None:

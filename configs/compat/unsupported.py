@@ -41,15 +41,11 @@ UNSUPPORTED = read_table(
         "parser plugins": "--tool-parser-plugin= --reasoning-parser-plugin=",
         "built-in tools": "--tool-server=",
         "custom logits processors": "--logits-processors=... --enable-custom-logit-processor",
-        "logprobs but those of the raw logits": """
-            --logprobs-mode=raw_logprobs/raw_logits|processed_logprobs|processed_logits
-        """,
         "server-wide defaults for these request fields": """
             --allow-auto-truncate --enable-force-include-usage --return-tokens-as-token-ids
             --stream-response-default-include-usage --default-priority-value=0
         """,
         "`/generate` stream of only the new text": "--stream-output --incremental-streaming-output",
-        "output of the routed experts": "--enable-return-routed-experts",
         "grammars that hold inside reasoning": """
             --structured-outputs-config.enable-in-reasoning=false
         """,

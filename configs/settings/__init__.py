@@ -9,6 +9,7 @@ from outrider.configs.settings.batching import BatchSettings
 from outrider.configs.settings.file import PRESETS, read_settings_file
 from outrider.configs.settings.model import DEFAULT_MODEL, LoadSettings, ModelSettings
 from outrider.configs.settings.parallel import ParallelSettings, ReplicaSettings, split_address
+from outrider.configs.settings.rollout import RolloutSettings
 from outrider.configs.settings.speculative import SpeculativeSettings
 from outrider.configs.settings.text import TextSettings
 
@@ -28,7 +29,13 @@ class CommonSettings(ParallelSettings, ModelSettings):
 
 
 class EngineSettings(
-    TextSettings, BatchSettings, SpeculativeSettings, ReplicaSettings, LoadSettings, CommonSettings
+    RolloutSettings,
+    TextSettings,
+    BatchSettings,
+    SpeculativeSettings,
+    ReplicaSettings,
+    LoadSettings,
+    CommonSettings,
 ):
     """What an engine needs, with or without an HTTP server."""
 
@@ -57,3 +64,9 @@ class Settings(ServerSettings, EngineSettings):
     """All the flags of `outrider serve`. The other commands and `Engine` accept them too."""
 
     takes_peer_flags: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _check_one_api_server(self) -> Self:
+        if self.enable_weight_updates and (self.api_server_count or 1) > 1:
+            raise ValueError("--enable-weight-updates needs --api-server-count 1")
+        return self

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 from outrider.cluster.frontend.output_processor import RequestState
-from outrider.cluster.ipc.messages import Abort, EngineCoreOutputs, EngineCoreRequest
+from outrider.cluster.ipc.messages import Abort, CoreStatus, EngineCoreOutputs, EngineCoreRequest
 from outrider.cluster.metrics.request_stats import RequestStats
 from outrider.cluster.routing import replica_pool
 from outrider.cluster.routing.client import EngineClient
 from outrider.cluster.scheduler.request import SequenceState
 from outrider.configs.sampling_params import SamplingParams
 from outrider.configs.text.reasoning_formats import THINK_TAGS
+from outrider.workers.control import WeightVersion
 from outrider.workers.messages import SamplerParams
 
 TOKENIZER = SimpleNamespace(
@@ -30,6 +31,7 @@ class FakeReplica:
 
     def __init__(self, _context, report):
         self.report, self.is_connected, self.is_listed, self.running = report, False, True, {}
+        self.status = CoreStatus(WeightVersion("default"))
 
     def send(self, message):
         if isinstance(message, Abort):

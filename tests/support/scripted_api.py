@@ -49,7 +49,7 @@ class ScriptedClient:
     def __init__(self):
         self.pool = SimpleNamespace(ready=[], max_length=CONTEXT)
         self.requests, self.stats = {}, RequestStats(False)
-        self.rank, self.other_servers = 0, OtherServers()
+        self.rank, self.other_servers, self.weights = 0, OtherServers(), None
         self.text, self.ending, self.num_cached, self.state = "", "stop", 0, None
 
     def check_accepting(self):

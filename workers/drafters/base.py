@@ -21,6 +21,7 @@ from outrider.workers.kv_cache.interface import CachePool
 from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.embedding import VocabLayers
 from outrider.workers.models.decoder import Decoder
+from outrider.workers.weights.parameters import Parameters
 from outrider.workers.weights.source import Weights
 
 
@@ -38,6 +39,7 @@ class Setup:
     num_positions: int
     weights: Weights | None  # of a built-in drafter's checkpoint
     target_decoder: Decoder | None = None  # None on a dedicated draft's ranks
+    parameters: Parameters = field(default_factory=Parameters)  # those read from `weights`
 
     @property
     def folder(self) -> Path | None:

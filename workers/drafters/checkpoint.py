@@ -24,7 +24,11 @@ def draft_context(setup: Setup) -> LoadContext:
     assert setup.draft.config.model is not None
     assert setup.weights is not None
     return LoadContext(
-        setup.draft.config.model, setup.weights, setup.groups, max_window=setup.draft.window
+        setup.draft.config.model,
+        setup.weights,
+        setup.groups,
+        max_window=setup.draft.window,
+        parameters=setup.parameters,
     )
 
 

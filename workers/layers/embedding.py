@@ -83,7 +83,7 @@ class ParallelLMHead:
             return concat_rows(parts, weight.dtype)
 
         copy = MatrixParameter(rounded())
-        self.context.parameters.on_refresh(lambda: copy.write("lm_head", ALL, rounded()))
+        self.context.parameters.on_refresh(lambda: copy.write(ALL, rounded()))
         return self._for_draft(copy.value, self.vocab_size, self.token_ids)
 
     def uncapped(self) -> "ParallelLMHead":

@@ -16,6 +16,7 @@ from outrider.configs.models.model_config import ModelConfig
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
 from outrider.kernels.gemm.matrix import Matrix, concat_rows, dequantize
 from outrider.workers.distributed.groups import Groups, even_shard
+from outrider.workers.layers.routed_experts import RoutedExperts
 from outrider.workers.weights.parameters import MatrixParameter, Parameters
 from outrider.workers.weights.source import ALL, Weights
 
@@ -46,6 +47,7 @@ class LoadContext:
     has_fp8_kv: bool = False
     max_window: int | None = None  # a draft's attention may be limited, which changes no output
     parameters: Parameters = field(default_factory=Parameters)
+    routed_experts: RoutedExperts | None = None  # if requests may ask for them
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -71,8 +73,8 @@ class LoadContext:
             rows = (part.rows,) if part.shape else ()  # a scalar has none
             return weights.read(part.name, part.shape, *rows, dtype=dtype)
 
-        def load(part: TensorPart, place: Tensor, weights: Weights) -> None:
-            place.copy_(read(part, weights))
+        def load(part: TensorPart, place: Tensor, weights: Weights) -> Callable[[], object]:
+            return partial(place.copy_, read(part, weights))
 
         joined, *others = tensors = [read(part, self.weights) for part in parts]
         if others:
@@ -88,11 +90,12 @@ class LoadContext:
         """Joins shards of linear layers by rows. Each has the format that it has on disk."""
         fp8, four_bit = self.config.fp8, self.config.four_bit
 
-        def load(part: MatrixPart, rows: slice, weights: Weights) -> None:
+        def load(part: MatrixPart, rows: slice, weights: Weights) -> Callable[[], object]:
             # New weights may come unquantized, as a trainer has them.
             rounds = isinstance(joined.value, Fp8Matrix) and not weights.scale_name(part.layer)
             own = replace(fp8, quantize_on_load=True) if fp8 and rounds else fp8
-            joined.write(part.layer, rows, weights.read_matrix(*part, own, four_bit))
+            joined.check_format(part.layer, matrix := weights.read_matrix(*part, own, four_bit))
+            return partial(joined.write, rows, matrix)
 
         matrices = [convert(self.weights.read_matrix(*part, fp8, four_bit)) for part in parts]
         joined = MatrixParameter(concat_rows(matrices, self.weights.dtype))

@@ -19,6 +19,7 @@ class MoE(FeedForward):
         super().__init__(context)
         assert context.config.moe
         self.config = config = context.config.moe
+        self._name, self._routed_experts = name, context.routed_experts
         read, size, hidden_size = context.read, config.num_experts, context.config.hidden_size
         rows = [TensorPart(f"{name}.{router}.weight", (size, hidden_size))]
         if config.has_shared_gate:  # one more row of the router, to save a product
@@ -54,6 +55,9 @@ class MoE(FeedForward):
     def partial_output(self, x: Tensor) -> Tensor:
         shared = self.shared.partial_output(x) if self.shared else None
         routes = self.route(x)
+        if self._routed_experts:
+            own = routes.experts[self.dp_group.shard(len(x)), : self.config.top_k]
+            self._routed_experts.record(self._name, own)
         if shared is not None and self.config.has_shared_gate:
             shared *= routes.weights[:, -1:]
         if not self.latent_projs:

@@ -20,6 +20,7 @@ class Decoder:
         self.vocab_layers, self._embedding_scale = VocabLayers(context), config.embedding_scale
         self.embed_tokens, self.lm_head = self.vocab_layers.embed_tokens, self.vocab_layers.lm_head
         builders, self.parameters = builders_of(config.family), context.parameters
+        self.routed_experts = context.routed_experts
         self.layers = builders.layers(context, num_positions)
         self._epilogues = builders.epilogues and builders.epilogues(context)
         self.norm = RMSNorm(context, "norm")

@@ -27,7 +27,8 @@ class HostSampler:
         vocab_size = config.model.vocab_size
         ll_tokenizer = load_ll_tokenizer(config.tokenizer_folder, vocab_size, config.eos_token_ids)
         self._penalties = LogitsProcessor(requests, vocab_size, lm_head.shard.start)
-        self._logprobs = LogprobsComputer(requests, lm_head)
+        is_processed = config.settings.logprobs_mode == "processed_logprobs"
+        self._logprobs = LogprobsComputer(requests, lm_head, is_processed)
         self._grammars = GrammarMasks(requests, ll_tokenizer) if ll_tokenizer else None
         self.num_bytes = self._penalties.num_bytes + self._logprobs.num_bytes
         if requests.device.type == "cuda":
@@ -54,7 +55,7 @@ class HostSampler:
         finished = step.finish()
 
         self._penalties.count_output(finished.output, plan)
-        logprobs = self._logprobs.compute(plan, logits.hidden, finished)
+        logprobs = self._logprobs.compute(plan, logits, finished)
         output = Readback.start(finished.packed)
         launched = LaunchedStep(plan, size, output, logprobs.read if logprobs else None)
         if grammars and masks:

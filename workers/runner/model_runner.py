@@ -52,6 +52,7 @@ class ModelRunner:
     feature_buffer: FeatureBuffer | None  # in its place, if the draft is dedicated
     nan_check: NanCheck | None
     simulated_accept_length: float | None
+    returned_layers: tuple[int, ...]  # aux layers whose hidden states requests may ask for
 
     def __call__(self, inputs: InputBatch) -> Tensor:
         """Returns the packed `StepOutput`."""
@@ -66,7 +67,8 @@ class ModelRunner:
         batch = inputs.forward_batch(requests.page_table, lengths, tree_size, ancestors)
         tokens = concat(trees.tokens.flatten(), inputs.chunk_tokens)
         caches = {kind: pool.view(batch) for kind, pool in self.pools.items()}
-        hidden, aux_hidden_states = self.target(tokens, caches, self.aux_layers)
+        hidden, states = self.target(tokens, caches, self.aux_layers + self.returned_layers)
+        aux_hidden_states, returned = states[: len(self.aux_layers)], states[len(self.aux_layers) :]
 
         num_nodes = trees.tokens.numel()
         to_sample, positions = (
@@ -75,7 +77,9 @@ class ModelRunner:
         )
         node_rows = tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous()
         values, rows = self.target.lm_head.logits(to_sample), concat(node_rows, inputs.chunk_rows)
-        logits = Logits(values, positions + 1, hidden)
+        routed = self.target.routed_experts
+        extras = (torch.cat(returned, 1) if returned else None, routed.take() if routed else None)
+        logits = Logits(values, positions + 1, hidden, *extras)
         return TargetOutput(trees, lengths, batch, caches, aux_hidden_states, logits, rows)
 
     def finish(self, inputs: InputBatch, verified: TargetOutput) -> FinishedStep:
@@ -97,7 +101,7 @@ class ModelRunner:
     ) -> tuple[StepOutput, Tensor]:
         """Also returns the accepted tree nodes: [num_trees, max_accept_length]."""
         # Every node samples as plain decoding would there, so the draft cannot change the output.
-        (logits, positions, _), lm_head = verified.logits, self.target.lm_head
+        (logits, positions, *_), lm_head = verified.logits, self.target.lm_head
         table, filters = self.requests.sampling, inputs.size.filters
         sampled = sample(lm_head, logits, verified.rows, positions, table, 1, filters).tokens
 

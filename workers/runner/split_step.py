@@ -33,7 +33,7 @@ class GraphSplitStep:
         eager = EagerSplitStep(runner, InputBatch.unpack(self.packed, size))
         self._verify_graph, logits = pool.capture(eager.verify)
         self._finish_graph, self._finished = pool.capture(eager.finish)
-        self._logits = Logits(*map(_weak_view, logits))
+        self._logits = Logits._make(x if x is None else _weak_view(x) for x in logits)
 
     def verify(self) -> Logits:
         self._verify_graph.replay()

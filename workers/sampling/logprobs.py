@@ -1,7 +1,8 @@
-"""Logprobs and final hidden states, of prompt tokens and output tokens alike.
+"""Logprobs, hidden states and routed experts, of prompt tokens and output tokens alike.
 
 The logits are computed anew from the final hidden states, a block at a time. So they are the
 model's own, before any penalty or mask, and a long prompt needs no more memory than a short one.
+With `--logprobs-mode processed_logprobs`, an output token's are those that the sampler saw.
 """
 
 from collections.abc import Iterator
@@ -13,14 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outrider.kernels.sampling.topk_topp import find_cutoffs
 from outrider.workers.batch.async_output import Readback
+from outrider.workers.batch.input_batch import TO_BE_SAMPLED
 from outrider.workers.batch.request_table import RequestTable
-from outrider.workers.batch.step_output import FinishedStep
+from outrider.workers.batch.step_output import FinishedStep, Logits, path_indices
 from outrider.workers.layers.embedding import ParallelLMHead
 from outrider.workers.messages import LogprobParams, NewRequest, StepPlan, TokenLogprobs
 
 _BLOCK = 128  # tokens whose logits are in memory at once
 _ALIGNMENT = 16
+_NEVER = -9999.0  # the logprob of a token that could not be sampled, as JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,22 @@ class PendingLogprobs:
     token_ids: list[int]  # whose logprobs were asked for
     logprobs: Readback  # [num_tokens, 1 + num_token_ids + num_top]: the next token's comes first
     top_tokens: Readback  # [num_tokens, 1 + num_top]: the next token's rank comes first
-    hidden: Readback  # [num_tokens, hidden_size or 0] float32
+    # [num_tokens, bytes or 0] each: the hidden states, the aux hidden states and the routed experts
+    extras: tuple[Readback, ...]
 
     def read(self) -> dict[int, list[TokenLogprobs]]:
         """The logprobs by row. A tree's list is padded to `max_accept_length`."""
-        tensors = (self.logprobs.wait(), self.top_tokens.wait().int(), self.hidden.wait())
+        tensors = (
+            self.logprobs.wait(),
+            self.top_tokens.wait().int(),
+            *map(Readback.wait, self.extras),
+        )
         by_token = zip(*(tensor.numpy() for tensor in tensors), strict=True)
         columns = {token: 1 + index for index, token in enumerate(self.token_ids)}
 
         def take(params: LogprobParams, count: int) -> Iterator[TokenLogprobs]:
             asked = np.array([columns[token] for token in params.token_ids], np.intp)
-            for values, tokens, hidden in islice(by_token, count):
+            for values, tokens, hidden, aux_hidden, routed_experts in islice(by_token, count):
                 yield TokenLogprobs(
                     float(values[0]),
                     int(tokens[0]),
@@ -49,20 +58,22 @@ class PendingLogprobs:
                     values[1 + len(columns) :][: params.num_top].tobytes(),
                     values[asked].tobytes(),
                     hidden.tobytes() * params.with_hidden,
+                    aux_hidden.tobytes() * params.with_aux_hidden,
+                    routed_experts.tobytes() * params.with_routed_experts,
                 )
 
         return {row: list(take(params, count)) for row, params, count in self.spans}
 
 
 class LogprobsComputer:
-    def __init__(self, requests: RequestTable, lm_head: ParallelLMHead) -> None:
-        self._requests, self._lm_head = requests, lm_head
+    def __init__(self, requests: RequestTable, lm_head: ParallelLMHead, is_processed: bool) -> None:
+        self._requests, self._lm_head, self._is_processed = requests, lm_head, is_processed
         self._params: dict[int, LogprobParams] = {}  # by row
 
     @property
     def num_bytes(self) -> int:
         """Peak memory: a block's logits, then gathered, in float32, normalized, and as keys."""
-        num_copies = 4 + 2 * self._lm_head.batch_invariant
+        num_copies = 4 + 2 * (self._lm_head.batch_invariant or self._is_processed)
         return num_copies * _BLOCK * self._lm_head.vocab_size * torch.float32.itemsize
 
     def add_request(self, request: NewRequest) -> None:
@@ -71,10 +82,7 @@ class LogprobsComputer:
             self._params[request.row] = request.logprob_params
 
     def compute(
-        self,
-        plan: StepPlan,
-        hidden: Tensor,  # [num_tokens, hidden_size], of the whole step
-        finished: FinishedStep,
+        self, plan: StepPlan, logits: Logits, finished: FinishedStep
     ) -> PendingLogprobs | None:
         entries, spans = list[int](), []
         for row, wanted in self._wanted_entries(plan, finished.output.accepted_tokens.numel()):
@@ -83,18 +91,36 @@ class LogprobsComputer:
         if not entries:
             return None
         indices = self._requests.upload(entries, torch.int64)
-        hidden = hidden[finished.entry_indices()[indices]]
+        in_batch = finished.entry_indices()[indices]
+        hidden = logits.hidden[in_batch]
         token_ids = sorted({token for _, params, _ in spans for token in params.token_ids})
         next_tokens = finished.output.next_tokens()[indices, None].long()
         asked = self._requests.upload(token_ids, torch.int64).expand(len(entries), -1)
         columns = torch.cat([next_tokens, asked], dim=1)
         num_top = max(params.num_top for _, params, _ in spans)
-        blocks = zip(hidden.split(_BLOCK), columns.split(_BLOCK), strict=True)
-        logprobs, top = zip(*(self._compute_block(*x, num_top) for x in blocks), strict=True)
-        if not any(params.with_hidden for _, params, _ in spans):
-            hidden = hidden[:, :0]
-        results = (torch.cat(logprobs), torch.cat(top), hidden.float())
-        return PendingLogprobs(spans, token_ids, *map(Readback.start, results))
+        if self._is_processed:
+            sources = _sampled_logits(finished)[indices]
+            rows = [row for row, _, count in spans for _ in range(count)]
+            sampled = (sources, self._requests.upload(rows, torch.int32))
+        results = []
+        for block in (slice(start, start + _BLOCK) for start in range(0, len(entries), _BLOCK)):
+            values = self._gather(self._lm_head.logits(hidden[block]))
+            if self._is_processed:
+                values = self._as_sampled(values, logits.values, *(x[block] for x in sampled))
+            results.append(self._compute_block(values, columns[block], num_top))
+        logprobs, top = (Readback.start(torch.cat(parts)) for parts in zip(*results, strict=True))
+
+        def extra(field: str, x: Tensor | None, dtype: torch.dtype | None = None) -> Readback:
+            if x is None or not any(getattr(params, field) for _, params, _ in spans):
+                return Readback.start(hidden.new_empty(len(hidden), 0, dtype=torch.uint8))
+            return Readback.start(x[in_batch].to(dtype or x.dtype).view(torch.uint8))
+
+        extras = (
+            extra("with_hidden", logits.hidden, torch.float32),
+            extra("with_aux_hidden", logits.aux_hidden),
+            extra("with_routed_experts", logits.routed_experts),
+        )
+        return PendingLogprobs(spans, token_ids, logprobs, top, extras)
 
     def _wanted_entries(self, plan: StepPlan, first_of_chunks: int) -> Iterator[tuple[int, range]]:
         """Each row that asked for logprobs, and its entries in the `StepOutput`."""
@@ -108,12 +134,22 @@ class LogprobsComputer:
                 yield chunk.row, range(first + skipped, first + len(chunk.tokens))
             first += len(chunk.tokens)
 
+    def _gather(self, shard: Tensor) -> Tensor:
+        return self._lm_head.group.gather_columns(shard, self._lm_head.vocab_size).float()
+
+    def _as_sampled(self, raw: Tensor, sampled: Tensor, sources: Tensor, rows: Tensor) -> Tensor:
+        """Replaces the raw logits where a token was sampled: penalized, filtered and scaled."""
+        logits, table = self._gather(sampled[sources.clamp(min=0)]), self._requests.sampling
+        logits.masked_fill_(logits < find_cutoffs(logits, rows, table)[:, None], -torch.inf)
+        temperatures = table.temperatures[rows][:, None]
+        logits /= torch.where(temperatures > 0, temperatures, 1)
+        return torch.where(sources[:, None] >= 0, logits, raw)
+
     def _compute_block(
-        self, hidden: Tensor, columns: Tensor, num_top: int
+        self, logits: Tensor, columns: Tensor, num_top: int
     ) -> tuple[Tensor, Tensor]:
         """Returns `PendingLogprobs.logprobs` and `top_tokens`. The next token is column 0."""
         lm_head = self._lm_head
-        logits = lm_head.group.gather_columns(lm_head.logits(hidden), lm_head.vocab_size).float()
         if lm_head.batch_invariant:  # torch sums a row in an order that depends on its alignment
             logits = F.pad(logits, (0, -lm_head.vocab_size % _ALIGNMENT), value=-torch.inf)
         logprobs = logits.log_softmax(1)  # [num_tokens, vocab_size]
@@ -124,7 +160,20 @@ class LogprobsComputer:
         values = logprobs.gather(1, torch.cat([columns, top], dim=1))
         # In place, and summed as floats, since a sum of booleans copies them all to int64.
         ranks = 1 + logprobs.gt_(values[:, :1]).sum(1, keepdim=True).long()
-        return values, torch.cat([ranks, top], dim=1)
+        return values.clamp(min=_NEVER), torch.cat([ranks, top], dim=1)
+
+
+def _sampled_logits(finished: FinishedStep) -> Tensor:
+    """[num_entries]: the row of `Logits.values` that each entry's next token came from, or -1."""
+    inputs = finished.output.inputs
+    num_nodes, ends = (
+        inputs.size.num_tokens - inputs.size.num_chunk_tokens,
+        inputs.chunk_ends.long(),
+    )
+    in_chunks = torch.full_like(inputs.chunk_next_tokens, -1, dtype=torch.int64)
+    in_chunks[ends] = num_nodes + torch.arange(len(ends), device=ends.device)
+    in_chunks.masked_fill_(inputs.chunk_next_tokens != TO_BE_SAMPLED, -1)
+    return torch.cat([path_indices(inputs, finished.paths).long(), in_chunks])
 
 
 def _stable_topk(logprobs: Tensor, count: int) -> Tensor:

@@ -45,7 +45,7 @@ class NamedTensors(Weights):
 
     def check_all_read(self, *ignored: str, prefix: str = "") -> None:
         self._codes_of.cache_clear()  # loading is over
-        own = (n for n in self._unread if n.startswith(prefix) and not n.startswith(self._skipped))
+        own = (n for n in self._unread if n.startswith(prefix) and not n.startswith(self.skipped))
         if unused := sorted(name for name in own if not name.endswith(ignored + NEVER_READ)):
             raise ConfigError(
                 f"{self._origin} holds tensors that its config.json has no use for: "
@@ -107,12 +107,14 @@ class NamedTensors(Weights):
 
 class Checkpoint(NamedTensors):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        stored = {name: x for path in weight_files(folder) for name, x in _open(path).items()}
+        stored = {
+            name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
+        }
         fields = text_fields(read_json(folder / "config.json"))
         super().__init__(stored, fields, str(folder), device, dtype)
 
 
-def _open(path: Path) -> dict[str, Any]:
+def open_tensors(path: Path) -> dict[str, Any]:
     """Opens a file as sliceable tensors, so that only the shards asked for are read from disk."""
     if not path.exists():
         raise ConfigError(f"the checkpoint file {path} is missing")

@@ -5,7 +5,7 @@ this holds the functions that do all that again, into the same memory, so CUDA g
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -14,15 +14,18 @@ from outrider.kernels.gemm.linear import prepack
 from outrider.kernels.gemm.matrix import Matrix, dequantize
 from outrider.workers.weights.source import Weights
 
+# Reads a rank's part of a tensor, and returns the function that writes it where a layer has it.
+Loader = Callable[[Weights], Callable[[], object]]
+
 
 class Parameters:
     def __init__(self) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors
-        self._loaders: dict[str, list[Callable[[Weights], object]]] = defaultdict(list)
+        self.ignored_prefixes: tuple[str, ...] = ()  # of a checkpoint's tensors that are not here
+        self._loaders: dict[str, list[Loader]] = defaultdict(list)
         self._refreshers: list[Callable[[], object]] = []
 
-    def add(self, name: str, shape: tuple[int, ...], load: Callable[[Weights], object]) -> None:
-        """`load` reads some of the tensor `name`, and writes it where a layer has it."""
+    def add(self, name: str, shape: tuple[int, ...], load: Loader) -> None:
         self.shapes[name] = shape
         self._loaders[name].append(load)
 
@@ -35,16 +38,25 @@ class Parameters:
         self.on_refresh(lambda: derived.copy_(compute()))
         return derived
 
+    def check(self, weights: Weights) -> None:
+        """Raises whatever `load` would, and changes nothing."""
+        for _ in self._read(weights):
+            pass
+
     def load(self, weights: Weights) -> None:
         """Overwrites the parameters that `weights` has. Call `refresh` before the next step."""
-        for name, loaders in self._loaders.items():
-            for load in loaders if name in weights else ():
-                load(weights)
+        for write in self._read(weights):
+            write()
 
     def refresh(self) -> None:
         """Recomputes what is derived. It may run collectives, so all ranks must call it."""
         for refresh in self._refreshers:
             refresh()
+
+    def _read(self, weights: Weights) -> Iterator[Callable[[], object]]:
+        for name, loaders in self._loaders.items():
+            if name in weights:
+                yield from (load(weights) for load in loaders)
 
 
 class MatrixParameter:
@@ -58,12 +70,17 @@ class MatrixParameter:
         if isinstance(self.value, Tensor) and not self.value.is_mkldnn:
             self.value = prepack(self.value)
 
-    def write(self, name: str, rows: slice, matrix: Matrix) -> None:
+    def check_format(self, name: str, matrix: Matrix) -> None:
+        if not isinstance(self.value, Tensor) and (
+            isinstance(matrix, Tensor) or matrix.format != self.value.format
+        ):
+            raise ConfigError(f"{name} is not quantized as it was when the model was loaded")
+
+    def write(self, rows: slice, matrix: Matrix) -> None:
         if isinstance(self.value, Tensor):
             self.value = self.value.to_dense()  # itself, unless it is prepacked
             self.value[rows] = dequantize(matrix, self.value.dtype)
-        elif isinstance(matrix, Tensor) or matrix.format != self.value.format:
-            raise ConfigError(f"{name} is not quantized as it was when the model was loaded")
         else:
+            assert not isinstance(matrix, Tensor)
             for own, new in zip(self.value.tensors.values(), matrix.tensors.values(), strict=True):
                 own[rows] = new

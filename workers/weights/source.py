@@ -35,7 +35,7 @@ class Weights(ABC):
         self.keeps_quantized = (
             device.type == "cuda"
         )  # a CPU would dequantize them again in every matmul
-        self._skipped: tuple[str, ...] = MULTIMODAL_PREFIXES
+        self.skipped: tuple[str, ...] = MULTIMODAL_PREFIXES
 
     def read(
         self, name: str, shape: tuple[int, ...], *part: slice, dtype: torch.dtype | None = None
@@ -84,7 +84,7 @@ class Weights(ABC):
 
     def skip(self, prefix: str) -> None:
         """Exempts the tensors under `prefix` from `check_all_read`."""
-        self._skipped += (prefix,)
+        self.skipped += (prefix,)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names

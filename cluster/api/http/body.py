@@ -28,6 +28,10 @@ class Body(BaseModel):
         return await asyncio.to_thread(cls._parse, raw)
 
     @classmethod
+    async def read_optional(cls, request: Request) -> Self:
+        return await cls.read(request) if await request.body() else cls()
+
+    @classmethod
     def openapi(cls) -> Json:
         """A route's `openapi_extra`. Routes use `read`, as FastAPI needs a JSON content type."""
         schema = cls.model_json_schema()

@@ -9,7 +9,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from outrider.cluster.ipc.messages import EngineCoreOutputs
+from outrider.cluster.ipc.messages import CoreStatus, EngineCoreOutputs
 from outrider.cluster.ipc.transport import listen
 from outrider.cluster.routing.control import call_every_rank
 from outrider.cluster.routing.replica_pool import ReplicaPool
@@ -23,7 +23,7 @@ async def two_replicas():
     pool, cores, reports = ReplicaPool("model", 9), {}, []
     for name in "ab":
         cores[name], endpoint = listen(zmq.asyncio.Context.instance(), zmq.DEALER, "127.0.0.1")
-        known = {"identity": "model", "max_length": 9, "failure": None}
+        known = {"identity": "model", "max_length": 9, "failure": None, "status": CoreStatus(None)}
         reports.append(SimpleNamespace(name=name, endpoint=endpoint, **known))
     for replica in pool.update(reports)[0]:
         pool.mark_connected(replica)

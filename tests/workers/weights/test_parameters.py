@@ -12,17 +12,11 @@ from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.weights.checkpoint import Checkpoint, NamedTensors
 from tests.support import four_bit, fp8, tiny
+from tests.support.trainer import perturbed
 from tests.workers.models.forward import TOKENS, OneRequest, kept_quantized
 from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 CPU = torch.device("cpu")
-
-
-def perturbed(source, folder):
-    torch.manual_seed(1)
-    tensors = load_file(source / "model.safetensors").items()
-    noisy = {name: x * (1 + 0.2 * torch.randn_like(x)) for name, x in tensors}
-    return tiny.edited_copy(source, folder, noisy)
 
 
 def logits_of(model):
@@ -91,4 +85,4 @@ def test_unquantized_weights_are_rounded_for_fp8_and_refused_for_4_bits(target, 
 
     model = load(four_bit.save_copies(target, tmp_path, "int4")[0], Groups())
     with pytest.raises(ConfigError, match="_proj is not quantized as it was"):
-        model.parameters.load(Checkpoint(new, CPU, torch.float32))
+        model.parameters.check(Checkpoint(new, CPU, torch.float32))
