@@ -1,0 +1,17 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "grpo.py"
+
+
+@pytest.mark.slow
+def test_the_reward_rises():
+    run = subprocess.run([sys.executable, SCRIPT], capture_output=True, text=True, check=True)
+    print(run.stdout)
+    rewards = [float(found) for found in re.findall(r"reward ([\d.]+)", run.stdout)]
+    assert len(rewards) == 12
+    assert sum(rewards[-3:]) > 1.5 * sum(rewards[:3])
