@@ -108,6 +108,7 @@ def test_an_error_inside_a_rank_is_one_message(tmp_path, target):
         assert "Traceback" not in log
 
 
+@pytest.mark.slow
 def test_a_ray_that_cannot_start_is_one_message(tmp_path, target, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", "/dev/null")
     monkeypatch.setenv("HOME", str(tmp_path))  # which has no Ray token yet
@@ -157,9 +158,10 @@ def test_a_busy_host_starts_late_and_says_so(tmp_path, target, monkeypatch):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)],
+    [signal.SIGTERM, signal.SIGHUP],
     ids=lambda n: n.name,
 )
 def test_a_signal_during_start_up(tmp_path, target, number):

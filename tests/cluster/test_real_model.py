@@ -40,7 +40,11 @@ def test_greedy_tokens_and_text_equal_transformers(plain_runs):
         assert result["text"] == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize(("shape", "page_size"), [((5, 4, 16), 16), ((3, 1, 4), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "page_size"),
+    [pytest.param((5, 4, 16), 16, marks=pytest.mark.slow), ((3, 1, 4), 1)],
+    ids=str,
+)
 def test_the_bundled_head_is_accepted_and_changes_nothing(plain_runs, shape, page_size):
     flags = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
     with Engine(**dict(zip(flags, shape, strict=True)), page_size=page_size, **SMALL) as engine:

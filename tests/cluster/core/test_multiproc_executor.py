@@ -90,6 +90,7 @@ def test_tokens_and_acceptance_equal_one_ranks(target, head, expected, layout):
     assert verify_steps(results) == verify_steps(expected)
 
 
+@pytest.mark.slow
 def test_self_tuning_preemption_and_every_change_of_shape(target, head, expected, monkeypatch):
     flags = {"tp_size": 2, "attn_dp_size": 2, "max_total_tokens": 200, "max_running_requests": 6}
     with make_engine(target, head, None, **flags | DEDICATED | ON_CPU) as engine:

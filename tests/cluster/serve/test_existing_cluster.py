@@ -11,6 +11,8 @@ from tests.support import hosts, tiny
 from tests.support.engines import GREEDY, SEEDED, make_engine, output_ids, verify_steps, worker_of
 from tests.support.servers import COMMAND, wait_until
 
+pytestmark = pytest.mark.slow
+
 ATTACHED = ["--ray-address", "10.77.0.1:6379"]
 TWO_NODES = [*ATTACHED, "--nnodes", 2, "--tp", 2]
 
@@ -44,7 +46,6 @@ def refusal(node, *flags, **environment):
     return result.stdout.splitlines()[-1]
 
 
-@pytest.mark.slow
 def test_one_command_spreads_the_default_model_over_two_nodes(nodes):
     body = {"text": "The capital of France is", "sampling_params": GREEDY | {"max_new_tokens": 16}}
     plain = Engine(device="cpu", dtype="float32", speculative_algorithm="NONE")
@@ -92,7 +93,6 @@ def test_the_whole_topology_at_once(nodes, target, head):
         stop(nodes[0], server)
 
 
-@pytest.mark.slow
 def test_more_ranks_than_there_is_room_for(nodes, target):
     flags = [*ATTACHED, "--model-path", target, "--tp=4", "--dist-timeout=1"]
     result = nodes[0].run(*COMMAND, "serve", *flags, check=False)
@@ -103,7 +103,6 @@ def test_more_ranks_than_there_is_room_for(nodes, target):
     assert f"outrider: error: {lack}" in result.stdout
 
 
-@pytest.mark.slow
 def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes, target):
     def python(code):
         start = "import ray; from ray import serve; ray.init('10.77.0.1:6379'); "
@@ -123,20 +122,17 @@ def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes
     python("serve.shutdown()")
 
 
-@pytest.mark.slow
 def test_a_rank_that_reports_loopback(nodes, target):
     error = refusal(nodes[0], *TWO_NODES, "--model-path", target, GLOO_SOCKET_IFNAME="lo")
     assert re.search(r"rank 0 on 10\.77\.0\.\d .* 127\.0\.0\.1, by GLOO_SOCKET_IFNAME=lo", error)
 
 
-@pytest.mark.slow
 def test_a_rank_that_never_starts(nodes, target):
     (nodes[1].overlay / "zmq.py").write_text("import time; time.sleep(3600)")
     error = refusal(nodes[0], *TWO_NODES, "--model-path", target, "--dist-timeout=10")
     assert re.search(r"--dist-timeout 10 s, .*rank \d on 10\.77\.0\.2.* did not start", error)
 
 
-@pytest.mark.slow
 def test_a_node_with_another_version(nodes, target):
     (about := nodes[1].overlay / "transformers-4.0.dist-info").mkdir()
     (about / "METADATA").write_text("Name: transformers\nVersion: 4.0\n")
@@ -144,14 +140,12 @@ def test_a_node_with_another_version(nodes, target):
     assert "node 10.77.0.2 (host1) has transformers 4.0, but the head node has 5." in error
 
 
-@pytest.mark.slow
 def test_a_node_that_lacks_the_models_folder(nodes, target):
     nodes[0].run("cp", "-r", target, "/tmp/only-here")
     error = refusal(nodes[0], *TWO_NODES, "--model-path", "/tmp/only-here")
     assert "on node 10.77.0.2 (host1), the folder /tmp/only-here does not exist" in error
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("environment", [{"RAY_AUTH_TOKEN": "0" * 64}, {"HOME": "/tmp"}])
 def test_a_wrong_or_missing_token(nodes, target, environment):
     assert "ray get-auth-token" in refusal(nodes[1], *ATTACHED, "--model", target, **environment)

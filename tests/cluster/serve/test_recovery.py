@@ -27,6 +27,8 @@ FLAGS = """--device cpu --dtype float32 --max-total-tokens 8192 --speculative-nu
 POISON = """
 from outrider.workers.drafters import Candidates, Drafter
 
+pytestmark = pytest.mark.slow
+
 class Poison(Drafter):
     def propose(self, progress, roots, shape, kv):
         if 666 in roots.sampling.seeds[roots.rows]:
@@ -104,8 +106,8 @@ def ranks_of(server):
     "fault",
     [
         "kill a rank",
-        pytest.param("freeze a rank", marks=pytest.mark.slow),
-        pytest.param("kill the engine core", marks=pytest.mark.slow),
+        "freeze a rank",
+        "kill the engine core",
     ],
 )
 def test_streams_go_on_as_if_nothing_had_happened(server, undisturbed, fault):
@@ -130,7 +132,6 @@ def test_streams_go_on_as_if_nothing_had_happened(server, undisturbed, fault):
     wait_until(lambda: not {*ranks, core} & {*server.processes()}, 30)
 
 
-@pytest.mark.slow
 def test_a_request_that_kills_ranks_fails_alone(tmp_path, target, monkeypatch):
     (tmp_path / "poison.py").write_text(POISON)
     (info := tmp_path / "poison-1.dist-info").mkdir()
@@ -149,7 +150,6 @@ def test_a_request_that_kills_ranks_fails_alone(tmp_path, target, monkeypatch):
         assert "RuntimeError: bad seed" in server.log.read_text()
 
 
-@pytest.mark.slow
 def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, target):
     model = tiny.edited_copy(target, tmp_path / "model")
     with Server(tmp_path, "--model-path", model, "--device", "cpu") as server:
@@ -164,7 +164,7 @@ def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, t
 
 @pytest.mark.parametrize(
     "device",
-    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
+    [pytest.param("cuda", marks=pytest.mark.gpu), "cpu"],
 )
 def test_a_rank_that_is_stuck_in_a_collective_is_replaced_too(tmp_path, monkeypatch, flags, device):
     with loopback.cluster(tmp_path, monkeypatch, 2, num_gpus=int(device == "cuda")) as address:
@@ -181,7 +181,6 @@ def test_a_rank_that_is_stuck_in_a_collective_is_replaced_too(tmp_path, monkeypa
             wait_until(lambda: not any(rank.is_running() for rank in ranks), 30)
 
 
-@pytest.mark.slow
 def test_a_dedicated_draft_is_replaced(tmp_path, flags, undisturbed):
     with Server(tmp_path, *flags, "--speculative-draft-placement", "dedicated") as server:
         _, draft = ranks_of(server.wait_until_ready())
@@ -213,7 +212,6 @@ def set_link(nodes, number, state):
     nodes[0].run("ip", "link", "set", f"port{number}", state)
 
 
-@pytest.mark.slow
 def test_a_spare_takes_the_place_of_a_node_that_is_cut_off(tmp_path_factory, flags, undisturbed):
     with nodes_serving(tmp_path_factory, 3, *flags) as (nodes, server):
 
@@ -228,7 +226,6 @@ def test_a_spare_takes_the_place_of_a_node_that_is_cut_off(tmp_path_factory, fla
         assert addresses() == {nodes[0].address, nodes[3 - lost].address}
 
 
-@pytest.mark.slow
 def test_a_replica_does_not_wait_for_a_dead_node_that_it_does_not_need(tmp_path_factory, flags):
     with nodes_serving(tmp_path_factory, 2, *flags, "--tp", 1, "--dp", 2) as (nodes, server):
         expected = read_stream(server, 0)
@@ -239,7 +236,6 @@ def test_a_replica_does_not_wait_for_a_dead_node_that_it_does_not_need(tmp_path_
         assert read_stream(server, 0) == expected
 
 
-@pytest.mark.slow
 def test_past_the_deadline_all_fail_and_the_node_is_still_welcome(
     tmp_path_factory, flags, undisturbed
 ):

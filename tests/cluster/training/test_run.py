@@ -20,7 +20,15 @@ from tests.support.training import BRIEF, SMALL, log_of, words
 
 RUN = f"{SMALL} --num-conversations 48 --epochs 6 --learning-rate 0.006"
 # The default families cover the others' layers: MLA, MoE and sliding windows.
-SLOW_FAMILIES = ("Qwen3Moe", "DeepseekV2", "Qwen3_5Moe", "Qwen3Next", "NemotronH")
+SLOW_FAMILIES = (
+    "Qwen3_5",
+    "DeepseekV3",
+    "Qwen3Moe",
+    "DeepseekV2",
+    "Qwen3_5Moe",
+    "Qwen3Next",
+    "NemotronH",
+)
 SLOW_FAMILIES += ("Glm4MoeLite", "MiniMaxM2", "Apertus", "Gemma4", "Gemma4Moe", "GptOss")
 
 
@@ -82,6 +90,7 @@ def test_a_head_for_every_family(tmp_path, monkeypatch, family):
     assert tokens_a_step(drafted) > 1.05
 
 
+@pytest.mark.slow
 def test_replicas_of_two_ranks_follow_one_ranks_loss(target, tmp_path):
     flags = f"{BRIEF} --epochs 6 --learning-rate 0.006"
     assert main(words(target, tmp_path / "one", flags)) == 0
@@ -96,6 +105,7 @@ def test_two_ranks_follow_one_ranks_loss(target, unbroken, tmp_path, layout):
     assert losses(tmp_path) == pytest.approx(losses(unbroken), rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_an_unbroken_ones_loss(target, unbroken, tmp_path, capsys):
     for moment in ("corpus-00001.safetensors", "state-1?.safetensors"):
         process = launch(target, tmp_path, f"{RUN} --save-every 0")

@@ -69,6 +69,7 @@ def test_fp8_experts(dtype, block, num_tokens):
     check(num_tokens, dtype, store=lambda matrix: Fp8Matrix.round(matrix, block))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [None, 32])
 def test_many_tokens_lose_only_the_rounding_of_w8a8(block):
     given = inputs(300, torch.float16, store=lambda matrix: Fp8Matrix.round(matrix, block))

@@ -58,14 +58,15 @@ def decoder(folder, is_invariant, quantization=None):
     return Decoder(LoadContext(config, weights, Groups(), 1, is_invariant), 256)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_kernels")
 @pytest.mark.parametrize(
     ("family", "quantization", "num_layers"),
     [
         ("Qwen3", "fp8", 1),
-        pytest.param("Qwen2", None, 2, marks=pytest.mark.slow),
-        pytest.param("Gemma3", None, 2, marks=pytest.mark.slow),
-        pytest.param("Qwen3", "fp8", 2, marks=pytest.mark.slow),
+        ("Qwen2", None, 2),
+        ("Gemma3", None, 2),
+        ("Qwen3", "fp8", 2),
     ],
 )
 def test_a_text_has_the_same_logits_in_every_way(tmp_path, family, quantization, num_layers):
@@ -89,7 +90,7 @@ def test_the_check_at_start_up_notices_the_usual_kernels(tmp_path):
 
 
 @pytest.mark.usefixtures("_kernels")
-@pytest.mark.parametrize("window", [None, 600])
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 600])
 @pytest.mark.parametrize(
     ("op", "is_invariant"),
     [(batch_invariant.batch_invariant_attention, True), (paged_attention, False)],

@@ -30,7 +30,8 @@ def assert_told_to_get_the_token(server):
     assert "Run `ray get-auth-token` on its head" in server.log.read_text().splitlines()[-1]
 
 
-@pytest.mark.parametrize("model", ["tiny", pytest.param("default", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny", "default"])
 def test_a_node_joins_once_it_has_the_token_and_both_drain_on_sigterm(nodes, target, head, model):
     flags = {"dtype": "float32", "speculative_num_steps": 3, "speculative_eagle_topk": 1}
     if model == "tiny":
