@@ -19,6 +19,7 @@ from tests.support.engines import (
     step_of,
     tokens_a_step,
 )
+from tests.support.trainer import tensors_of
 from tests.support.training import SMALL, log_of, words
 
 TEXTS = tiny.prompts(31, 18)
@@ -90,7 +91,15 @@ def test_the_dflash_package_loads_the_result(target, tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ["DSPARK", pytest.param("DFLASH", marks=pytest.mark.slow)])
-def test_train_draft_gives_a_drafter_that_saves_steps(target, tmp_path, algorithm):
+def test_train_draft_gives_a_drafter_that_saves_steps(
+    target, tmp_path, tmp_path_factory, algorithm
+):
+    if algorithm == "DFLASH":
+        # The tiny target maps each token to a random next one. With no Markov head, that table must
+        # be learnt through attention, which takes minutes unless few tokens are in use.
+        lm_head = tensors_of(target)["lm_head.weight"] * (torch.arange(260) < 24)[:, None]
+        folder = tmp_path_factory.mktemp("target")
+        target = tiny.edited_copy(target, folder, {"lm_head.weight": 3 * lm_head})
     flags = (
         f"{SMALL} --num-conversations 96 --epochs 8 --learning-rate 0.02 --algorithm {algorithm}"
     )
