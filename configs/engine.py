@@ -115,6 +115,11 @@ class EngineConfig:
         return self.settings.watchdog_timeout or (60 if self.device == "cuda" else 300)
 
     @property
+    def has_ngram_branch(self) -> bool:
+        shape, is_ngram = self.tree_shapes.largest, self.draft and self.draft.algorithm == "NGRAM"
+        return bool(shape.depth if is_ngram else shape.ngram_depth)
+
+    @property
     def window(self) -> int | None:
         """The target's largest sliding window, or None if no request can outgrow it."""
         largest = max(filter(None, self.model.windows), default=self.context_length)
@@ -218,6 +223,11 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
         max_running_requests=max_running,
         chunked_prefill_size=chunk_size,
     )
+    if settings.speculative_suffix_cache_size and not config.has_ngram_branch:
+        raise ConfigError(
+            "--speculative-suffix-cache-size needs an n-gram branch: NGRAM, "
+            "or a built-in drafter with --speculative-ngram-merge on"
+        )
     return config if settings.is_on_a_cluster else localize(config)
 
 

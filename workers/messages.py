@@ -206,6 +206,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     new_grammars: dict[str, str] = field(default_factory=dict)  # to compile, by request id
     finished_grammars: Sequence[str] = ()  # request ids, whose grammars are dropped first
     host_copies: dict[CacheKind, HostCopies] = field(default_factory=dict)
+    excerpts: dict[int, list[int]] = field(default_factory=dict)  # of the suffix cache, by row
 
     @property
     def size(self) -> StepSize:

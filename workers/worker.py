@@ -234,6 +234,8 @@ class Worker:
     def _update_requests(self, plan: StepPlan) -> tuple[str, ...]:
         """Takes in the new requests and pages. Returns the requests whose grammars are ready."""
         self._requests.add_requests(plan.new_requests)
+        if plan.excerpts:
+            self._requests.set_excerpts(plan.excerpts)
         self._requests.add_pages(plan)
         if plan.new_pages or plan.host_copies:
             self._prepare_pages(plan)

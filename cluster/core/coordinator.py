@@ -14,6 +14,7 @@ from outrider.cluster.scheduler.batch import ScheduledBatch
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.scheduler import Scheduler
 from outrider.cluster.scheduler.speculation.acceptance import AcceptanceStats
+from outrider.cluster.scheduler.speculation.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.speculation.tuner import TreeShapeTuner
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import EngineConfig
@@ -37,8 +38,10 @@ class Coordinator:
         own, draft = SchedulerConfig.of(config, capacity), config.draft
         num_microbatches = MAX_IN_FLIGHT if own.uses_microbatches else 1
         is_ngram = bool(draft and draft.algorithm == "NGRAM")
+        size = config.settings.speculative_suffix_cache_size
+        suffix_cache = SuffixCache(size) if size else None
         return cls(
-            [Scheduler(own) for _ in range(config.topology.attn_dp_size)],
+            [Scheduler(own, suffix_cache) for _ in range(config.topology.attn_dp_size)],
             TreeShapeTuner(config.tree_shapes, costs, num_microbatches, is_ngram),
             AcceptanceStats(None if config.settings.load_format == "dummy" else draft),
         )
@@ -64,6 +67,8 @@ class Coordinator:
     def flush_cache(self) -> None:
         for scheduler in self.schedulers:
             scheduler.kv_cache.flush(scheduler.running.values())
+            if scheduler.suffix_cache:
+                scheduler.suffix_cache.clear()
 
     def schedule(self) -> list[StepPlan]:
         """The next step's plans, or none if there is no work or enough steps are in flight."""

@@ -125,9 +125,7 @@ class InputProcessor(PromptEncoder):
     def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
         """Empty unless an n-gram branch will read it."""
         tokens = self._encode_prediction(params.prediction) if params.prediction else ()
-        shape, draft = self._config.tree_shapes.largest, self._config.draft
-        is_read = shape.depth if draft and draft.algorithm == "NGRAM" else shape.ngram_depth
-        return tokens if is_read and params.speculative else ()
+        return tokens if self._config.has_ngram_branch and params.speculative else ()
 
     def _tokenize_prediction(self, prediction: Prompt) -> tuple[int, ...]:
         if isinstance(prediction, str):

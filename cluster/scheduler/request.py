@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple, replace
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest, FinishReason
+from outrider.cluster.scheduler.speculation.suffix_cache import Excerpt
 from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
 from outrider.workers.messages import PREDICTION_LEAD, NewRequest, TokenLogprobs
 
@@ -98,6 +99,7 @@ class RunningRequest:
     num_outputs_in_flight: int = 0
     last_step: int = 0  # in which it was scheduled
     may_cache: bool = True  # until the prefix cache is flushed: its KV is from before that
+    excerpts: list[Excerpt] = field(default_factory=list)  # of the suffix cache, in its row
     has_ended: bool = False  # finished, aborted or preempted: results in flight are dropped
 
     @property

@@ -18,6 +18,7 @@ from outrider.cluster.scheduler.kv_cache.manager import KVCacheManager
 from outrider.cluster.scheduler.request import FeatureCounts, RunningRequest, SequenceState
 from outrider.cluster.scheduler.shared_prefix import should_wait_for_prefix
 from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
+from outrider.cluster.scheduler.speculation.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
 from outrider.workers.messages import Chunk, StepPlan, StepResult
@@ -29,8 +30,8 @@ _GRAMMARS_AHEAD = 128  # that the ranks keep compiled, beyond those of a full ba
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(self, config: SchedulerConfig, suffix_cache: SuffixCache | None = None) -> None:
+        self.config, self.suffix_cache = config, suffix_cache
         self.kv_cache = KVCacheManager(config)
         self.waiting = WaitingQueue()
         # Both are by priority, then oldest first. The last is the first to be preempted.
@@ -67,8 +68,11 @@ class Scheduler:
 
     def finish(self, request_id: str) -> None:
         """Ends a request, wherever it is. Does nothing if it has ended already."""
-        if request_id in self.running:
-            self._stop_running(self.running[request_id])
+        if running := self.running.get(request_id):
+            self._stop_running(running)
+            request, tokens = running.sequence.request, running.sequence.tokens
+            if self.suffix_cache and len(tokens) > len(request.prompt):
+                self.suffix_cache.add(request.cache_salt, tokens, len(request.prompt))
         self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)
 
@@ -115,6 +119,7 @@ class Scheduler:
             new_grammars=new_grammars,
             finished_grammars=finished_grammars,
             host_copies=self.kv_cache.take_host_copies(),
+            excerpts=self._new_excerpts(batch),
         )
 
     def commit(self, batch: ScheduledBatch, result: StepResult) -> list[EngineCoreOutput]:
@@ -143,6 +148,19 @@ class Scheduler:
             elif cached := self.kv_cache.commit(request, chunk.start + len(chunk.tokens)):
                 self._catch_up.on_cached(request, cached)
         return outputs
+
+    def _new_excerpts(self, batch: ScheduledBatch) -> dict[int, list[int]]:
+        """By row. A request's own prediction has the place that they would take."""
+        by_row: dict[int, list[int]] = {}
+        if not (self.suffix_cache and batch.shape.depth):
+            return by_row
+        for running in (*batch.decodes, *batch.prefills):
+            request, tokens = running.sequence.request, running.sequence.tokens
+            if not request.prediction and (
+                text := self.suffix_cache.follow(request.cache_salt, tokens, running.excerpts)
+            ):
+                by_row[running.row] = text
+        return by_row
 
     def _schedule_decodes(self, batch: ScheduledBatch) -> bool:
         """Reserves room for each decoding request's tree. False if it ran out of pages."""

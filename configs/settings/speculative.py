@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from outrider.configs.drafter_registry import NONE, find_algorithm
+from outrider.configs.flag_values import Count
 from outrider.configs.settings.base import FlagGroup
 
 
@@ -33,6 +34,9 @@ class SpeculativeSettings(FlagGroup):
     )
     speculative_ngram_merge: Literal["on", "off"] = Field(
         "on", description="add an n-gram (prompt lookup) branch to a draft model's tree"
+    )
+    speculative_suffix_cache_size: Count = Field(
+        0, ge=0, description="tokens of earlier requests' outputs that n-gram branches draft from"
     )
     speculative_num_steps: int | None = Field(
         None, ge=0, description="depth of the draft tree (default: self-tuning)"

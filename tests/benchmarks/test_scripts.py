@@ -255,3 +255,13 @@ def test_model_configs(load, target, head, tmp_path, capsys):
         "| b | refused: the architecture BertModel is not supported |",
         "| c | a draft |",
     ]
+
+
+def test_suffix_cache(load, target, capsys):
+    script = load("suffix_cache", ARGUMENTS={"ok": {"type": "boolean"}})
+    script.FLAGS |= {"model_path": target, "dtype": "float32", "speculative_algorithm": "NGRAM"}
+    script.run(4)
+    output = capsys.readouterr().out
+    without, cached = map(float, re.findall(r"accept length (\S+)", output))
+    assert cached > 1.5 * without
+    assert "equal outputs: 3 of 3" in output

@@ -82,6 +82,17 @@ class RequestTable:
             if request.prediction or request.row in self._predicted_rows:
                 self._write_prediction(request.row, request.prediction)
 
+    def set_excerpts(self, by_row: Mapping[int, list[int]]) -> None:
+        """Makes them the rows' predictions, in one copy."""
+        tokens, sizes, cursors = self.predictions
+        width = min(max(map(len, by_row.values())), tokens.shape[1])
+        padded = [[min(len(x), width), *(x + [0] * width)[:width]] for x in by_row.values()]
+        rows, new = self.upload(list(by_row), torch.int64), self.upload(padded, torch.int32)
+        tokens[:, :width].index_copy_(0, rows, new[:, 1:])
+        sizes.index_copy_(0, rows, new[:, 0])
+        cursors.index_fill_(0, rows, 0)
+        self._predicted_rows.update(by_row)
+
     def add_pages(self, plan: StepPlan) -> None:
         for kind, table in self.page_tables.items():
             if new_pages := plan.new_pages.get(kind):

@@ -182,14 +182,14 @@ def test_bad_calls_are_refused_and_change_nothing(live, target, tmp_path):
     assert (rows(result), result["meta_info"]["weight_version"]) == (fresh(target), "renamed")
 
 
-def test_the_routes_need_the_flag_and_the_admin_key(live, plain):
+def test_the_routes_need_the_flag_and_the_admin_key(live, scripted):
     paths = live.call("/openapi.json")[1]["paths"]
     words = ("weight", "pause", "resume", "continue")
     posts = [p for p in paths if "post" in paths[p] and any(word in p for word in words)]
     assert len(posts) == 11
     for path in [*posts, "/update_weights_from_tensor"]:
         assert live.call(path, {})[0] == 401, path
-        assert "--enable-weight-updates" in plain.http.post(path).json()["error"]["message"]
+        assert "--enable-weight-updates" in scripted.http.post(path).json()["error"]["message"]
 
 
 def test_a_replacement_never_serves_an_older_version(tmp_path, target, new):

@@ -1,0 +1,63 @@
+"""The accept length with and without the suffix cache, on a task that an agent repeats.
+
+Each request asks for one tool call of the same kind, with other arguments. They run one after
+another, and those of the first quarter only fill the cache. From the repository root:
+
+    python benchmarks/suffix_cache.py [NUM_REQUESTS]
+"""
+
+import json
+import random
+import sys
+
+from outrider import Engine
+
+FLAGS = {
+    "speculative_num_steps": 5,
+    "speculative_eagle_topk": 4,
+    "speculative_num_draft_tokens": 16,
+    "max_running_requests": 1,
+    "max_total_tokens": 4096,
+}
+ARGUMENTS = {
+    "customer_name": {"type": "string", "maxLength": 24},
+    "destination_city": {"type": "string", "maxLength": 24},
+    "number_of_nights": {"type": "integer", "minimum": 1, "maximum": 30},
+    "room_category": {"enum": ["standard_double", "junior_suite", "family_apartment"]},
+    "send_confirmation_email": {"type": "boolean"},
+}
+NAMES = ["Ada", "Bruno", "Chen", "Dalia", "Emeka", "Freya", "Goran", "Hana", "Ivan", "Jun"]
+CITIES = ["Lima", "Oslo", "Accra", "Hanoi", "Quito", "Perth", "Riga", "Kyoto", "Tunis", "Cork"]
+
+
+def closed_object(properties: dict) -> dict:
+    fixed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **fixed}
+
+
+def answer(size: int, num_requests: int) -> list[dict]:
+    call = {"name": {"const": "create_hotel_reservation"}, "arguments": closed_object(ARGUMENTS)}
+    params = {"temperature": 0, "json_schema": json.dumps(closed_object(call))}
+    rng, results = random.Random(0), []
+    with Engine(speculative_suffix_cache_size=size, **FLAGS) as engine:
+        for _ in range(num_requests):
+            name, city, nights = rng.choice(NAMES), rng.choice(CITIES), rng.randint(2, 14)
+            task = f"Book {nights} nights in {city} for {name}. Answer with a tool call in JSON."
+            results.append(engine.chat([{"role": "user", "content": task}], params))
+    return results[num_requests // 4 :]
+
+
+def main(num_requests: str = "20") -> None:
+    runs = {size: answer(size, int(num_requests)) for size in (0, 100_000)}
+    for size, results in runs.items():
+        num_tokens, num_steps = (
+            sum(result["meta_info"][key] for result in results)
+            for key in ("completion_tokens", "spec_verify_ct")
+        )
+        print(f"cache size {size}: {num_tokens} tokens, accept length {num_tokens / num_steps:.2f}")
+    without, cached = ([result["output_ids"] for result in results] for results in runs.values())
+    print(f"equal outputs: {sum(map(list.__eq__, without, cached))} of {len(cached)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
