@@ -14,8 +14,8 @@ from outrider.cluster.scheduler.batch import ScheduledBatch
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.scheduler import Scheduler
 from outrider.cluster.scheduler.speculation.acceptance import AcceptanceStats
-from outrider.cluster.scheduler.speculation.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.speculation.tuner import TreeShapeTuner
+from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import EngineConfig
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple, replace
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest, FinishReason
-from outrider.cluster.scheduler.speculation.suffix_cache import Excerpt
+from outrider.cluster.scheduler.suffix_cache import Excerpt
 from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
 from outrider.workers.messages import PREDICTION_LEAD, NewRequest, TokenLogprobs
 

@@ -18,7 +18,7 @@ from outrider.cluster.scheduler.kv_cache.manager import KVCacheManager
 from outrider.cluster.scheduler.request import FeatureCounts, RunningRequest, SequenceState
 from outrider.cluster.scheduler.shared_prefix import should_wait_for_prefix
 from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
-from outrider.cluster.scheduler.speculation.suffix_cache import SuffixCache
+from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
 from outrider.workers.messages import Chunk, StepPlan, StepResult
