@@ -257,11 +257,9 @@ def test_model_configs(load, target, head, tmp_path, capsys):
     ]
 
 
-def test_suffix_cache(load, target, capsys):
-    script = load("suffix_cache", ARGUMENTS={"ok": {"type": "boolean"}})
+def test_agent_drafts(load, target, capsys):
+    script = load("agent_drafts", ARGUMENTS={"ok": {"type": "boolean"}})
     script.FLAGS |= {"model_path": target, "dtype": "float32", "speculative_algorithm": "NGRAM"}
     script.run(4)
-    output = capsys.readouterr().out
-    without, cached = map(float, re.findall(r"accept length (\S+)", output))
-    assert cached > 1.5 * without
-    assert "equal outputs: 3 of 3" in output
+    alone, fitted, cached = map(float, re.findall(r"([\d.]+)\W+3 of 3", capsys.readouterr().out))
+    assert 1.25 * alone < fitted < cached

@@ -106,7 +106,7 @@ class RequestTable:
         self._write_trees(rows, trees if isinstance(trees, Tree) else [trees[:, None]])
 
     def set_trees(self, rows: Sequence[int], trees: Tree) -> None:
-        """Stores the trees that a dedicated draft sent."""
+        """Stores the trees that a dedicated draft sent, or that were fitted to grammars."""
         self._write_trees(self.upload(rows, torch.int64), trees)
 
     def pad_trees_from(self, first_node: int) -> None:

@@ -47,9 +47,9 @@ class HostSampler:
     def run(self, plan: StepPlan, size: StepSize, step: SplitStep) -> tuple[Tensor, LaunchedStep]:
         """Returns the packed `StepOutput` on the device, and the handle for the host to read it."""
         grammars = self._grammars
-        trees = grammars.read_trees(plan) if grammars else None
+        trees = grammars.prepare_trees(plan) if grammars else dict
         logits = step.verify()
-        masks = grammars.masks(plan, trees) if grammars else None
+        masks = grammars.masks(plan, trees()) if grammars else None
         bits, root_masks = (masks.bits, masks.root_masks) if masks else (None, {})
         self._penalties.apply(logits, plan, size, bits, root_masks)
         finished = step.finish()

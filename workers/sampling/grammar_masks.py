@@ -4,7 +4,8 @@ Every rank of an attention group does the same work and comes to the same masks,
 limits its effort by counting and not by the clock.
 """
 
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -16,11 +17,16 @@ from llguidance.numpy import fill_next_token_bitmask, get_bitmask_shape
 from torch import Tensor
 
 from outrider.configs.text.llguidance import compile_grammar
+from outrider.kernels.speculative.tree import Tree
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.request_table import RequestTable
 from outrider.workers.messages import NewRequest, StepPlan
+from outrider.workers.sampling.grammar_trees import HostTree, fit_tree
 
 _GRAMMAR_CACHE_SIZE = 128
+_MAX_FITTED_NODES = 128
+
+HostTrees = dict[int, HostTree]  # by row
 
 
 @dataclass(frozen=True)
@@ -64,22 +70,29 @@ class GrammarMasks:
             assert request.logits_params
             self._end_tokens[request.row] = request.logits_params.end_tokens
 
-    def read_trees(self, plan: StepPlan) -> Readback | None:
-        """Starts copying trees to the host: before the target runs, so as not to wait for it."""
+    def prepare_trees(self, plan: StepPlan) -> Callable[[], HostTrees]:
+        """Call it before the target runs. Its result gives the trees that have a grammar."""
         if not (constrained := [row for row in plan.tree_rows if row in self._matchers]):
-            return None
-        rows, trees = self._requests.upload(constrained, torch.int64), self._requests.trees
-        columns = (column[rows, : plan.shape.size] for column in (trees.tokens, trees.parents))
-        return Readback.start(torch.stack(tuple(columns), dim=1))  # [num_constrained, 2, tree_size]
+            return dict
+        rows, stored = self._requests.upload(constrained, torch.int64), self._requests.trees
+        columns = (column[rows, : plan.shape.size] for column in (stored.tokens, stored.parents))
+        readback = Readback.start(torch.stack(tuple(columns), 1))  # [num_constrained, 2, tree_size]
 
-    def masks(self, plan: StepPlan, readback: Readback | None) -> Masks | None:
+        def wait() -> HostTrees:
+            trees = map(HostTree._make, readback.wait().tolist())
+            return dict(zip(constrained, trees, strict=True))
+
+        drafted = [row for row in constrained if row not in plan.undrafted_rows]
+        if not _is_worth_fitting(plan, len(drafted)):
+            return wait
+        trees = wait()
+        self._fit_trees(trees, drafted, plan.shape.max_accept_length - 1)
+        return lambda: trees
+
+    def masks(self, plan: StepPlan, trees: HostTrees) -> Masks | None:
         """The masks of this step's constrained requests. It waits for the previous step to end."""
-        constrained = [row for row in plan.tree_rows if row in self._matchers]
-        trees = dict(zip(constrained, readback.wait().tolist() if readback else (), strict=True))
-        for chunk in plan.chunks:
-            if chunk.row in self._matchers and chunk.is_last:
-                trees[chunk.row] = [[0], [-1]]  # a prompt's end is a lone root
-        if not trees:
+        ends = (c.row for c in plan.chunks if c.row in self._matchers and c.is_last)
+        if not (trees := trees | dict.fromkeys(ends, HostTree([0], [-1]))):  # each is a lone root
             return None
         self._advance_matchers()
 
@@ -89,13 +102,13 @@ class GrammarMasks:
             shape, -1, dtype=torch.int32, pin_memory=self._requests.device.type == "cuda"
         )
         root_masks, failures, first = {}, {}, 0
-        for row, (tokens, parents) in trees.items():
-            matcher, own = self._matchers[row], bits.numpy()[first : first + len(tokens)]
-            self._fill_tree_masks(matcher, tokens, parents, own)
+        for row, tree in trees.items():
+            matcher, own = self._matchers[row], bits.numpy()[first : first + len(tree.tokens)]
+            self._fill_tree_masks(matcher, tree, own)
             self._allow_stop_tokens(self._end_tokens[row], own)
             if matcher.is_error():
                 failures[row], own[:] = f"the grammar failed: {matcher.get_error()}", -1
-            root_masks[row], first = first, first + len(tokens)
+            root_masks[row], first = first, first + len(own)
         return Masks(bits.to(self._requests.device, non_blocking=True), root_masks, failures)
 
     def advance_later(self, launched: LaunchedStep, masks: Masks) -> None:
@@ -111,18 +124,22 @@ class GrammarMasks:
                 matcher.consume_tokens(by_row[row])
         self._unconsumed.clear()
 
-    def _fill_tree_masks(
-        self, matcher: LLMatcher, tokens: list[int], parents: list[int], masks: np.ndarray
-    ) -> None:
+    def _fit_trees(self, trees: HostTrees, rows: list[int], max_depth: int) -> None:
+        """Replaces these rows' trees, here and on the device."""
+        self._advance_matchers()
+        end_tokens = self._ll_tokenizer.eos_tokens
+        fitted = [fit_tree(trees[row], self._matchers[row], max_depth, end_tokens) for row in rows]
+        trees.update(zip(rows, fitted, strict=True))
+        columns = [(*tree, tree.ancestors()) for tree in fitted]  # [num_rows, 3, tree_size]
+        self._requests.set_trees(rows, Tree(*self._requests.upload(columns, torch.int64).unbind(1)))
+
+    def _fill_tree_masks(self, matcher: LLMatcher, tree: HostTree, masks: np.ndarray) -> None:
         """Skips the nodes under an illegal token or an end token, which cannot become output."""
-        children, end_tokens = defaultdict(list), self._ll_tokenizer.eos_tokens
-        for node, parent in enumerate(parents):
-            children[parent].append(node)
+        children, end_tokens = tree.children(), self._ll_tokenizer.eos_tokens
 
         def visit(node: int) -> None:
             fill_next_token_bitmask(matcher, masks, node)
-            for child in children[node]:
-                token = tokens[child]
+            for token, child in children[node].items():
                 if masks[node, token // 32] >> token % 32 & 1 and token not in end_tokens:
                     matcher.consume_token(token)
                     visit(child)
@@ -135,3 +152,9 @@ class GrammarMasks:
         eos, *_ = eos_tokens = self._ll_tokenizer.eos_tokens
         for token in end_tokens.difference(eos_tokens):
             masks[:, token // 32] |= (masks[:, eos // 32] >> eos % 32 & 1) << token % 32
+
+
+def _is_worth_fitting(plan: StepPlan, num_trees: int) -> bool:
+    """The device idles while the host fits trees, so that must be brief and help many rows."""
+    is_brief = num_trees * plan.shape.size <= _MAX_FITTED_NODES
+    return plan.shape.depth > 0 and is_brief and 2 * num_trees >= len(plan.tree_rows)

@@ -227,6 +227,19 @@ def test_each_node_has_its_own_mask(target, head, plain, constraint, pattern):
     assert verify_steps([result]) == [(len(result["output_ids"]) + 3) // 5]
 
 
+def test_forced_tokens_are_drafted_for_requests_that_speculate(target, head):
+    engine, text = scripted(target, head, [0] * 600), "0123456789" * 4
+    results = engine.generate(["a", "b"], [{"regex": text}, {"regex": text, "speculative": False}])
+    assert [result["text"] for result in results] == [text, text]
+    assert verify_steps(results) == [8, 40]
+
+
+def test_a_batch_does_not_wait_for_the_tree_of_one_request(target, head):
+    free, text = GREEDY | {"max_new_tokens": 200}, "0123456789" * 4
+    *_, bound = scripted(target, head, [0] * 600).generate(["a"] * 3, [free, free, {"regex": text}])
+    assert (bound["text"], verify_steps([bound])) == (text, [40])
+
+
 def test_a_grammar_compiles_while_others_generate(target, head, monkeypatch):
     may_finish, compile_grammar = threading.Event(), grammar_masks.compile_grammar
     monkeypatch.setattr(

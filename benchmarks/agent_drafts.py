@@ -1,16 +1,19 @@
-"""The accept length with and without the suffix cache, on a task that an agent repeats.
+"""What fitting trees to a grammar and the suffix cache gain, on a task that an agent repeats.
 
 Each request asks for one tool call of the same kind, with other arguments. They run one after
 another, and those of the first quarter only fill the cache. From the repository root:
 
-    python benchmarks/suffix_cache.py [NUM_REQUESTS]
+    python benchmarks/agent_drafts.py [NUM_REQUESTS]
 """
 
 import json
 import random
 import sys
+from unittest.mock import patch
 
 from outrider import Engine
+from outrider.cli.bench.report import table
+from outrider.workers.sampling import grammar_masks
 
 FLAGS = {
     "speculative_num_steps": 5,
@@ -48,15 +51,20 @@ def answer(size: int, num_requests: int) -> list[dict]:
 
 
 def main(num_requests: str = "20") -> None:
-    runs = {size: answer(size, int(num_requests)) for size in (0, 100_000)}
-    for size, results in runs.items():
+    with patch.object(grammar_masks, "_MAX_FITTED_NODES", 0):
+        runs = {"the drafter alone": answer(0, int(num_requests))}
+    runs["fitted to the grammar"] = answer(0, int(num_requests))
+    runs["and the suffix cache"] = answer(100_000, int(num_requests))
+    rows, expected = [], [result["output_ids"] for result in runs["the drafter alone"]]
+    for name, results in runs.items():
         num_tokens, num_steps = (
             sum(result["meta_info"][key] for result in results)
             for key in ("completion_tokens", "spec_verify_ct")
         )
-        print(f"cache size {size}: {num_tokens} tokens, accept length {num_tokens / num_steps:.2f}")
-    without, cached = ([result["output_ids"] for result in results] for results in runs.values())
-    print(f"equal outputs: {sum(map(list.__eq__, without, cached))} of {len(cached)}")
+        num_equal = sum(r["output_ids"] == ids for r, ids in zip(results, expected, strict=True))
+        equal = f"{num_equal} of {len(results)}"
+        rows.append({"trees": name, "tokens a step": num_tokens / num_steps, "same output": equal})
+    print(table(rows))
 
 
 if __name__ == "__main__":
