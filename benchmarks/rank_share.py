@@ -18,7 +18,7 @@ from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import Hardware, resolve
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.messages import StepSize
+from outrider.workers.messages import Filters, StepSize
 from outrider.workers.runner.model_runner import dummy_run
 
 SHAPE = "configs/shapes/llama-3.1-70b"
@@ -68,7 +68,7 @@ def measure(tp_size: int, shape: TreeShape) -> list[dict[str, Any]]:
         seconds = min(time_steps(client, batch, settings)[1] for _ in range(2))
         group.tally.clear()
         with torch.inference_mode():
-            dummy_run(rank.worker.runner, StepSize(shape, batch, filters=False))
+            dummy_run(rank.worker.runner, StepSize(shape, batch, filters=Filters.NONE))
         about = {"TP": tp_size, "shape": str(shape) if shape.depth else "plain", "batch": batch}
         weights = {"weights, GiB": rank.worker.weight_bytes / 2**30}
         rows.append(about | {"step, ms": 1000 * seconds} | weights | dict(group.tally))

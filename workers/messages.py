@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -12,7 +13,16 @@ from outrider.configs.speculative.tree_shape import TreeShape
 
 SCRATCH_PAGE = 0  # padding writes here; no request ever holds it
 MAX_PREDICTION = 2**15  # tokens of a predicted output that the ranks keep, for each row
+MAX_SMALL_TOP_K = 64
 PREDICTION_LEAD = 16  # the prompt's last tokens go before it, so that its first tokens match well
+
+
+class Filters(IntEnum):
+    """Which of top-k, top-p and min-p a step must be ready for. Each covers those before it."""
+
+    NONE = 0
+    SMALL_TOP_K = 1  # any of them, if the request also has a top-k of `MAX_SMALL_TOP_K` or less
+    ANY = 2
 
 
 class SamplerParams(Struct, frozen=True, array_like=True):
@@ -25,8 +35,10 @@ class SamplerParams(Struct, frozen=True, array_like=True):
     min_p: float = 0.0
 
     @property
-    def filters(self) -> bool:
-        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+    def filters(self) -> Filters:
+        if not (self.temperature and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)):
+            return Filters.NONE
+        return Filters.SMALL_TOP_K if 0 < self.top_k <= MAX_SMALL_TOP_K else Filters.ANY
 
 
 class LogitsParams(Struct, frozen=True, array_like=True):
@@ -140,11 +152,15 @@ class StepSize:
     num_chunks: int = 0
     num_chunk_tokens: int = 0
     longest_chunk: int = 0
-    filters: bool = True  # whether any request may have a top-k, top-p or min-p
+    filters: Filters = Filters.ANY
 
     @classmethod
     def of(
-        cls, shape: TreeShape, num_trees: int, chunks: Iterable[Chunk], filters: bool = True
+        cls,
+        shape: TreeShape,
+        num_trees: int,
+        chunks: Iterable[Chunk],
+        filters: Filters = Filters.ANY,
     ) -> "StepSize":
         lengths = [len(chunk.tokens) for chunk in chunks]
         return cls(shape, num_trees, len(lengths), sum(lengths), max(lengths, default=0), filters)
@@ -157,7 +173,7 @@ class StepSize:
         num_chunks = max(size.num_chunks for size in sizes)
         num_chunks += num_chunks > 0  # so that each has one to take up its spare tokens
         num_tokens = max(size.num_chunk_tokens for size in sizes) + num_chunks
-        num_trees, filters = max(s.num_trees for s in sizes), any(s.filters for s in sizes)
+        num_trees, filters = max(s.num_trees for s in sizes), max(s.filters for s in sizes)
         return cls(sizes[0].shape, num_trees, num_chunks, num_tokens, num_tokens, filters)
 
     @property
@@ -198,7 +214,7 @@ class StepPlan(Struct, frozen=True, array_like=True):
     new_pages: dict[CacheKind, list[NewPages]]
     tree_rows: list[int]  # the decoding requests
     chunks: list[Chunk]
-    filters: bool = True  # as in `StepSize`
+    filters: Filters = Filters.ANY
     sizes: tuple[StepSize, ...] = ()  # of every attention group's plan, if there are several
     catch_ups: tuple[DraftCatchUp, ...] = ()  # run before the step
     needs_host_sampling: bool = False  # a request of any group has logits or logprob params

@@ -18,7 +18,7 @@ from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
 from outrider.workers.kv_cache.host_pool import HostPool, host_pools, staging_bytes
 from outrider.workers.kv_cache.interface import CachePool
-from outrider.workers.messages import Capacity, Chunk, DraftCatchUp, StepPlan, StepSize
+from outrider.workers.messages import Capacity, Chunk, DraftCatchUp, Filters, StepPlan, StepSize
 from outrider.workers.model_loader import load_models
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.runner import warmup
@@ -229,7 +229,7 @@ class Worker:
             if all(map(graph.size.holds, sizes)):
                 return graph.size, graph
         size = StepSize.covering(sizes)
-        return size if self._is_sharded else replace(size, filters=True), None
+        return size if self._is_sharded else replace(size, filters=Filters.ANY), None
 
     def _update_requests(self, plan: StepPlan) -> tuple[str, ...]:
         """Takes in the new requests and pages. Returns the requests whose grammars are ready."""

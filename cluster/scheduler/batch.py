@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from outrider.cluster.scheduler.request import RunningRequest
 from outrider.configs.speculative.tree_shape import TreeShape
-from outrider.workers.messages import Chunk, DraftCatchUp, NewRequest, StepSize
+from outrider.workers.messages import Chunk, DraftCatchUp, Filters, NewRequest, StepSize
 
 
 @dataclass(slots=True)
@@ -15,7 +15,7 @@ class ScheduledBatch:
     prefills: dict[RunningRequest, Chunk] = field(default_factory=dict)
     new_requests: list[NewRequest] = field(default_factory=list)
     catch_ups: tuple[DraftCatchUp, ...] = ()
-    filters: bool = False  # whether any running request has a top-k, top-p or min-p
+    filters: Filters = Filters.NONE  # that cover every running request
     needs_host_sampling: bool = False
     undrafted_rows: tuple[int, ...] = ()  # of decodes that asked for no speculation
     # Rows whose trees say nothing about the drafter: those, and the ones drafted from stale KV.

@@ -1,5 +1,6 @@
 """What the scheduler keeps for each request."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import astuple, replace
@@ -7,7 +8,7 @@ from msgspec.structs import astuple, replace
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest, FinishReason
 from outrider.cluster.scheduler.suffix_cache import Excerpt
 from outrider.cluster.scheduler.thinking_budget import ThinkingTracker
-from outrider.workers.messages import PREDICTION_LEAD, NewRequest, TokenLogprobs
+from outrider.workers.messages import PREDICTION_LEAD, Filters, NewRequest, TokenLogprobs
 
 
 @dataclass(slots=True, eq=False)
@@ -121,11 +122,11 @@ class RunningRequest:
 class FeatureCounts:
     """How many running requests use each feature that changes how a step runs."""
 
-    filters: int = 0
+    filters: Counter[Filters] = field(default_factory=Counter)
     host_sampling: int = 0
     no_speculation: int = 0
 
     def add(self, request: EngineCoreRequest, count: int) -> None:
-        self.filters += count * request.sampling.filters
+        self.filters[request.sampling.filters] += count
         self.host_sampling += count * bool(request.logits_params or request.logprob_params)
         self.no_speculation += count * (not request.speculates)

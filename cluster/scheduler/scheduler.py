@@ -21,7 +21,7 @@ from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
 from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
-from outrider.workers.messages import Chunk, StepPlan, StepResult
+from outrider.workers.messages import Chunk, Filters, StepPlan, StepResult
 
 # Attending to this many keys takes about as long as the rest of a prompt token's work.
 _KEYS_PER_TOKEN = 8192
@@ -91,7 +91,7 @@ class Scheduler:
         while not (self._schedule_decodes(batch) or batch.decodes):
             pass  # a whole microbatch was preempted, so the next one goes
         self._schedule_prefills(batch, may_admit=self._num_preemptions == num_preemptions)
-        batch.filters = self._features.filters > 0
+        batch.filters = max(+self._features.filters, default=Filters.NONE)
         batch.needs_host_sampling = self._features.host_sampling > 0
         if self.config.draft_can_fall_behind:
             batch.catch_ups, batch.unmeasured_rows = self._catch_up.plan(batch)

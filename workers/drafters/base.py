@@ -20,6 +20,7 @@ from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache.interface import CachePool
 from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.embedding import VocabLayers
+from outrider.workers.messages import Filters
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.weights.parameters import Parameters
 from outrider.workers.weights.source import Weights
@@ -69,7 +70,7 @@ class Roots:
     last_entries: Tensor  # [num_rows]: the index in `Progress` of the entry before it
     table: PageTable
     sampling: SamplingTable
-    filters: bool  # whether any row may have a top-k, top-p or min-p
+    filters: Filters  # false if no row has a top-k, top-p or min-p
     history: Tensor  # [num_slots] int32: the token after the one in each KV slot
     predictions: Predictions
     target_pools: Mapping[CacheKind, CachePool] = field(default_factory=dict)  # if on this rank

@@ -8,6 +8,7 @@ from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.kernels.speculative.tree import Candidates, Frontier, grow
 from outrider.workers.drafters.base import Roots
 from outrider.workers.layers.embedding import ParallelLMHead
+from outrider.workers.messages import Filters
 from outrider.workers.sampling.sampler import sample
 
 
@@ -20,7 +21,7 @@ def grow_tree(
 ) -> Candidates:
     """Each guess is made with the noise that the target will sample with at its position."""
     # A tree's siblings cover for a guess that the filters rule out, and would be cut with it.
-    filters = roots.filters and shape.topk == 1
+    filters = roots.filters if shape.topk == 1 else Filters.NONE
 
     def children(logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         best = sample(lm_head, logits, rows, positions, roots.sampling, shape.topk, filters)

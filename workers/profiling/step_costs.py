@@ -14,7 +14,7 @@ import torch
 
 from outrider.configs.engine import EngineConfig
 from outrider.configs.speculative.tree_shape import TreeShape
-from outrider.workers.messages import StepCost, StepPlan
+from outrider.workers.messages import Filters, StepCost, StepPlan
 from outrider.workers.runner.graph_sizes import decode_batch_sizes
 from outrider.workers.start_up_log import phase
 from outrider.workers.worker import Worker
@@ -85,7 +85,7 @@ def _time_step(worker: Worker, shape: TreeShape, num_rows: int, is_dedicated: bo
     def launch() -> None:
         worker.runner.requests.lengths.fill_(_TYPICAL_LENGTH)
         for batch in batches:
-            worker.launch(StepPlan(0, shape, [], {}, batch, [], filters=False))
+            worker.launch(StepPlan(0, shape, [], {}, batch, [], filters=Filters.NONE))
 
     if worker.device.type == "cpu":
         if is_dedicated:

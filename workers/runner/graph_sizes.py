@@ -1,7 +1,7 @@
 """The step sizes that get a CUDA graph. A step is padded to the smallest one that holds it."""
 
 from outrider.configs.engine import EngineConfig
-from outrider.workers.messages import StepSize
+from outrider.workers.messages import Filters, StepSize
 
 MAX_GRAPH_CHUNK_TOKENS = 1024  # past this the GPU is the slower side, and a graph gains little
 _CHUNK_TOKENS = (128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
@@ -22,8 +22,8 @@ def graph_sizes(config: EngineConfig, is_sharded: bool) -> list[StepSize]:
         return []
     sizes: list[StepSize] = []
     for shape, max_rows in config.tree_shapes.max_rows.items():
-        # With a sharded LM head, a step without top-k, top-p or min-p has far less to exchange.
-        for filters in (False, True) if is_sharded else (True,):
+        # With a sharded LM head, what the ranks must exchange depends on the filters.
+        for filters in Filters if is_sharded else [Filters.ANY]:
             sizes += (StepSize(shape, n, filters=filters) for n in decode_batch_sizes(max_rows))
         powers = (2**exponent for exponent in range(max_rows.bit_length()))
         coarse = {0, max_rows, *(n for n in powers if n * shape.size >= 32)}

@@ -11,7 +11,7 @@ import triton
 
 from outrider.configs.speculative.tree_shape import TreeShapeSet
 from outrider.workers.batch.input_batch import InputBatch, pack_dummy
-from outrider.workers.messages import StepSize
+from outrider.workers.messages import Filters, StepSize
 from outrider.workers.runner.cuda_graphs import capture
 from outrider.workers.runner.model_runner import AnyRunner
 
@@ -29,7 +29,9 @@ def eager_sizes(
         if length <= max_chunk_tokens:
             num_tokens = max(min(count * length, max_chunk_tokens), count)
             sizes.append(StepSize(tree_shapes.largest, 0, count, num_tokens, length))
-    return [*sizes, replace(sizes[0], filters=False)] if is_sharded else sizes
+    if is_sharded:
+        sizes += [replace(sizes[0], filters=each) for each in (Filters.NONE, Filters.SMALL_TOP_K)]
+    return sizes
 
 
 def catch_up_sizes(max_tokens: int) -> list[tuple[int, int]]:

@@ -120,7 +120,7 @@ class ModelRank:
 
         assert all(StepSize.covering(plan.sizes).holds(size) for size in plan.sizes)
         assert not plan.sizes or plan.size in plan.sizes
-        assert plan.filters or not any(self.filters[row] for row in rows)
+        assert all(self.filters[row] <= plan.filters for row in rows)
 
         self.stale_rows = {row for row in plan.tree_rows if self.has_stale_draft[row]}
         assert (
@@ -309,7 +309,7 @@ def simulate(seed):
             unsent -= 1
             prompt = [*rng.choice(history)[: rng.randrange(45)], rng.randrange(40)]
             stops = frozenset([STOP] if rng.random() < 0.5 else [])
-            sampling = SamplerParams(unsent, top_k=rng.choice([0, 0, 0, 5]))
+            sampling = SamplerParams(unsent, 1.0, top_k=rng.choice([0, 0, 5, 500]))
             logits = LogitsParams(grammar=f"of {unsent}") if rng.random() < 0.2 else None
             request = EngineCoreRequest(
                 str(unsent), prompt, sampling, rng.randint(len(prompt) + 1, 60), stops, logits

@@ -16,6 +16,7 @@ from outrider.workers.drafters.block.markov import MarkovHead
 from outrider.workers.drafters.block.shortlist import Selector, grow_from_shortlists
 from outrider.workers.drafters.checkpoint import cheapest, draft_head_context, load_draft_lm_head
 from outrider.workers.drafters.levels import grow_tree
+from outrider.workers.messages import Filters
 from outrider.workers.sampling.sampler import sample
 
 # The first three are frozen copies of the target's. The last predicts acceptance under rejection
@@ -97,7 +98,7 @@ class BlockDrafter(Drafter):
             roots.rows.repeat_interleave(depth),
             (roots.positions[:, None] + levels).flatten(),
         )
-        filters = roots.filters and count == 1
+        filters = roots.filters if count == 1 else Filters.NONE
         best = sample(self.lm_head, logits.flatten(0, 1), *places, roots.sampling, count, filters)
         shortlists = best.tokens.unflatten(0, (-1, depth))
         logprobs = best.logprobs.unflatten(0, (-1, depth))[:, :, None]
