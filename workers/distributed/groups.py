@@ -7,8 +7,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-# torch 2.13 renames it.
+# torch 2.13 renames them.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def even_shard(total: int, index: int, num_shards: int) -> slice:
@@ -74,6 +75,14 @@ class Group:
         whole = x.new_empty(self.size * len(x), *x.shape[1:])
         _all_gather(whole, x, group=self.process_group)
         return whole
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's rows of the sum: [size * rows, ...] -> [rows, ...]"""
+        if self.size == 1:
+            return x
+        own = x.new_empty(len(x) // self.size, *x.shape[1:])
+        _reduce_scatter(own, x, group=self.process_group)
+        return own
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
         """Concatenates each rank's `shard(total)` of columns: [rows, shard] -> [rows, total]."""

@@ -18,10 +18,14 @@ class FeedForward(ABC):
 
     def __init__(self, context: LoadContext) -> None:
         self.group, self.dp_group = context.groups.mlp, context.groups.peers
+        self._attention_group = context.groups.attention
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.group.all_reduce(self.partial_output(self.dp_group.all_gather(x)))
-        return out[self.dp_group.shard(len(out))]
+        out = self.partial_output(self.dp_group.all_gather(x))
+        if self.dp_group.size == 1 or self.group.adds_in_order:
+            return self.group.all_reduce(out)[self.dp_group.shard(len(out))]
+        # Each attention group needs only its own tokens' sums.
+        return self._attention_group.all_reduce(self.dp_group.reduce_scatter(out))
 
     @abstractmethod
     def partial_output(self, x: Tensor) -> Tensor:
