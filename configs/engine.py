@@ -281,10 +281,9 @@ def _check_returned_layers(settings: Settings, model: ModelConfig) -> None:
 
 def _check_can_be_deterministic(model: ModelConfig, on_gpu: bool) -> None:
     flag = "--enable-deterministic-inference"
-    if model.moe or model.mla or model.recurrent:
+    if model.mla or model.recurrent:
         raise ConfigError(
-            f"{flag} is for dense models without latent attention or recurrent layers, "
-            f"not {model.family}"
+            f"{flag} is for models without latent attention or recurrent layers, not {model.family}"
         )
     if not on_gpu:
         raise ConfigError(

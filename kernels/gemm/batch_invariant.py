@@ -4,6 +4,7 @@ cuBLAS uses split-K when the tokens are few, and `matvec` splits a sum among thr
 kernels used here never do: they add a fixed count of inputs at a time, in order, whatever the tile.
 """
 
+import torch
 from torch import Tensor
 
 from outrider.kernels.dispatch import Op
@@ -13,10 +14,14 @@ from outrider.kernels.gemm.matrix import Matrix
 from outrider.kernels.gemm.scaled_mm import scaled_mm, tiled_gemm
 
 
-def _batch_invariant_linear_triton(x: Tensor, weight: Matrix, is_gated: bool = False) -> Tensor:
-    if isinstance(weight, Tensor) and fits_small_batch_gemm(x):
+def _batch_invariant_linear_triton(
+    x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    if isinstance(weight, Tensor) and dtype is None and fits_small_batch_gemm(x):
         return small_batch_gemm(x, weight, is_gated)
-    return tiled_gemm(prepare_activations(x, weight, num_terms=2), weight, is_gated, x.dtype)
+    return tiled_gemm(
+        prepare_activations(x, weight, num_terms=2), weight, is_gated, dtype or x.dtype
+    )
 
 
 batch_invariant_linear = Op(_batch_invariant_linear_triton, scaled_mm.twin)

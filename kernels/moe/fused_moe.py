@@ -39,6 +39,7 @@ class Experts(NamedTuple):
     first: int  # the global id of the first local expert
     activation: str | ClampedSwiGLU = "silu"  # with "relu2", `gate_up` has only the up projection
     down_biases: Tensor | None = None  # [num_experts, hidden_size]
+    batch_invariant: bool = False
 
     def activate(self, gate_up: Tensor, ids: Tensor) -> Tensor:
         """`ids` has the expert of each row."""
@@ -190,9 +191,8 @@ def _sum_pairs_kernel(
     tl.store(out_ptr + token * HIDDEN_SIZE + columns, total, inside)
 
 
-def _tiling(x: Activations, num_tokens: int) -> GemmTiling:
+def _tiling(x: Activations, is_few: bool) -> GemmTiling:
     """Picks between two tilings at most, so that the steps at start-up compile them all."""
-    is_few = num_tokens <= _MAX_FEW_TOKENS
     if x.scales is not None:
         return GemmTiling(64, 128, 128, 4, 4)
     return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
@@ -205,12 +205,15 @@ def _grouped_gemm(
     lists: Tensor,  # [num_experts, num_tokens] int32
     counts: Tensor,  # [num_experts] int32
     top_k: int,
+    batch_invariant: bool,
 ) -> Tensor:
     """Multiplies each pair by its expert's weights: [num_tokens * top_k, num_outputs]."""
     num_experts, num_tokens = lists.shape
     num_pairs, num_outputs = num_tokens * top_k, weight.shape[0] // num_experts // (1 + is_gated)
-    activations = prepare_activations(x, weight, 2 if num_tokens <= _MAX_FEW_TOKENS else 1)
-    arguments = tile_arguments(activations, weight, is_gated, _tiling(activations, num_tokens))
+    # With quantized weights the two ways round differently. In 16 bits, they give the same bits.
+    is_few = num_tokens <= _MAX_FEW_TOKENS or (batch_invariant and not isinstance(weight, Tensor))
+    activations = prepare_activations(x, weight, 2 if is_few else 1)
+    arguments = tile_arguments(activations, weight, is_gated, _tiling(activations, is_few))
     block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
     # Each expert in use may leave one tile partly empty.
     max_tiles = min(num_experts + num_pairs // block_tokens, num_pairs)
@@ -236,7 +239,8 @@ def _expert_outputs(x: Tensor, routes: Routes, experts: Experts, num_experts: in
     (num_tokens, top_k), ids = routes.experts.shape, routes.experts.flatten()
     is_fused = experts.activation == "silu"
     is_packed = any(isinstance(matrix, FourBitMatrix) for matrix in (experts.gate_up, experts.down))
-    if num_tokens == 1 and not is_packed:  # no expert has two pairs, so there is nothing to list
+    if num_tokens == 1 and not (is_packed or experts.batch_invariant):
+        # No expert has two pairs, so there is nothing to list.
         chosen = ChosenExperts(ids, range(experts.first, experts.first + num_experts))
         inner = matvec(x, experts.gate_up, is_fused, chosen=chosen)
         inner = inner if is_fused else experts.activate(inner, ids)
@@ -247,9 +251,10 @@ def _expert_outputs(x: Tensor, routes: Routes, experts: Experts, num_experts: in
     _list_pairs_kernel[(num_experts,)](
         routes.experts, lists, counts, num_tokens, experts.first, top_k, _BLOCK, **pdl_options(x)
     )
-    inner = _grouped_gemm(x, experts.gate_up, is_fused, lists, counts, top_k)
+    grouping = (lists, counts, top_k, experts.batch_invariant)
+    inner = _grouped_gemm(x, experts.gate_up, is_fused, *grouping)
     inner = inner if is_fused else experts.activate(inner, ids)
-    return _grouped_gemm(inner, experts.down, False, lists, counts, top_k)
+    return _grouped_gemm(inner, experts.down, False, *grouping)
 
 
 def _fused_moe_triton(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:

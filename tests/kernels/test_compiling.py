@@ -25,6 +25,7 @@ def test_every_kernel_compiles_for_hopper():
         ("qwen3-30b-a3b", [], "_grouped_gemm_kernel"),
         ("llama-3.1-8b", ["bfloat16", "fp8"], "_scaled_mm_kernel"),
         ("llama-3.1-8b", ["bfloat16", "invariant"], "_merge_splits_in_order_kernel"),
+        ("Qwen3Moe", ["bfloat16", "fp8", "invariant"], "_grouped_gemm_kernel"),
         ("Gemma3", ["float16", "fp8", "invariant"], "_batch_invariant_attention_kernel"),
         ("DeepseekV2", ["float32"], "_mla_attention_kernel"),
         ("Glm4Moe", ["float32", "fp8"], "_rope_and_store_kernel"),

@@ -29,7 +29,7 @@ def load_experts(context: LoadContext, names: Sequence[str]) -> Experts:
     ups = [MatrixPart(f"{n}.{layer}", shape, inner) for n in names[local] for layer in projections]
     downs = [MatrixPart(f"{name}.down_proj", shape[::-1], ALL, inner) for name in names[local]]
     gate_up, down = (context.read_matrices(parts).value for parts in (ups, downs))
-    experts = Experts(gate_up, down, local.start, model.activation)
+    experts = Experts(gate_up, down, local.start, model.activation, None, context.batch_invariant)
     if not config.clamped_swiglu:
         return experts
 

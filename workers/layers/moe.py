@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from outrider.kernels.gemm.batch_invariant import batch_invariant_linear
 from outrider.kernels.gemm.scaled_mm import scaled_mm
 from outrider.kernels.moe.fused_moe import fused_moe
 from outrider.kernels.moe.select_experts import Routes, select_experts
@@ -45,9 +46,12 @@ class MoE(FeedForward):
         self.experts = load_experts(context, experts)
 
     def route(self, x: Tensor) -> Routes:
-        # In float32: with 16-bit logits, experts would often tie.
-        logits = scaled_mm(x, self.router, False, torch.float32)
-        return select_experts(logits, self.bias, self.config)
+        return select_experts(self.router_logits(x), self.bias, self.config)
+
+    def router_logits(self, x: Tensor) -> Tensor:
+        """In float32: with 16-bit logits, experts would often tie."""
+        multiply = batch_invariant_linear if self.experts.batch_invariant else scaled_mm
+        return multiply(x, self.router, False, torch.float32)
 
     def expert_inputs(self, x: Tensor) -> Tensor:
         return self.latent_projs[0](x) if self.latent_projs else x

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from outrider.kernels.gemm.scaled_mm import scaled_mm
-from outrider.kernels.moe.select_experts import Routes, select_experts
 from outrider.workers.layers.attention import GroupedQueryAttention
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.layers.moe import MoE
@@ -29,9 +27,8 @@ class BiasedMoE(MoE):
         shape = (self.config.num_experts,)
         self._router_bias = context.read(f"{name}.router.bias", shape, dtype=torch.float32)
 
-    def route(self, x: Tensor) -> Routes:
-        logits = scaled_mm(x, self.router, False, torch.float32).add_(self._router_bias)
-        return select_experts(logits, None, self.config)
+    def router_logits(self, x: Tensor) -> Tensor:
+        return super().router_logits(x).add_(self._router_bias)
 
 
 def layers(context: LoadContext, num_positions: int) -> list[DecoderLayer]:

@@ -17,6 +17,7 @@ from outrider.kernels import dispatch
 from outrider.kernels.attention import batch_invariant
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
+from outrider.kernels.moe import fused_moe
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.embedding import ParallelLMHead
 from outrider.workers.layers.load_context import LoadContext
@@ -50,6 +51,7 @@ def _kernels(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
     monkeypatch.setattr(dispatch.Op, "__call__", lambda op, *given: op.kernel(*given))
     monkeypatch.setattr(batch_invariant, "_PROGRAMS_TO_FILL_GPU", 3)
+    monkeypatch.setattr(fused_moe, "_MAX_FEW_TOKENS", 20)
 
 
 def decoder(folder, is_invariant, quantization=None):
@@ -67,6 +69,9 @@ def decoder(folder, is_invariant, quantization=None):
         ("Qwen2", None, 2),
         ("Gemma3", None, 2),
         ("Qwen3", "fp8", 2),
+        ("Qwen3Moe", None, 1),
+        ("Qwen3Moe", "fp8", 1),
+        ("GptOss", None, 2),
     ],
 )
 def test_a_text_has_the_same_logits_in_every_way(tmp_path, family, quantization, num_layers):
@@ -78,7 +83,18 @@ def test_a_text_has_the_same_logits_in_every_way(tmp_path, family, quantization,
 
 
 def _two_layers(family):
-    return {"layer_types": ["sliding_attention", "full_attention"]} if family == "Gemma3" else {}
+    has_windows = family in ("Gemma3", "GptOss")
+    return {"layer_types": ["sliding_attention", "full_attention"]} if has_windows else {}
+
+
+@pytest.mark.usefixtures("_kernels")
+@pytest.mark.parametrize("is_invariant", [True, False])
+def test_a_tokens_experts_give_the_same_bits_in_any_batch(tmp_path, is_invariant):
+    folder = tiny.save_target(tmp_path, "Qwen3Moe", num_hidden_layers=1)
+    moe = decoder(folder, is_invariant, "fp8").layers[0].mlp
+    x = torch.randn(24, 48, generator=torch.Generator().manual_seed(0)).half().to(DEVICE)
+    whole = moe(x)
+    assert [moe(x[:n]).equal(whole[:n]) for n in (1, 5)] == [is_invariant] * 2
 
 
 @pytest.mark.usefixtures("_kernels")
@@ -148,29 +164,40 @@ def test_ranks_add_in_their_own_order_wherever_a_row_lies():
 def test_where_the_promise_cannot_be_kept_the_flag_is_refused(target, families):
     with pytest.raises(ConfigError, match="--enable-deterministic-inference needs a GPU"):
         Engine(model_path=target, device="cpu", **FLAG)
-    for family in ("Qwen3Moe", "DeepseekV3"):
-        with pytest.raises(ConfigError, match="is for dense models"):
-            resolve(Settings(model_path=str(families[family]), **FLAG), Hardware(1, False))
+    resolve(Settings(model_path=str(families["Qwen3Moe"]), **FLAG), Hardware(1, False))
+    with pytest.raises(ConfigError, match="is for models without latent attention"):
+        resolve(Settings(model_path=str(families["DeepseekV3"]), **FLAG), Hardware(1, False))
+
+
+def logprobs_of(engine, prompts, params):
+    results = engine.generate(
+        input_ids=prompts, sampling_params=params, return_logprob=True, top_logprobs_num=5
+    )
+    fields = ("output_token_logprobs", "output_top_logprobs")
+    return [[result["meta_info"][field] for field in fields] for result in results]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "sampled"])
 def test_no_draft_batch_chunk_or_preemption_changes_a_bit(target, head, params):
     prompts = tiny.prompts(5, 150, 30, 1, 90, 20, 70, 200)
-
-    def answers(engine):
-        results = engine.generate(
-            input_ids=prompts, sampling_params=params, return_logprob=True, top_logprobs_num=5
-        )
-        fields = ("output_token_logprobs", "output_top_logprobs")
-        return [[result["meta_info"][field] for field in fields] for result in results]
-
     own = FLAG | {"dtype": "bfloat16"}
-    expected = answers(make_engine(target, max_running_requests=1, **own))
+    expected = logprobs_of(make_engine(target, max_running_requests=1, **own), prompts, params)
     for engine in (
         make_engine(target, head, chunked_prefill_size=23, **own),
         make_engine(target, head, (6, 8, 48), max_total_tokens=400, **own),
         make_engine(target, speculative_algorithm="NGRAM", **own),
     ):
-        assert answers(engine) == expected
-        assert answers(engine) == expected  # from the cache
+        assert logprobs_of(engine, prompts, params) == expected
+        assert logprobs_of(engine, prompts, params) == expected  # from the cache
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_no_draft_or_batch_changes_a_bit_of_an_expert_model(families, family, quantization):
+    prompts, folder = tiny.prompts(5, 300, 30, 1, 90), families[family]
+    own = FLAG | {"dtype": "bfloat16", "quantization": quantization}
+    alone = make_engine(folder, max_running_requests=1, **own)
+    together = make_engine(folder, speculative_algorithm="NGRAM", chunked_prefill_size=512, **own)
+    assert logprobs_of(together, prompts, SEEDED) == logprobs_of(alone, prompts, SEEDED)
