@@ -19,6 +19,7 @@ FLAGS = {
     "speculative_num_steps": 5,
     "speculative_eagle_topk": 4,
     "speculative_num_draft_tokens": 16,
+    "dtype": "float32",  # in which no draft may change a token
     "max_running_requests": 1,
     "max_total_tokens": 4096,
 }

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from outrider.cluster.scheduler.speculation import suffix_cache
+from outrider.cluster.scheduler import suffix_cache
 from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from tests.support import tiny
 from tests.support.engines import GREEDY, make_engine, output_ids, verify_steps

@@ -13,6 +13,8 @@ import pytest
 from tests.support import hosts, loopback, tiny
 from tests.support.servers import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 300
 # Each has state beyond its tokens, which the next replica has to rebuild.
 SAMPLING_MODES = [
@@ -26,8 +28,6 @@ FLAGS = """--device cpu --dtype float32 --max-total-tokens 8192 --speculative-nu
 --speculative-eagle-topk 2 --speculative-num-draft-tokens 4 --watchdog-timeout 10"""
 POISON = """
 from outrider.workers.drafters import Candidates, Drafter
-
-pytestmark = pytest.mark.slow
 
 class Poison(Drafter):
     def propose(self, progress, roots, shape, kv):

@@ -197,7 +197,7 @@ def test_names(target):
         is drafter_registry.find_algorithm("NGRAM").plugin
         is Guesser
     )
-    with pytest.raises(ConfigError, match="these are: NONE, EAGLE, EAGLE3, MINE, MTP, NEXTN"):
+    with pytest.raises(ConfigError, match="are: NONE, DFLASH, DSPARK, EAGLE, EAGLE3, MINE, MTP"):
         make_engine(target, speculative_algorithm="other")
 
 

@@ -138,7 +138,7 @@ def test_a_node_deep_in_a_long_text_is_as_a_prompts_token(op, is_invariant, wind
 def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for(target):
     weight = torch.randint(2, (261, 16), device=DEVICE).half()
     context = replace(kept_quantized(target, Groups()), batch_invariant=True)
-    computer = LogprobsComputer(None, ParallelLMHead(weight, 261, context))
+    computer = LogprobsComputer(None, ParallelLMHead(weight, 261, context), False)
     hidden, columns = weight.new_ones(3, 16), torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
     order = weight.sum(1).sort(descending=True, stable=True).indices
     for count in (0, 5, 100):
