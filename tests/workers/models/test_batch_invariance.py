@@ -139,10 +139,11 @@ def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for(target):
     weight = torch.randint(2, (261, 16), device=DEVICE).half()
     context = replace(kept_quantized(target, Groups()), batch_invariant=True)
     computer = LogprobsComputer(None, ParallelLMHead(weight, 261, context), False)
-    hidden, columns = weight.new_ones(3, 16), torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
+    logits = weight.sum(1).float().repeat(3, 1)
+    columns = torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
     order = weight.sum(1).sort(descending=True, stable=True).indices
     for count in (0, 5, 100):
-        logprobs, tokens = computer._compute_block(hidden, columns, count)
+        logprobs, tokens = computer._compute_block(logits, columns, count)
         assert tokens[2, 1:].equal(order[:count])  # after the next token's rank
         expected = weight.sum(1).float().log_softmax(0)[[0, *order[:count].tolist()]]
         torch.testing.assert_close(logprobs[2], expected)
