@@ -48,7 +48,7 @@ def main(output: Path, **flags: int) -> None:
     corpus = generate_corpus(writer, config, settings, tokenizer, folder, math.inf)
     width, vocab_size = config.model.hidden_size, config.model.vocab_size
     vocabulary = torch.arange(vocab_size, device=config.device)
-    frozen = FrozenTarget(config, Groups(), (FINAL_HIDDEN,), vocabulary)
+    frozen = FrozenTarget.load(config, Groups(), (FINAL_HIDDEN,), vocabulary)
 
     layout = AutoConfig.from_pretrained(config.folder, num_hidden_layers=1)
     head = LlamaModel(layout).float()

@@ -9,8 +9,8 @@ from outrider.cluster.training.checkpoint.corpus import Corpus
 from outrider.cluster.training.checkpoint.output_dir import OutputDir
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import as_flag
+from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.eagle3 import head_config
 from outrider.workers.training.loss import EvalResult
 
 _TITLES = {"EAGLE3": "EAGLE-3 head", "DFLASH": "DFlash drafter", "DSPARK": "DSpark drafter"}

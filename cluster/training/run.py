@@ -16,9 +16,9 @@ from outrider.cluster.training.model_card import model_card
 from outrider.cluster.training.worker import TrainingGroup, TrainingWorker
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
+from outrider.configs.speculative.trainable import head_config
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.eagle3 import head_config
 
 logger = logging.getLogger(__name__)
 

@@ -83,7 +83,9 @@ class TrainingWorker:
         self._executor = None
         gc.collect()
         torch.cuda.empty_cache()
-        self._trainer = Trainer(self._config, self._replica, self._world, settings, vocabulary)
+        self._trainer = Trainer.of_new_drafter(
+            self._config, self._replica, self._world, settings, vocabulary
+        )
         if state:
             self._trainer.restore(state)
         else:

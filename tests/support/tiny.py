@@ -11,10 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from outrider.cluster import Engine
 from outrider.configs.models.model_config import read_model_config
+from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.training.data import TrainingSample
-from outrider.workers.training.eagle3 import TrainableHead, head_config
+from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.export import drafter_files
 from outrider.workers.training.trainer import Trainer
 from tests.support.engines import config_of
@@ -218,7 +219,7 @@ def save_trained_head(folder, target):
     vocabulary = sorted(uses.argsort(descending=True, stable=True)[:240].tolist())
     settings = TrainingSettings(output=str(folder))
     with mock.patch("outrider.workers.training.eagle3.NUM_DRAFT_STEPS", 3):
-        trainer = Trainer(config_of(engine), Groups(), Group(), settings, vocabulary)
+        trainer = Trainer.of_new_drafter(config_of(engine), Groups(), Group(), settings, vocabulary)
     batches = [conversations[n::12] for n in range(12)] * 5
     trainer.initialize(batches[0])
     trainer.train_steps([(x, 2e-2 * (1 - n / len(batches))) for n, x in enumerate(batches)])

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from outrider.configs.models.model_config import ModelConfig
+from outrider.configs.speculative.block_config import BlockConfig, MarkovConfig
+from outrider.configs.speculative.trainable import plain_layers
 from outrider.configs.training import TrainingSettings
 from outrider.kernels.gemm.matrix import dequantize
 from outrider.workers.layers.rotary import rotary_table
@@ -31,6 +33,25 @@ def block_aux_layers(num_layers: int) -> tuple[int, ...]:
     steps = range(_NUM_AUX_LAYERS)
     spread = {round(first + n * (last - first) / (_NUM_AUX_LAYERS - 1)) for n in steps}
     return tuple(sorted(max(layer, 1) for layer in spread))
+
+
+def block_config(
+    target: ModelConfig, settings: TrainingSettings, frozen: FrozenTarget
+) -> BlockConfig:
+    """A new block drafter's config."""
+    # The last token is rare or unused. But an unused one may be all zeros, and ask nothing.
+    norms = frozen.unsharded.embed_tokens.weight.float().norm(dim=1)
+    is_dspark = settings.algorithm == "DSPARK"
+    return BlockConfig(
+        model=plain_layers(target, settings.draft_layers),
+        aux_layers=frozen.aux_layers,
+        block_size=settings.block_length,
+        mask_token_id=int((norms >= norms.median() / 4).nonzero()[-1]),
+        draft_vocab_size=target.vocab_size,
+        is_shifted=is_dspark,
+        is_causal=(False,) * settings.draft_layers,
+        markov=MarkovConfig(settings.markov_width, "vanilla") if is_dspark else None,
+    )
 
 
 class _Layer(nn.Module):
@@ -66,32 +87,27 @@ class _Layer(nn.Module):
 
 
 class TrainableBlockDrafter(TrainableDrafter):
-    def __init__(
-        self, target: ModelConfig, settings: TrainingSettings, frozen: FrozenTarget
-    ) -> None:
+    def __init__(self, block: BlockConfig, frozen: FrozenTarget) -> None:
         super().__init__()
-        self.config = config = drafter.plain_layers(target, settings.draft_layers)
-        self._aux_layers, self._num_target_layers = frozen.aux_layers, target.num_layers
-        self._is_dspark, self._block_size = settings.algorithm == "DSPARK", settings.block_length
-        self.num_steps = self._block_size - (not self._is_dspark)  # DFlash's root predicts nothing
+        self.config = config = block.model
+        self._aux_layers, self._num_target_layers = block.aux_layers, len(frozen.target.layers)
+        self._is_dspark, self._block_size = bool(block.markov), block.block_size
+        self.num_steps, self._mask_token = block.num_guesses, block.mask_token_id
         size, eps = config.hidden_size, config.rms_norm_eps
         self.fc = nn.Linear(len(self._aux_layers) * size, size, bias=False)
         self.hidden_norm, self.norm = nn.RMSNorm(size, eps), nn.RMSNorm(size, eps)
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.num_layers))
         self.feature_scale = nn.Buffer(torch.ones(self.fc.in_features))
-        if self._is_dspark:
-            rank = settings.markov_width
-            to_bias = nn.Linear(rank, config.vocab_size, bias=False)
-            table = nn.Embedding(config.vocab_size, rank)
+        if block.markov:
+            to_bias = nn.Linear(block.markov.rank, config.vocab_size, bias=False)
+            table = nn.Embedding(config.vocab_size, block.markov.rank)
             self.markov_head = nn.ModuleDict({"markov_w1": table, "markov_w2": to_bias})
             nn.init.zeros_(to_bias.weight)
 
-        embeddings, lm_head = frozen.unsharded.embed_tokens.weight, frozen.unsharded.lm_head
-        # The last token is rare or unused. But an unused one may be all zeros, and ask nothing.
-        norms = embeddings.float().norm(dim=1)
-        self._mask_token = int((norms >= norms.median() / 4).nonzero()[-1])
-        self._mask_embedding = embeddings[self._mask_token]
-        self._lm_head = dequantize(lm_head.weight, lm_head.dtype)
+        embed_tokens, lm_head = frozen.unsharded
+        self._mask_embedding = embed_tokens.weight[self._mask_token]
+        # A server's weights are inference tensors, and autograd takes only an alias of those.
+        self._lm_head = torch.from_dlpack(dequantize(lm_head.weight, lm_head.dtype))
 
     def start_from(self, frozen: FrozenTarget) -> None:
         self.norm.weight.copy_(frozen.target.norm.weight)
@@ -112,9 +128,13 @@ class TrainableBlockDrafter(TrainableDrafter):
     def hidden_matrices(self) -> list[nn.Parameter]:
         return [p for p in (*self.layers.parameters(), *self.fc.parameters()) if p.ndim == 2]
 
-    def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.state_dict())
         tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("feature_scale")
+        return tensors
+
+    def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        tensors = self.tensors()
         own: dict[str, Any] = {
             "mask_token_id": self._mask_token,
             "target_layer_ids": [layer - 1 for layer in self._aux_layers],

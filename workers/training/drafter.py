@@ -1,6 +1,5 @@
 """What the trainer needs of a drafter that it trains, and the parts that those drafters share."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from torch.nn.attention import SDPBackend
 
 from outrider.configs.models.model_config import ModelConfig
 from outrider.workers.training.target import FrozenTarget, TrainBatch
+from outrider.workers.weights.source import Weights
 
 # Not cuDNN's, which builds a new plan for every length.
 ATTENTION_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MAX_KV_HEADS = 8
 
 
 class Guesses(NamedTuple):
@@ -34,6 +33,7 @@ class Guesses(NamedTuple):
 class TrainableDrafter(nn.Module, ABC):
     # The channels of the aux hidden states differ in size by orders of magnitude.
     feature_scale: Tensor
+    fc: nn.Linear  # which takes them, times that scale
     num_steps: int
 
     @abstractmethod
@@ -49,30 +49,18 @@ class TrainableDrafter(nn.Module, ABC):
         """The parameters that Muon trains."""
 
     @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights under a checkpoint's names, with `feature_scale` folded into `fc`."""
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        self.feature_scale.fill_(1)
+        for name, own in (self.tensors() | {"fc.weight": self.fc.weight}).items():
+            own.copy_(weights.read(name, tuple(own.shape), dtype=own.dtype))
+
+    @abstractmethod
     def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Its config.json and its tensors. `vocabulary` is the target's id for each draft token."""
-
-
-def plain_layers(target: ModelConfig, num_layers: int) -> ModelConfig:
-    """Llama layers of the target's size, whatever its family."""
-    num_heads, num_kv_heads, head_dim = target.num_heads, target.num_kv_heads, target.head_dim
-    if target.mla:  # MLA's many attention heads share one latent, as a plain layer's cannot
-        head_dim = target.mla.v_head_dim
-        num_heads = max(min(num_heads, target.hidden_size // head_dim), 1)
-        num_kv_heads = math.gcd(num_heads, _MAX_KV_HEADS)
-    return ModelConfig(
-        family="llama",
-        vocab_size=target.vocab_size,
-        hidden_size=target.hidden_size,
-        intermediate_size=target.intermediate_size,
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
-        windows=(None,) * num_layers,
-        rms_norm_eps=target.rms_norm_eps,
-        rope={"rope_type": "default", "rope_theta": target.rope["rope_theta"]},
-        max_position_embeddings=target.max_position_embeddings,
-    )
 
 
 def layer_fields(layer: ModelConfig) -> dict[str, Any]:

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from outrider.configs.models.model_config import ModelConfig
-from outrider.configs.speculative.draft_config import Eagle3Config, default_aux_layers
-from outrider.configs.speculative.tree_shape import MAX_TOPK
+from outrider.configs.speculative.draft_config import Eagle3Config
 from outrider.workers.layers.rotary import rotary_table
 from outrider.workers.training import drafter
 from outrider.workers.training.data import TextBatch, pick
@@ -18,15 +16,6 @@ from outrider.workers.training.drafter import Guesses, TrainableDrafter, repeat_
 from outrider.workers.training.target import FrozenTarget, TrainBatch
 
 NUM_DRAFT_STEPS = 5
-
-
-def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Config:
-    """A new draft head's config."""
-    layer = drafter.plain_layers(target, 1)
-    size = min(draft_vocab_size or max(target.vocab_size // 4, MAX_TOPK), target.vocab_size)
-    return Eagle3Config(
-        model=layer, aux_layers=default_aux_layers(target.num_layers), draft_vocab_size=size
-    )
 
 
 class TrainableHead(TrainableDrafter):
@@ -110,7 +99,6 @@ class TrainableHead(TrainableDrafter):
         return config, tensors
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights under a checkpoint's names, with `feature_scale` folded into `fc`."""
         return {
             "fc.weight": self.fc.weight.detach() * self.feature_scale,
             **self.attention.state_dict(prefix="midlayer.self_attn."),

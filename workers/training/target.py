@@ -1,7 +1,8 @@
 """The frozen target, which computes a draft head's inputs and labels anew for every step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +10,10 @@ from torch import Tensor
 from outrider.configs.engine import EngineConfig
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
 from outrider.workers.batch.forward_batch import ForwardBatch
-from outrider.workers.distributed.groups import Groups
-from outrider.workers.layers.embedding import VocabLayers
-from outrider.workers.layers.load_context import LoadContext
-from outrider.workers.model_loader import load_models, open_weights
+from outrider.workers.distributed.groups import Group, Groups
+from outrider.workers.layers.embedding import ParallelLMHead, VocabLayers, VocabParallelEmbedding
+from outrider.workers.model_loader import load_models
+from outrider.workers.models.decoder import Decoder
 from outrider.workers.training.data import TextBatch, TrainingSample, collate, pick
 
 # Greedy requests accept only the argmax, so it counts for more than its probability.
@@ -30,24 +31,51 @@ class TrainBatch:
     written: Tensor  # [batch, window]: the token in the text; -1 likewise
 
 
+class UnshardedVocab(NamedTuple):
+    embed_tokens: VocabParallelEmbedding
+    lm_head: ParallelLMHead
+
+    @classmethod
+    def gather(cls, layers: VocabLayers) -> "UnshardedVocab":
+        """Copies of a sharded target's, which follow its weight updates."""
+        embed_tokens, lm_head = layers.embed_tokens, layers.lm_head
+        if lm_head.group.size == 1:
+            return cls(embed_tokens, lm_head)
+        context, size = replace(lm_head.context, groups=Groups()), lm_head.vocab_size
+        tokens, derive = torch.arange(size, device=lm_head.device), context.parameters.derive
+        embeddings = derive(lambda: embed_tokens(tokens))
+        is_tied = lm_head.weight is embed_tokens.weight
+        weight = embeddings if is_tied else derive(lambda: lm_head.rows(tokens))
+        return cls(
+            VocabParallelEmbedding(embeddings, size, Group()), ParallelLMHead(weight, size, context)
+        )
+
+
 class FrozenTarget:
-    def __init__(
-        self, config: EngineConfig, groups: Groups, aux_layers: tuple[int, ...], vocabulary: Tensor
-    ) -> None:
+    def __init__(self, target: Decoder, aux_layers: tuple[int, ...], vocabulary: Tensor) -> None:
+        self.target, self.aux_layers, self.group = target, aux_layers, target.lm_head.group
+        # Each rank labels its own samples, over the whole vocabulary.
+        self.unsharded = UnshardedVocab.gather(target.vocab_layers)
+        self.set_vocabulary(vocabulary)
+
+    @classmethod
+    def load(
+        cls, config: EngineConfig, groups: Groups, aux_layers: tuple[int, ...], vocabulary: Tensor
+    ) -> "FrozenTarget":
         target = load_models(config, groups, config.context_length).target
         assert target is not None
-        self.target, self.aux_layers, self.vocabulary = target, aux_layers, vocabulary
-        self._group, self.unsharded = groups.attention, target.vocab_layers
-        if self._group.size > 1:  # each rank labels its own samples, over the whole vocabulary
-            weights = open_weights(config, config.folder)
-            self.unsharded = VocabLayers(LoadContext(config.model, weights, Groups()))
-        self._draft_ids = vocabulary.new_full([config.model.vocab_size], -1)
+        return cls(target, aux_layers, vocabulary)
+
+    def set_vocabulary(self, vocabulary: Tensor) -> None:
+        """`vocabulary` is the target's id for each of the draft's tokens."""
+        self.vocabulary = vocabulary
+        self._draft_ids = vocabulary.new_full([self.target.lm_head.vocab_size], -1)
         self._draft_ids[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
 
     @torch.no_grad()
     def __call__(self, by_rank: Sequence[Sequence[TrainingSample]]) -> TrainBatch | None:
         """Returns this rank's batch. A sharded target's ranks run all their samples together."""
-        device, rank = self.vocabulary.device, self._group.rank
+        device, rank = self.vocabulary.device, self.group.rank
         if not any(by_rank):
             return None
         text = collate([sample for samples in by_rank for sample in samples], device)
@@ -81,5 +109,6 @@ class FrozenTarget:
         metadata = AttentionMetadata(table, rows, text.starts, rows * 0, length)
         forward_batch = ForwardBatch.locate(len(text.tokens), metadata)
         caches = {kind: layout.temporary_view(forward_batch) for kind, layout in layouts.items()}
-        hidden, aux_hidden_states = self.target(text.tokens, caches, self.aux_layers)
+        with torch.inference_mode():  # in which a server's target was built
+            hidden, aux_hidden_states = self.target(text.tokens, caches, self.aux_layers)
         return hidden, torch.cat(aux_hidden_states, dim=1)

@@ -16,13 +16,14 @@ from torch.optim import Optimizer
 
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
+from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.out_of_memory import explain_oom
-from outrider.workers.training.block import TrainableBlockDrafter, block_aux_layers
+from outrider.workers.training.block import TrainableBlockDrafter, block_aux_layers, block_config
 from outrider.workers.training.data import TrainingSample, pick
 from outrider.workers.training.drafter import Guesses, TrainableDrafter
-from outrider.workers.training.eagle3 import TrainableHead, head_config
+from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.export import drafter_files
 from outrider.workers.training.loss import EvalResult, summed_loss
 from outrider.workers.training.muon import Muon
@@ -33,33 +34,10 @@ _DIVERGED_WEIGHT = 1e4
 
 
 class Trainer:
-    def __init__(
-        self,
-        config: EngineConfig,
-        target_groups: Groups,  # the ranks that hold one copy of the target
-        world: Group,
-        settings: TrainingSettings,
-        vocabulary: Sequence[int],  # the target's id for each of the draft's
-    ) -> None:
-        self._world, self._target_group = world, target_groups.attention
-        device = torch.device(config.device)
-        eagle3 = head_config(config.model, len(vocabulary))
-        is_eagle3 = settings.algorithm == "EAGLE3"
-        aux_layers = eagle3.aux_layers if is_eagle3 else block_aux_layers(config.model.num_layers)
-        self._frozen_target = frozen = FrozenTarget(
-            config, target_groups, aux_layers, torch.tensor(vocabulary, device=device)
-        )
-        remedy = "lower --draft-vocab-size, or raise --tp-size"
-        with torch.random.fork_rng(devices=[]), explain_oom("the head", remedy):
-            torch.manual_seed(settings.seed)
-            head: TrainableDrafter = (
-                TrainableHead(eagle3)
-                if is_eagle3
-                else TrainableBlockDrafter(config.model, settings, frozen)
-            )
-            self._head = head.to(device)
-            sizes = [parameter.numel() for parameter in head.parameters()]
-            self._gradients = torch.zeros(sum(sizes), device=device)  # one all-reduce for all
+    def __init__(self, head: TrainableDrafter, frozen: FrozenTarget, world: Group) -> None:
+        self._head, self._frozen_target, self._world = head, frozen, world
+        sizes = [parameter.numel() for parameter in head.parameters()]
+        self._gradients = head.feature_scale.new_zeros(sum(sizes))  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
             parameter.grad = own.view_as(parameter)
         matrices = head.hidden_matrices()
@@ -69,18 +47,48 @@ class Trainer:
             torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
         ]
 
+    @classmethod
+    def of_new_drafter(
+        cls,
+        config: EngineConfig,
+        target_groups: Groups,  # the ranks that hold one copy of the target
+        world: Group,
+        settings: TrainingSettings,
+        vocabulary: Sequence[int],  # the target's id for each of the draft's
+    ) -> "Trainer":
+        eagle3, is_eagle3 = (
+            head_config(config.model, len(vocabulary)),
+            settings.algorithm == "EAGLE3",
+        )
+        aux_layers = eagle3.aux_layers if is_eagle3 else block_aux_layers(config.model.num_layers)
+        tokens = torch.tensor(vocabulary, device=config.device)
+        frozen = FrozenTarget.load(config, target_groups, aux_layers, tokens)
+        remedy = "lower --draft-vocab-size, or raise --tp-size"
+        with torch.random.fork_rng(devices=[]), explain_oom("the head", remedy):
+            torch.manual_seed(settings.seed)
+            head: TrainableDrafter = (
+                TrainableHead(eagle3)
+                if is_eagle3
+                else TrainableBlockDrafter(block_config(config.model, settings, frozen), frozen)
+            )
+            return cls(head.to(config.device), frozen, world)
+
     @torch.no_grad()
-    def initialize(self, samples: Sequence[TrainingSample]) -> None:
-        """Starts from the target's weights, and scales the features by their size in `samples`."""
+    def initialize(self, samples: Sequence[TrainingSample], is_new: bool = True) -> None:
+        """Scales the features by their size in `samples`. A new drafter starts from the target."""
         head = self._head
-        head.start_from(self._frozen_target)
         squares = torch.zeros_like(head.feature_scale)
         with explain_oom("a training step", _REMEDY):
             if batch := self._label(samples):
                 features = pick(batch.features, batch.text.windows[batch.text.is_answer])
                 squares += features.float().square().sum(0)
         mean = self._world.all_reduce(squares) / sum(s.answer_length for s in samples)
-        head.feature_scale.copy_(mean.add(1e-8).rsqrt())
+        scale = mean.add(1e-8).rsqrt()
+        if is_new:
+            head.start_from(self._frozen_target)
+        else:
+            head.fc.weight *= head.feature_scale / scale  # so that it computes the same
+        head.feature_scale.copy_(scale)
 
     def train_steps(self, steps: Sequence[tuple[Sequence[TrainingSample], float]]) -> list[float]:
         """Takes a step for each batch and learning rate. Returns the losses."""
@@ -94,11 +102,22 @@ class Trainer:
         labelled = filter(None, map(self._label, batches))
         with explain_oom("the held-out conversations", _REMEDY):
             result = EvalResult.total(
-                [EvalResult.of(self._guess(batch, None), batch) for batch in labelled]
+                [EvalResult.of(_guess(self._head, batch, None), batch) for batch in labelled]
             )
         # Huge weights overflow a norm, whose output of zeros then has a loss that looks harmless.
         is_healthy = all(p.abs().max() < _DIVERGED_WEIGHT for p in self._head.parameters())
         return result if is_healthy else replace(result, loss=math.inf)
+
+    @torch.no_grad()
+    def compare(
+        self, samples: Sequence[TrainingSample], other: TrainableDrafter
+    ) -> tuple[EvalResult, ...]:
+        """Evaluates this drafter and `other`, on this rank's part of `samples`."""
+        batches = [*filter(None, [self._label(samples)])]
+        return tuple(
+            EvalResult.total([EvalResult.of(_guess(head, x, None), x) for x in batches])
+            for head in (self._head, other)
+        )
 
     def state(self) -> bytes | None:
         """The weights and optimizer moments, from rank 0 only: the others hold the same."""
@@ -144,10 +163,10 @@ class Trainer:
         if batch := self._label(samples):
             num_tokens = sum(sample.answer_length for sample in samples)
             # The choice comes from the whole batch, so that it is the same for any number of ranks.
-            loss = summed_loss(self._guess(batch, choice=num_tokens), batch) / num_tokens
+            loss = summed_loss(_guess(self._head, batch, choice=num_tokens), batch) / num_tokens
             loss.backward()
         norm = self._world.all_reduce(self._gradients).norm()
-        self._gradients /= norm.clamp(min=1)
+        self._gradients.div_(norm.clamp(min=1)).nan_to_num_(0)  # one bad text must not ruin it
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()
@@ -156,14 +175,15 @@ class Trainer:
 
     def _label(self, samples: Sequence[TrainingSample]) -> TrainBatch | None:
         """Runs the target on this rank's part of `samples`."""
-        first = self._world.rank - self._target_group.rank
-        ranks = range(first, first + self._target_group.size)
+        group = self._frozen_target.group
+        ranks = range(first := self._world.rank - group.rank, first + group.size)
         return self._frozen_target([samples[rank :: self._world.size] for rank in ranks])
 
-    def _guess(self, batch: TrainBatch, choice: int | None) -> Guesses:
-        is_half = batch.features.dtype != torch.float32
-        with torch.autocast(batch.features.device.type, torch.bfloat16, enabled=is_half):
-            return self._head.guess(batch, choice)
+
+def _guess(head: TrainableDrafter, batch: TrainBatch, choice: int | None) -> Guesses:
+    is_half = batch.features.dtype != torch.float32
+    with torch.autocast(batch.features.device.type, torch.bfloat16, enabled=is_half):
+        return head.guess(batch, choice)
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:

@@ -30,7 +30,9 @@ def briefly_trained(target, algorithm, state=None):
     settings = TrainingSettings(
         output=".", algorithm=algorithm, draft_num_layers=2, draft_block_size=4
     )
-    trainer = Trainer(config_of(make_engine(target)), Groups(), Group(), settings, range(260))
+    trainer = Trainer.of_new_drafter(
+        config_of(make_engine(target)), Groups(), Group(), settings, range(260)
+    )
     trainer.restore(state) if state else trainer.initialize(SAMPLES)
     return trainer, trainer.train_steps([(SAMPLES, 0.02)] * 2)
 
@@ -48,7 +50,7 @@ def test_the_server_computes_the_logits_that_were_trained(target, tmp_path, monk
     module.feature_scale.fill_(0.5)  # with this, the export's rounding changes nothing
     for parameter in module.parameters():
         parameter.data = parameter.data.bfloat16().float()
-    trained = trainer._guess(trainer._label(SAMPLES), None).logits
+    trained = trainer._head.guess(trainer._label(SAMPLES), None).logits
 
     engine = make_engine(target, export(trainer, tmp_path), (3, 1, 4), disable_cuda_graph=True)
     drafter = step_of(engine).draft_runner.drafter
@@ -86,7 +88,7 @@ def test_the_dflash_package_loads_the_result(target, tmp_path):
         ],
         target_hidden=package.extract_context_feature(states, theirs.target_layer_ids),
     )
-    ours = torch.stack([x[0, 0] for x in trainer._guess(trainer._label(SAMPLES), None).logits])
+    ours = torch.stack([x[0, 0] for x in trainer._head.guess(trainer._label(SAMPLES), None).logits])
     assert (model.lm_head(hidden[0, 1:]) - ours.cpu()).norm() < 0.02 * ours.norm()  # in bfloat16
 
 
