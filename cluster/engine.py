@@ -1,5 +1,7 @@
 """`Engine`: offline generation from Python, with the server's engine core and without Ray."""
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -110,6 +112,16 @@ class Engine:
 
     def flush_cache(self) -> None:
         self._between_batches().control(control.FlushCache())
+
+    def train_draft(self, seconds: float = math.inf) -> dict[str, float]:
+        """Gives online training idle time, or all that it can use. Returns its figures so far."""
+        client, deadline = self._between_batches(), time.monotonic() + seconds
+        if not (training := client.core.training):
+            raise RequestError("train_draft needs speculative_online_training=True")
+        client.settle()
+        while client.core.can_train_draft and time.monotonic() < deadline:
+            client.core.train_draft()
+        return training.planner.stats.as_json()
 
     def update_weights_from_tensor(
         self,

@@ -22,6 +22,7 @@ from outrider.configs.settings import EngineSettings, Settings
 from outrider.configs.speculative.draft_config import named_target
 from outrider.configs.speculative.resolve import Draft, find_draft
 from outrider.configs.speculative.shape_selection import choose_tree_shapes
+from outrider.configs.speculative.trainable import is_trainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.text.chat_template import read_chat_template
 from outrider.configs.text.end_tokens import read_eos_token_ids
@@ -132,6 +133,13 @@ class EngineConfig:
         others = {CacheKind.SLIDING_WINDOW: self.window, CacheKind.RECURRENT: self.model.recurrent}
         return CacheKind.FULL, *(kind for kind, is_used in others.items() if is_used)
 
+    @property
+    def online_training_limits(self) -> tuple[int, int]:
+        """The most output tokens in a training batch, and the most tokens in all."""
+        num_output = self.settings.speculative_online_training_batch_tokens
+        length = min(4 * num_output, self.context_length)
+        return min(num_output, length // 2), length
+
     def page_size_of(self, kind: CacheKind) -> int:
         """The tokens that a column of a group's page table stands for."""
         page_size = self.settings.page_size
@@ -228,6 +236,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
             "--speculative-suffix-cache-size needs an n-gram branch: NGRAM, "
             "or a built-in drafter with --speculative-ngram-merge on"
         )
+    if settings.speculative_online_training:
+        _check_can_train_online(config)
     return config if settings.is_on_a_cluster else localize(config)
 
 
@@ -277,6 +287,19 @@ def _check_returned_layers(settings: Settings, model: ModelConfig) -> None:
         raise ConfigError(
             f"--aux-hidden-state-layers go from 0 to {model.num_layers} in this model"
         )
+
+
+def _check_can_train_online(config: EngineConfig) -> None:
+    flag, draft = "--speculative-online-training", config.draft
+    if not (draft and config.tree_shapes.largest.depth):
+        raise ConfigError(f"{flag} needs speculation, which the other flags turn off")
+    if draft.plugin or not is_trainable(draft.config):
+        raise ConfigError(
+            f"{flag} cannot train this {draft.algorithm} drafter. It takes the kinds that "
+            "train-draft writes, or starts a new head with --speculative-algorithm EAGLE3"
+        )
+    if config.topology.has_dedicated_draft:
+        raise ConfigError(f"{flag} needs --speculative-draft-placement colocated")
 
 
 def _check_can_be_deterministic(model: ModelConfig, on_gpu: bool) -> None:

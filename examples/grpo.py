@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=2, help="in each step")
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=3e-5)
+    parser.add_argument("--train-draft", action="store_true", help="let the draft head learn too")
     flags = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(flags.model_path)
@@ -60,7 +61,8 @@ def main() -> None:
     topics = random.Random(0)
 
     # A small KV cache leaves the device's memory to the trainer.
-    with Engine(model_path=flags.model_path, max_total_tokens=8192, seed=0) as engine:
+    settings = {"max_total_tokens": 8192, "speculative_online_training": flags.train_draft}
+    with Engine(model_path=flags.model_path, seed=0, **settings) as engine:
         for step in range(1, flags.steps + 1):
             results = []
             for topic in topics.sample(TOPICS, flags.prompts):
@@ -72,6 +74,8 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             engine.update_weights_from_tensor(policy.state_dict(), weight_version=str(step))
+            if flags.train_draft:
+                engine.train_draft(seconds=5)
 
             mean_reward = sum(map(reward, results)) / len(results)
             num_tokens, num_steps = (

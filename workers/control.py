@@ -5,7 +5,7 @@ after the same plan, and it may change what a step reads, or run a collective.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -109,8 +109,47 @@ class Discard(Struct, frozen=True, tag=True):
     invalidates: bool = False
 
 
+class Text(Struct, frozen=True, array_like=True, eq=False):
+    """A finished request's tokens, for online training."""
+
+    tokens: list[int]
+    prompt_length: int
+
+
+class StartTraining(Struct, frozen=True, tag=True):
+    """Fits the drafter in training to the traffic, before its first step."""
+
+    texts: list[Text]
+    common_tokens: list[int]  # the most frequent first
+
+
+class TrainDraft(Struct, frozen=True, tag=True):
+    """One optimizer step of that drafter, which is called the candidate."""
+
+    texts: list[Text]
+
+
+class CompareDrafts(Struct, frozen=True, tag=True):
+    """A rank replies with `DraftScores` for its share of the texts."""
+
+    texts: list[Text]
+
+
+class DraftScores(NamedTuple):
+    """The verify steps that each drafter would need for so many tokens, drafting chains."""
+
+    num_tokens: int
+    served_steps: int
+    candidate_steps: int
+
+
+class SwapDraft(Struct, frozen=True, tag=True):
+    """Loads the candidate's weights into the drafter that serves, and saves them."""
+
+
+TrainingCommand = StartTraining | TrainDraft | CompareDrafts | SwapDraft
 WeightCommand = JoinGroup | LeaveGroup | Stage | Commit | Discard
-Command = FlushCache | StartProfile | StopProfile | Pause | WeightCommand
+Command = FlushCache | StartProfile | StopProfile | Pause | WeightCommand | TrainingCommand
 
 
 # These two are dataclasses so that they travel as maps, which tells them from a step's arrays.
@@ -128,3 +167,4 @@ class ControlReply:
     value: str | None = None
     error: str | None = None
     num_missing: int = 0  # tensors that it needs before it can serve
+    scores: DraftScores | None = None

@@ -7,7 +7,7 @@ from typing import Protocol
 from outrider.configs.errors import OutriderError
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT
 from outrider.workers.batch.async_output import LaunchedStep
-from outrider.workers.control import ControlCall, ControlReply
+from outrider.workers.control import ControlCall, ControlReply, DraftScores
 from outrider.workers.messages import StepPlan, StepResult
 from outrider.workers.worker import Worker
 
@@ -44,4 +44,6 @@ def answer_call(worker: Worker, call: ControlCall) -> ControlReply:
         value, refusal = worker.control(call.command), None
     except OutriderError as error:
         value, refusal = None, str(error)
+    if isinstance(value, DraftScores):
+        return ControlReply(scores=value)
     return ControlReply(value, refusal, len(worker.weights.missing))

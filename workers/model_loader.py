@@ -58,7 +58,10 @@ class Models(NamedTuple):
     parameters: tuple[Parameters, Parameters | None]  # the target's, and the drafter's own
 
 
-def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Models:
+def load_models(
+    config: EngineConfig, groups: Groups, num_positions: int, draft_weights: Weights | None = None
+) -> Models:
+    """`draft_weights` are for a drafter that has no checkpoint."""
     has_target = config.topology.role(groups.world.rank) == "target"
     has_drafter = config.tree_shapes.largest.depth > 0 and not (
         has_target and config.topology.has_dedicated_draft
@@ -78,8 +81,8 @@ def load_models(config: EngineConfig, groups: Groups, num_positions: int) -> Mod
     )
     context = LoadContext(model, weights, target_groups, *options, routed_experts=routed)
     # Opened before the target loads, so that a damaged draft is reported at once.
-    draft_weights, draft_parameters = None, None
-    if has_drafter and draft and draft.config.model:
+    draft_parameters = None
+    if has_drafter and draft and draft.config.model and not draft_weights:
         draft_weights = open_weights(config, draft.folder or config.folder)
     num_other_bytes = _allocated(weights.device)
     with explain_oom("the weights", "free it, raise --tp-size, or choose a smaller --dtype"):

@@ -12,7 +12,15 @@ from outrider.configs.speculative.tree_shape import NO_SPECULATION
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.input_batch import InputBatch, pack
 from outrider.workers.batch.request_table import RequestTable, host_tensor
-from outrider.workers.control import Command, FlushCache, Pause, StartProfile, StopProfile
+from outrider.workers.control import (
+    Command,
+    DraftScores,
+    FlushCache,
+    Pause,
+    StartProfile,
+    StopProfile,
+    TrainingCommand,
+)
 from outrider.workers.distributed.draft_channel import DraftChannel, FeatureBuffer, TargetChannel
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.kv_cache import sizing
@@ -38,6 +46,7 @@ from outrider.workers.runner.step_timer import StepTimer
 from outrider.workers.runner.torch_profiler import TorchProfiler
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.start_up_log import phase
+from outrider.workers.training.online import OnlineTrainer, new_head_weights
 from outrider.workers.weights.updater import WeightUpdater
 
 
@@ -52,9 +61,13 @@ class Worker:
 
         is_first = groups.world.rank == 0
         with phase("Loading the weights", is_first):
-            models = load_models(config, groups, _num_positions(config))
+            models = load_models(config, groups, _num_positions(config), new_head_weights(config))
         self._target, self._drafter, self.weight_bytes, parameters = models
         self.weights = WeightUpdater(config, *parameters, groups.world.rank)
+        self._online_trainer = None
+        if config.settings.speculative_online_training:
+            with phase("Preparing online training", is_first):
+                self._online_trainer = OnlineTrainer(config, groups, models)
         self._is_sharded = self._target is not None and groups.attention.size > 1
         self._allocate_request_state()
         sizes = graph_sizes(config, self._is_sharded)
@@ -77,7 +90,7 @@ class Worker:
             return self._launch(plan)
 
     @torch.inference_mode()
-    def control(self, command: Command) -> str | None:
+    def control(self, command: Command) -> str | DraftScores | None:
         """This rank's part of a control call."""
         match command:
             case FlushCache() | Pause():
@@ -86,6 +99,9 @@ class Worker:
                 self._profiler.start(command)
             case StopProfile():
                 return self._profiler.stop()
+            case _ if isinstance(command, TrainingCommand):
+                assert self._online_trainer
+                return self._online_trainer.run(command)
             case _:
                 return self.weights.run(command)
         return None
@@ -142,6 +158,7 @@ class Worker:
         work_bytes = working_bytes(self._config, runner, sizes)
         work_bytes += self._requests.predictions.tokens.nbytes
         work_bytes += self._host_sampler.num_bytes if self._host_sampler else 0
+        work_bytes += self._online_trainer.num_bytes if self._online_trainer else 0
 
         page_size = self._config.settings.page_size
         page_bytes = dict.fromkeys(self._config.cache_kinds, 0)

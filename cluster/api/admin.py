@@ -113,7 +113,7 @@ def admin_routes(api: ApiState) -> APIRouter:
             "max_request_tokens": client.pool.max_length,
             **totals,
             "tree_shape": [shape.depth, shape.topk, shape.size],
-            "replicas": [{"name": report.name} | _totals([report]) for report in reports],
+            "replicas": [_replica(report) for report in reports],
             "ranks": [_rank(rank, report.name) for report in reports for rank in report.ranks],
         }
 
@@ -138,6 +138,12 @@ def _totals(reports: list[ReplicaReport]) -> Json:
         "num_verify_steps": counts.num_verify_steps,
         "num_verified_tokens": counts.num_verified_tokens,
     }
+
+
+def _replica(report: ReplicaReport) -> Json:
+    training = report.stats.draft_training
+    learned = {"online_training": training.as_json()} if training else {}
+    return {"name": report.name} | _totals([report]) | learned
 
 
 def _pages(counts: list[PageCounts]) -> Json:

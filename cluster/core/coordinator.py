@@ -14,6 +14,7 @@ from outrider.cluster.scheduler.batch import ScheduledBatch
 from outrider.cluster.scheduler.config import SchedulerConfig
 from outrider.cluster.scheduler.scheduler import Scheduler
 from outrider.cluster.scheduler.speculation.acceptance import AcceptanceStats
+from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
 from outrider.cluster.scheduler.speculation.tuner import TreeShapeTuner
 from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.configs.cache_kind import CacheKind
@@ -33,17 +34,22 @@ class Coordinator:
 
     @classmethod
     def of(
-        cls, config: EngineConfig, capacity: Capacity, costs: Sequence[StepCost]
+        cls,
+        config: EngineConfig,
+        capacity: Capacity,
+        costs: Sequence[StepCost],
+        training: TrainingPlanner | None = None,
     ) -> "Coordinator":
         own, draft = SchedulerConfig.of(config, capacity), config.draft
         num_microbatches = MAX_IN_FLIGHT if own.uses_microbatches else 1
         is_ngram = bool(draft and draft.algorithm == "NGRAM")
         size = config.settings.speculative_suffix_cache_size
         suffix_cache = SuffixCache(size) if size else None
+        is_untrained = config.settings.load_format == "dummy" or (draft and draft.is_new)
         return cls(
-            [Scheduler(own, suffix_cache) for _ in range(config.topology.attn_dp_size)],
+            [Scheduler(own, suffix_cache, training) for _ in range(config.topology.attn_dp_size)],
             TreeShapeTuner(config.tree_shapes, costs, num_microbatches, is_ngram),
-            AcceptanceStats(None if config.settings.load_format == "dummy" else draft),
+            AcceptanceStats(None if is_untrained else draft),
         )
 
     @property
@@ -105,7 +111,8 @@ class Coordinator:
         trees = (dict(own.num_trees_by_depth), dict(own.num_trees_by_accepted))
         counts = ({kind: self.pages(kind) for kind in CacheKind}, self.counts(), self.num_steps)
         host_pages = add_up([scheduler.kv_cache.host.counts() for scheduler in self.schedulers])
-        return EngineStats(*counts, self.tuner.shape, *trees, worker_stats, host_pages)
+        training = planner.stats if (planner := self.schedulers[0].training) else None
+        return EngineStats(*counts, self.tuner.shape, *trees, worker_stats, host_pages, training)
 
     def counts(self) -> SchedulerStats:
         return add_up([scheduler.counts() for scheduler in self.schedulers])

@@ -2,6 +2,7 @@
 
 from outrider.cluster.core.coordinator import Coordinator
 from outrider.cluster.core.executor import Executor
+from outrider.cluster.core.online_training import OnlineTraining
 from outrider.cluster.ipc.messages import CoreStatus, EngineCoreOutput, EngineCoreRequest
 from outrider.configs.engine import EngineConfig
 from outrider.workers.control import (
@@ -19,13 +20,33 @@ class EngineCore:
     """One replica of the model. It takes and gives token ids, and holds no tensors."""
 
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
-        self.executor = executor
-        self.coordinator = Coordinator.of(config, executor.capacity, executor.step_costs)
+        self._config, self.executor = config, executor
         self.status = CoreStatus(WeightVersion(config.settings.weight_version))
+        is_training = config.settings.speculative_online_training
+        self.training = OnlineTraining(config) if is_training else None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request, the prefix cache and what the tuner has seen."""
+        executor, planner = self.executor, self.training.planner if self.training else None
+        executor.drain()
+        self.coordinator = Coordinator.of(
+            self._config, executor.capacity, executor.step_costs, planner
+        )
 
     @property
     def is_idle(self) -> bool:
         return self.coordinator.is_idle
+
+    @property
+    def can_train_draft(self) -> bool:
+        """Whether online training has a command to run, and now is a time for it."""
+        is_free = not (self._is_held or self.coordinator.in_flight)
+        return bool(is_free and self.training and self.training.has_work)
+
+    @property
+    def _is_held(self) -> bool:
+        return bool(self.status.pause_mode or self.status.num_missing)
 
     def add_request(self, request: EngineCoreRequest) -> None:
         self.coordinator.add(request)
@@ -61,13 +82,27 @@ class EngineCore:
 
     def commit(self) -> list[EngineCoreOutput]:
         """Like `step`, but starts no other."""
-        return self.coordinator.commit(self.executor.results())
+        results = self.executor.results()
+        if self.training:
+            self.training.on_step()
+        return self.coordinator.commit(results)
+
+    def train_draft(self) -> None:
+        assert self.training
+        if self.training.run_command(self.executor, self.is_idle):
+            self.flush_cache()  # its pages hold the old drafter's KV too
+            self.coordinator.tuner.expect_hits(1)
 
     def launch(self) -> list[str]:
         """Starts steps until `MAX_IN_FLIGHT` are running. Returns the requests new to the ranks."""
         started: list[str] = []
-        is_held = self.status.pause_mode or self.status.num_missing
-        while not is_held and (plans := self.coordinator.schedule()):
+        if self.training and self.training.is_due and not self.is_idle:
+            if not self.can_train_draft:
+                return started  # until the steps in flight have ended
+            self.train_draft()
+        if self.training and not self.coordinator.in_flight:
+            self.training.start_serving()
+        while not self._is_held and (plans := self.coordinator.schedule()):
             self.executor.launch(plans)
             for plan in plans:
                 started += [*plan.new_grammars, *(request.id for request in plan.new_requests)]

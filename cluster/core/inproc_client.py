@@ -21,14 +21,11 @@ class InprocClient:
         self.config, self.executor = config, executor or UniprocExecutor(config, Groups())
         self.input_processor = InputProcessor(config, tokenizer, self.executor.capacity)
         self.core = EngineCore(config, self.executor)
-        self.reset()
+        self._unfinished: dict[str, RequestState] = {}
 
     def reset(self) -> None:
-        """Forgets every request, the prefix cache and what the tuner has seen."""
-        self.executor.drain()
-        status, self.core = self.core.status, EngineCore(self.config, self.executor)
-        self.core.status = status
-        self._unfinished: dict[str, RequestState] = {}
+        self.core.reset()
+        self._unfinished.clear()
 
     def add_request(self, state: RequestState) -> None:
         if self.core.status.num_missing:
@@ -42,11 +39,15 @@ class InprocClient:
         while self._unfinished:
             self.core.abort_request(self._unfinished.popitem()[0])
 
-    def control(self, command: Command) -> None:
-        """Drops every request, and runs a control call."""
+    def settle(self) -> None:
+        """Drops every request, and waits for the steps in flight."""
         self.abort_all()
         while self.core.coordinator.in_flight:
             self.core.commit()
+
+    def control(self, command: Command) -> None:
+        """Drops every request, and runs a control call."""
+        self.settle()
         for reply in self.core.control(ControlCall(command)):
             if reply.error:
                 raise RequestError(reply.error)

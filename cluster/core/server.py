@@ -14,6 +14,7 @@ from outrider.cluster.ipc.transport import has_message, listen
 from outrider.configs.engine import EngineConfig
 from outrider.workers.control import ControlCall
 
+_QUIET_MS = 100  # without a message, after which online training takes the idle time
 _CONTROL_PATIENCE = 10  # times the watchdog's timeout: writing a profile can take minutes
 
 
@@ -46,10 +47,14 @@ class EngineCoreServer:
         core, poller = self._core, zmq.Poller()
         poller.register(self._clients, zmq.POLLIN)
         poller.register(self._leader.socket, zmq.POLLIN)
+        is_quiet = False
         while True:
-            poller.poll()
+            wait = 0 if is_quiet else _QUIET_MS
+            is_quiet = not poller.poll(wait if core.can_train_draft else None)
             if self._deadline is None:
                 self._allow(self._timeout)
+            if is_quiet:
+                core.train_draft()
             if self._leader.poll():
                 self._commit()
             self._read_clients()

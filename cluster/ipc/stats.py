@@ -35,6 +35,19 @@ def add_up(counts: Sequence[Counts]) -> Counts:
     return type(counts[0])(*map(sum, zip(*counts, strict=True)))
 
 
+class DraftTrainingStats(NamedTuple):
+    """Online training's. The last two are measured on held-out requests, with chains."""
+
+    num_steps: int = 0
+    num_swaps: int = 0
+    accept_length: float = 0.0  # of the drafter that serves; 0 until it has been measured
+    gain: float = 1.0  # in accept length: the product of every swap's
+
+    def as_json(self) -> dict[str, float]:
+        """The keys are public, so renaming a field must not change one."""
+        return dict(zip(("steps", "swaps", "accept_length", "gain"), self, strict=True))
+
+
 class WorkerStats(Struct, frozen=True, array_like=True, tag="worker_stats"):
     """What a rank sends its engine core once a second."""
 
@@ -55,6 +68,7 @@ class EngineStats:
     num_trees_by_accepted: dict[int, int]  # by the number of draft tokens accepted
     worker_stats: dict[int, WorkerStats]  # by rank
     host_pages: PageCounts  # of the full-attention group
+    draft_training: DraftTrainingStats | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class MetricsCollector(Collector):
             *self._replica_metrics(),
             *self._scheduler_metrics(),
             *self._speculation_metrics(),
+            *self._training_metrics(),
             *self._rank_metrics(),
         ):
             for sample in family.samples:
@@ -146,6 +147,17 @@ class MetricsCollector(Collector):
             "The shape in use",
             lambda s: {"depth": s.shape.depth, "topk": s.shape.topk, "nodes": s.shape.size},
         )
+
+    def _training_metrics(self) -> Iterator[Metric]:
+        stats = {r.name: r.stats.draft_training for r in self.reports if r.stats.draft_training}
+        for name, meaning, field in (
+            ("steps_total", "Training steps of the drafter", "num_steps"),
+            ("swaps_total", "Times that a better drafter was swapped in", "num_swaps"),
+            ("accept_length", "Of chains, on held-out requests", "accept_length"),
+            ("gain", "What the swaps have multiplied that by", "gain"),
+        ):
+            if samples := [((replica,), getattr(own, field)) for replica, own in stats.items()]:
+                yield _family(f"online_training_{name}", meaning, ["replica"], samples)
 
     def _rank_metrics(self) -> Iterator[Metric]:
         labels = ["replica", "rank", "role"]

@@ -18,6 +18,7 @@ from outrider.cluster.scheduler.kv_cache.manager import KVCacheManager
 from outrider.cluster.scheduler.request import FeatureCounts, RunningRequest, SequenceState
 from outrider.cluster.scheduler.shared_prefix import should_wait_for_prefix
 from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
+from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
 from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.waiting_queue import WaitingQueue
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
@@ -30,8 +31,13 @@ _GRAMMARS_AHEAD = 128  # that the ranks keep compiled, beyond those of a full ba
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, suffix_cache: SuffixCache | None = None) -> None:
-        self.config, self.suffix_cache = config, suffix_cache
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        suffix_cache: SuffixCache | None = None,
+        training: TrainingPlanner | None = None,
+    ) -> None:
+        self.config, self.suffix_cache, self.training = config, suffix_cache, training
         self.kv_cache = KVCacheManager(config)
         self.waiting = WaitingQueue()
         # Both are by priority, then oldest first. The last is the first to be preempted.
@@ -73,6 +79,8 @@ class Scheduler:
             request, tokens = running.sequence.request, running.sequence.tokens
             if self.suffix_cache and len(tokens) > len(request.prompt):
                 self.suffix_cache.add(request.cache_salt, tokens, len(request.prompt))
+            if self.training and request.speculates:
+                self.training.add(tokens, len(request.prompt))
         self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)
 

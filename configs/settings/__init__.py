@@ -8,6 +8,7 @@ from outrider.configs.server_settings import ServerSettings
 from outrider.configs.settings.batching import BatchSettings
 from outrider.configs.settings.file import PRESETS, read_settings_file
 from outrider.configs.settings.model import DEFAULT_MODEL, LoadSettings, ModelSettings
+from outrider.configs.settings.online_training import OnlineTrainingSettings
 from outrider.configs.settings.parallel import ParallelSettings, ReplicaSettings, split_address
 from outrider.configs.settings.rollout import RolloutSettings
 from outrider.configs.settings.speculative import SpeculativeSettings
@@ -30,6 +31,7 @@ class CommonSettings(ParallelSettings, ModelSettings):
 
 class EngineSettings(
     RolloutSettings,
+    OnlineTrainingSettings,
     TextSettings,
     BatchSettings,
     SpeculativeSettings,

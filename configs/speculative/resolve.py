@@ -25,6 +25,7 @@ from outrider.configs.speculative.block_config import (
     read_block_config,
 )
 from outrider.configs.speculative.draft_config import FINAL_HIDDEN, DraftConfig, MTPConfig
+from outrider.configs.speculative.trainable import head_config
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Draft:
     token_map: str | None = None  # a path, or REPOSITORY/FILE
     plugin: type | None = None  # the `Drafter` subclass, if it is not built in
     window: int | None = None  # the most tokens that any of its layers attends to
+    is_new: bool = False  # it has no weights yet, and online training makes them
 
     @property
     def can_fall_behind(self) -> bool:
@@ -106,6 +108,8 @@ def _choose(
     name = named or (_detect(origin, folder, settings) if folder else None)
     if name is None and _has_mtp_layer(settings, target, target_folder):
         name = "NEXTN"
+    if settings.speculative_online_training and not folder and name in (None, "EAGLE3"):
+        return Draft("EAGLE3", head_config(target, None), is_new=True)
     if name is None:
         if any(settings.shape_flags):
             raise _no_draft("speculation", settings)

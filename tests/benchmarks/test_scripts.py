@@ -257,6 +257,17 @@ def test_model_configs(load, target, head, tmp_path, capsys):
     ]
 
 
+def test_online_training(load, target, tmp_path, capsys):
+    (path := tmp_path / "prompts.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": f"Say {n}"}) for n in range(100))
+    )
+    script = load("online_training", MAX_TOKENS=4, ROUND_SIZE=90)
+    script.FLAGS |= {"model_path": str(target), "dtype": "float32", "max_total_tokens": 8192}
+    script.run(path, 1, "new")
+    first, last = re.findall(r"(\d+) \| +\d+ \| +[\d.]+ \| +10 of 10", capsys.readouterr().out)
+    assert int(first) == 0 < int(last)
+
+
 def test_agent_drafts(load, target, capsys):
     script = load("agent_drafts", ARGUMENTS={"ok": {"type": "boolean"}})
     script.FLAGS |= {"model_path": target, "dtype": "float32", "speculative_algorithm": "NGRAM"}

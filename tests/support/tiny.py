@@ -223,10 +223,10 @@ def save_trained_head(folder, target):
     batches = [conversations[n::12] for n in range(12)] * 5
     trainer.initialize(batches[0])
     trainer.train_steps([(x, 2e-2 * (1 - n / len(batches))) for n, x in enumerate(batches)])
-    return _save_files(folder, trainer.export())
+    return save_files(folder, trainer.export())
 
 
-def _save_files(folder, files):
+def save_files(folder, files):
     folder.mkdir(exist_ok=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -262,7 +262,7 @@ def save_random_head(folder, target):
     config = head_config(read_model_config(target), draft_vocab_size=None)
     torch.manual_seed(0)
     vocabulary = torch.arange(config.draft_vocab_size)
-    return _save_files(folder, drafter_files(TrainableHead(config), vocabulary))
+    return save_files(folder, drafter_files(TrainableHead(config), vocabulary))
 
 
 def tensor_names(folder, prefix):

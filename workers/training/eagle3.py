@@ -87,8 +87,7 @@ class TrainableHead(TrainableDrafter):
 
     def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {name: x.to("cpu", torch.bfloat16) for name, x in self.tensors().items()}
-        tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
-        tensors["t2d"] = torch.isin(torch.arange(self.config.vocab_size), vocabulary)
+        tensors |= vocabulary_maps(vocabulary, self.config.vocab_size)
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -114,6 +113,12 @@ class TrainableHead(TrainableDrafter):
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.config.head_dim))
+
+
+def vocabulary_maps(vocabulary: Tensor, target_size: int) -> dict[str, Tensor]:
+    """How a checkpoint stores `vocabulary`, the target's id for each draft token."""
+    offsets = vocabulary - torch.arange(len(vocabulary))
+    return {"d2t": offsets, "t2d": torch.isin(torch.arange(target_size), vocabulary)}
 
 
 def _mask(text: TextBatch, num_steps: int, dtype: torch.dtype) -> Tensor:

@@ -34,8 +34,11 @@ _DIVERGED_WEIGHT = 1e4
 
 
 class Trainer:
-    def __init__(self, head: TrainableDrafter, frozen: FrozenTarget, world: Group) -> None:
-        self._head, self._frozen_target, self._world = head, frozen, world
+    def __init__(
+        self, head: TrainableDrafter, frozen: FrozenTarget, world: Group, remedy: str
+    ) -> None:
+        """`remedy` is the advice for a batch that runs out of memory."""
+        self._head, self._frozen_target, self._world, self._remedy = head, frozen, world, remedy
         sizes = [parameter.numel() for parameter in head.parameters()]
         self._gradients = head.feature_scale.new_zeros(sum(sizes))  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
@@ -71,14 +74,14 @@ class Trainer:
                 if is_eagle3
                 else TrainableBlockDrafter(block_config(config.model, settings, frozen), frozen)
             )
-            return cls(head.to(config.device), frozen, world)
+            return cls(head.to(config.device), frozen, world, _REMEDY)
 
     @torch.no_grad()
     def initialize(self, samples: Sequence[TrainingSample], is_new: bool = True) -> None:
         """Scales the features by their size in `samples`. A new drafter starts from the target."""
         head = self._head
         squares = torch.zeros_like(head.feature_scale)
-        with explain_oom("a training step", _REMEDY):
+        with explain_oom("a training step", self._remedy):
             if batch := self._label(samples):
                 features = pick(batch.features, batch.text.windows[batch.text.is_answer])
                 squares += features.float().square().sum(0)
@@ -92,7 +95,7 @@ class Trainer:
 
     def train_steps(self, steps: Sequence[tuple[Sequence[TrainingSample], float]]) -> list[float]:
         """Takes a step for each batch and learning rate. Returns the losses."""
-        with explain_oom("a training step", _REMEDY):
+        with explain_oom("a training step", self._remedy):
             losses = [self._step(*step) for step in steps]
         return self._world.all_reduce(torch.stack(losses)).tolist()
 
@@ -100,7 +103,7 @@ class Trainer:
     def evaluate(self, batches: Sequence[Sequence[TrainingSample]]) -> EvalResult:
         """Evaluates this rank's part of each batch."""
         labelled = filter(None, map(self._label, batches))
-        with explain_oom("the held-out conversations", _REMEDY):
+        with explain_oom("the held-out conversations", self._remedy):
             result = EvalResult.total(
                 [EvalResult.of(_guess(self._head, batch, None), batch) for batch in labelled]
             )
@@ -113,11 +116,16 @@ class Trainer:
         self, samples: Sequence[TrainingSample], other: TrainableDrafter
     ) -> tuple[EvalResult, ...]:
         """Evaluates this drafter and `other`, on this rank's part of `samples`."""
-        batches = [*filter(None, [self._label(samples)])]
-        return tuple(
-            EvalResult.total([EvalResult.of(_guess(head, x, None), x) for x in batches])
-            for head in (self._head, other)
-        )
+        with explain_oom("the held-out texts", self._remedy):
+            batches = [*filter(None, [self._label(samples)])]
+            return tuple(
+                EvalResult.total([EvalResult.of(_guess(head, x, None), x) for x in batches])
+                for head in (self._head, other)
+            )
+
+    def forget_moments(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
 
     def state(self) -> bytes | None:
         """The weights and optimizer moments, from rank 0 only: the others hold the same."""

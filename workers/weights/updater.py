@@ -108,6 +108,8 @@ class WeightUpdater:
         models = [] if selector == "draft" else [self._target]
         if selector == "draft" and not (draft and draft.config.model):
             raise RequestError("the selector is draft, but no drafter with weights is loaded")
+        if selector == "draft" and self._config.settings.speculative_online_training:
+            raise RequestError("the selector is draft, but online training owns the drafter")
         has_mtp = selector == "all" and draft and draft.tensor_in_target
         if self._draft and (selector == "draft" or has_mtp):
             models.append(self._draft)

@@ -16,8 +16,8 @@ from outrider.cluster.training.checkpoint.storage import (
     damage_error,
     reporting_damage,
     verify_checksum,
-    write_atomically,
 )
+from outrider.configs.checkpoint.atomic_write import write_atomically
 from outrider.workers.training.data import TrainingSample, group_by_length
 
 _MAX_HELD_OUT = 256

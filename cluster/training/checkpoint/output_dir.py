@@ -15,8 +15,8 @@ from outrider.cluster.training.checkpoint.storage import (
     damage_error,
     reporting_damage,
     verify_checksum,
-    write_atomically,
 )
+from outrider.configs.checkpoint.atomic_write import write_atomically
 from outrider.configs.errors import ConfigError, as_flag
 
 FORMAT_VERSION = 1

@@ -1,24 +1,10 @@
-"""Atomic writes and checked reads of checkpoint files, so that a run can be killed any time."""
+"""Checked reads of checkpoint files, which say what to do about a damaged one."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from outrider.configs.errors import ConfigError, OutriderError
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OutriderError(f"cannot write {path}: {error.strerror}") from None
+from outrider.configs.errors import ConfigError
 
 
 def damage_error(folder: Path, cause: str) -> ConfigError:

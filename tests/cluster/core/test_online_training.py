@@ -1,0 +1,267 @@
+"""A drafter that learns while it serves: it gets better, is kept, and changes no output."""
+
+import logging
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from outrider.cluster.core import online_training
+from outrider.configs.errors import ConfigError, RequestError
+from outrider.workers import control
+from tests.support import tiny
+from tests.support.engines import (
+    GREEDY,
+    SEEDED,
+    client_of,
+    make_engine,
+    output_ids,
+    tokens_a_step,
+    worker_of,
+)
+from tests.support.servers import Server, wait_until
+from tests.workers.training.test_block import briefly_trained
+
+ONLINE = {
+    "speculative_online_training": True,
+    "speculative_online_training_batch_tokens": 256,
+    "speculative_online_training_share": 0,  # so that only `train_draft` trains
+    "max_running_requests": 64,
+    "chunked_prefill_size": 256,
+}
+SHORT = GREEDY | {"max_new_tokens": 24}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A target so shallow that a head learns some of it in seconds."""
+    return tiny.save_target(tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+
+
+def prompts(first, count):
+    generator = torch.Generator().manual_seed(first)
+    return torch.randint(256, (count, 4), generator=generator).tolist()
+
+
+def learner(target, head=None, **settings):
+    return make_engine(target, head, **ONLINE | {"speculative_algorithm": None} | settings)
+
+
+def serve(engine, first, count, params=SHORT):
+    return engine.generate(input_ids=prompts(first, count), sampling_params=params)
+
+
+@pytest.fixture(scope="module")
+def learned(small, tmp_path_factory):
+    """An engine that started with no head, its folder, and its results before it learned."""
+    folder = tmp_path_factory.mktemp("online") / "head"
+    engine = learner(small, speculative_online_training_dir=str(folder))
+    before = serve(engine, 0, 32)
+    serve(engine, 1, 300)
+    return engine, folder, before, engine.train_draft()
+
+
+def test_a_server_with_no_head_learns_one(small, learned):
+    engine, _, before, stats = learned
+    after = serve(engine, 2, 32)
+    assert tokens_a_step(after) > 1.3 * tokens_a_step(before)
+    assert stats["swaps"] >= 1
+    assert stats["gain"] > 1.1
+    plain = make_engine(small)
+    for params in (SHORT, SEEDED):
+        assert output_ids(serve(engine, 0, 8, params)) == output_ids(serve(plain, 0, 8, params))
+
+
+def test_the_folder_serves_and_resumes(small, learned):
+    engine, folder, *_ = learned
+    expected = pytest.approx(tokens_a_step(serve(engine, 3, 32)), rel=0.03)  # saved in bfloat16
+    assert tokens_a_step(serve(make_engine(small, folder), 3, 32)) == expected
+    resumed = learner(small, speculative_online_training_dir=str(folder))
+    assert tokens_a_step(serve(resumed, 3, 32)) == expected
+
+
+def test_a_folder_of_other_files_is_not_overwritten(target, head, learned):
+    with pytest.raises(ConfigError, match="holds other files"):
+        learner(target, head, speculative_online_training_dir=str(head))
+    with pytest.raises(ConfigError, match="holds another drafter"):
+        learner(target, head, speculative_online_training_dir=str(learned[1]))
+
+
+def test_starting_to_train_leaves_a_trained_head_as_it_is(target, head):
+    engine = learner(target, head)
+    expected = tokens_a_step(serve(make_engine(target, head), 0, 16))
+    results = serve(engine, 0, 16)
+    assert tokens_a_step(results) == expected
+    texts = [
+        control.Text(p + r["output_ids"], 4) for p, r in zip(prompts(0, 16), results, strict=True)
+    ]
+    worker = worker_of(engine)
+    worker._online_trainer._take_largest_step()
+    worker.control(control.StartTraining(texts, [1, 2, 3]))
+    scores = worker.control(control.CompareDrafts(texts))
+    assert scores.candidate_steps == scores.served_steps < scores.num_tokens / 1.2
+
+
+def test_a_worse_drafter_is_never_swapped_in(target, head, monkeypatch):
+    monkeypatch.setattr("outrider.workers.training.online._LAST_RATE", 5.0)
+    engine = learner(target, head)
+    before = tokens_a_step(serve(engine, 0, 16))
+    serve(engine, 1, 80)
+    stats = engine.train_draft()
+    assert stats["steps"] > 8
+    assert (stats["swaps"], stats["gain"]) == (0, 1)
+    assert stats["accept_length"] > 1.2
+    engine.flush_cache()
+    assert tokens_a_step(serve(engine, 0, 16)) == before
+
+
+def test_while_busy_it_takes_its_share_of_the_time_and_changes_no_token(target, head, monkeypatch):
+    """On a clock where a step takes 1 ms, and a training command 20."""
+    now, engine = [0.0], learner(target, head, speculative_online_training_share=0.2)
+    monkeypatch.setattr(online_training.time, "monotonic", lambda: now[0])
+    executor, spent = client_of(engine).executor, {"results": 0.0, "control": 0.0}
+
+    def take(name, seconds):
+        call = getattr(executor, name)
+
+        def timed(*arguments):
+            now[0] += seconds
+            spent[name] += seconds
+            return call(*arguments)
+
+        monkeypatch.setattr(executor, name, timed)
+
+    serve(engine, 1, 100, SHORT | {"max_new_tokens": 2})
+    client_of(engine).core.training._credit = 0
+    take("results", 0.001)
+    take("control", 0.02)
+    params = SEEDED | {"max_new_tokens": 400}
+    assert output_ids(serve(engine, 0, 2, params)) == output_ids(
+        serve(make_engine(target), 0, 2, params)
+    )
+    assert spent["control"] == pytest.approx(spent["results"] / 4, abs=0.021)
+    assert spent["control"] > 0.05
+
+
+def test_requests_without_speculation_are_not_learned_from(target, head):
+    engine = learner(target, head)
+    serve(engine, 0, 100, SHORT | {"speculative": False, "max_new_tokens": 4})
+    assert engine.train_draft()["steps"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("DSPARK", {}), ("DFLASH", {}), ("DSPARK", {"tp_size": 2, "device": "cpu"})],
+)
+def test_a_block_drafter_learns(tmp_path, target, algorithm, settings):
+    trainer, _ = briefly_trained(target, algorithm)
+    first = tiny.save_files(tmp_path / "first", trainer.export())
+    own = settings | {"speculative_online_training_dir": str(tmp_path / "online")}
+    engine = learner(target, first, **own)
+    before = serve(engine, 0, 32)
+    serve(engine, 1, 300)
+    stats = engine.train_draft()
+    after = serve(engine, 2, 32)
+    assert stats["swaps"] >= 1
+    assert tokens_a_step(after) > 1.05 * tokens_a_step(before)
+    assert output_ids(serve(engine, 0, 32)) == output_ids(before)
+    make_engine(target, tmp_path / "online")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", [{"tp_size": 2}, {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}]
+)
+def test_several_ranks_learn_together(small, learned, tmp_path, layout):
+    own = layout | {"device": "cpu", "speculative_online_training_dir": str(tmp_path)}
+    with learner(small, **own) as engine:
+        before = serve(engine, 0, 32)
+        serve(engine, 1, 300)
+        engine.train_draft()
+        after = tokens_a_step(serve(engine, 2, 32))
+        assert output_ids(serve(engine, 0, 32)) == output_ids(before) == output_ids(learned[2])
+    assert after > 1.3 * tokens_a_step(before)
+    with learner(small, **own) as resumed:
+        assert tokens_a_step(serve(resumed, 2, 32)) == pytest.approx(after, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Gemma3", "Qwen3Moe", "Qwen3_5"])
+def test_it_trains_on_every_kind_of_cache(families, hybrids, family):
+    engine = learner((families | hybrids)[family])
+    before = serve(engine, 0, 80, SHORT | {"max_new_tokens": 4})
+    assert engine.train_draft()["steps"] > 0
+    assert output_ids(serve(engine, 0, 8, SHORT | {"max_new_tokens": 4})) == output_ids(before[:8])
+
+
+@pytest.mark.slow
+def test_a_folder_that_cannot_be_written_only_loses_the_saving(small, tmp_path, caplog):
+    engine = learner(small, speculative_online_training_dir=str(folder := tmp_path / "head"))
+    shutil.rmtree(folder)
+    folder.touch()
+    serve(engine, 1, 120)
+    with caplog.at_level(logging.ERROR):
+        assert engine.train_draft()["swaps"] >= 1
+    assert "serves, but was not saved" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_labels_follow_a_weight_update_under_tp(small, tmp_path):
+    tensors = {name: x.flip(0) for name, x in load_file(small / "model.safetensors").items()}
+    with learner(tiny.edited_copy(small, tmp_path, tensors), tp_size=2, device="cpu") as own:
+        own.update_weights_from_disk(small)
+        before = serve(own, 0, 32)
+        serve(own, 1, 300)
+        own.train_draft()
+        assert tokens_a_step(serve(own, 2, 32)) > 1.3 * tokens_a_step(before)
+
+
+@pytest.mark.slow
+def test_each_replica_of_a_server_learns_in_its_idle_time(small, tmp_path):
+    flags = f"""--model-path {small} --device cpu --dtype float32 --dp-size 2
+    --max-total-tokens 4096 --speculative-num-steps 3 --speculative-online-training
+    --speculative-online-training-batch-tokens 256 --speculative-online-training-dir head"""
+    with Server(tmp_path, *flags.split()) as server:
+
+        def ask(first, count):
+            body = {"input_ids": prompts(first, count), "sampling_params": SHORT}
+            return server.call("/generate", body)[1]
+
+        def learned():
+            return [replica["online_training"] for replica in server.info()["replicas"]]
+
+        server.wait_until_ready()
+        wait_until(lambda: len(learned()) == 2, 120)
+        before = ask(0, 32)
+        for first in range(1, 7):
+            ask(first, 100)
+        wait_until(lambda: all(own["gain"] > 1.1 for own in learned()), 240, pause=1)
+        assert tokens_a_step(ask(7, 32)) > 1.1 * tokens_a_step(before)
+        assert output_ids(ask(0, 32)) == output_ids(before)
+        assert server.call("/metrics")[1].count("\noutrider_online_training_gain{") == 2
+    assert {path.name for path in (tmp_path / "head").glob("[!.]*")} == {
+        "config.json",
+        "model.safetensors",
+    }
+
+
+def test_what_cannot_be_trained_is_refused(target, head, tmp_path):
+    normed = tiny.edited_copy(head, tmp_path / "normed", norm_before_residual=True)
+    embeddings = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
+    embedded = tiny.edited_copy(head, tmp_path / "own", {"embed_tokens.weight": embeddings})
+    for drafter, settings, message in [
+        (None, {"speculative_algorithm": "NGRAM"}, "cannot train this NGRAM drafter"),
+        (normed, {}, "cannot train this EAGLE3 drafter"),
+        (embedded, {}, "differs in embed_tokens.weight"),
+        (head, {"speculative_draft_placement": "dedicated", "device": "cpu"}, "colocated"),
+        (None, {"speculative_algorithm": "NONE", "shape": None}, "needs speculation"),
+        (head, {"speculative_online_training": False}, "needs --speculative-online-training"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            learner(target, drafter, **settings)
+    with pytest.raises(RequestError, match="online training owns the drafter"):
+        learner(target, head).update_weights_from_disk(head, selector="draft")
+    with pytest.raises(RequestError, match="needs speculative_online_training"):
+        make_engine(target).train_draft()

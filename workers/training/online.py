@@ -1,0 +1,179 @@
+"""A rank's part in online training: it trains a copy of its drafter, and swaps that copy in.
+
+The ranks of an attention group split each batch and add their gradients, as in `train-draft`. The
+target that serves also labels the texts, so the labels follow its weight updates.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from outrider.configs.engine import EngineConfig
+from outrider.configs.errors import ConfigError
+from outrider.configs.models.schema import read_fields
+from outrider.configs.speculative.block_config import BlockConfig
+from outrider.configs.speculative.draft_config import Eagle3Config
+from outrider.workers import control
+from outrider.workers.distributed.groups import Groups
+from outrider.workers.drafters.block.drafter import BlockDrafter
+from outrider.workers.drafters.eagle3 import Eagle3
+from outrider.workers.model_loader import Models, open_weights
+from outrider.workers.out_of_memory import explain_oom
+from outrider.workers.training.block import TrainableBlockDrafter
+from outrider.workers.training.data import TrainingSample
+from outrider.workers.training.drafter import TrainableDrafter
+from outrider.workers.training.eagle3 import TrainableHead, vocabulary_maps
+from outrider.workers.training.online_dir import OnlineTrainingDir
+from outrider.workers.training.target import FrozenTarget
+from outrider.workers.training.trainer import Trainer
+from outrider.workers.weights.checkpoint import NamedTensors
+from outrider.workers.weights.source import Weights
+
+_REMEDY = "lower --speculative-online-training-batch-tokens"
+_BYTES_PER_WEIGHT = 20  # two copies, a gradient and up to two moments, in float32
+_WARMUP_STEPS = 30
+_FIRST_RATE, _LAST_RATE = 2e-3, 2e-4  # a new head's falls to the rate that a trained one keeps
+
+
+def new_head_weights(config: EngineConfig) -> Weights | None:
+    """Random weights, for a server that starts with no draft head."""
+    if not (config.draft and config.draft.is_new):
+        return None
+    head = config.draft.config
+    assert isinstance(head, Eagle3Config)
+    _, tensors = TrainableHead(head).checkpoint(torch.arange(head.draft_vocab_size))
+    return _as_weights(tensors, config)
+
+
+class OnlineTrainer:
+    @torch.inference_mode(False)
+    def __init__(self, config: EngineConfig, groups: Groups, models: Models) -> None:
+        (target, drafter, _, (_, parameters)), draft = models, config.draft
+        assert target
+        assert draft
+        assert parameters
+        assert isinstance(drafter, Eagle3 | BlockDrafter)
+        self._config, self._group, self._parameters = config, groups.attention, parameters
+        self._device, self._token_ids = torch.device(config.device), drafter.lm_head.token_ids
+        self._is_untrained, self._num_steps = draft.is_new, 0
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            num_other_bytes = torch.cuda.memory_reserved()
+
+        with explain_oom("online training", "free it, or raise --tp-size"):
+            tokens = torch.arange(drafter.lm_head.vocab_size, device=self._device)
+            vocabulary = tokens if self._token_ids is None else self._token_ids.long()
+            self._frozen = FrozenTarget(target, draft.config.aux_layers, vocabulary)
+            # The second has the weights that are served, to compare the first with.
+            self._candidate, self._served = self._new_module(), self._new_module()
+            self._trainer = Trainer(self._candidate, self._frozen, self._group, _REMEDY)
+        if unknown := parameters.shapes.keys() ^ self._candidate.tensors().keys():
+            raise ConfigError(
+                "--speculative-online-training takes a drafter with the tensors that train-draft "
+                f"writes, and {draft.folder} differs in {min(unknown)}"
+            )
+        if self._device.type == "cuda":
+            self._take_largest_step()
+            self.num_bytes = torch.cuda.max_memory_reserved() - num_other_bytes
+        else:
+            self.num_bytes = _BYTES_PER_WEIGHT * sum(map(Tensor.numel, self._served.parameters()))
+
+        self._dir = None
+        if (path := config.settings.speculative_online_training_dir) and not groups.world.rank:
+            self._dir = OnlineTrainingDir(Path(path), self._config_fields(draft.folder))
+        self._start_from(draft.folder, groups)
+
+    @torch.inference_mode(False)
+    def run(self, command: control.TrainingCommand) -> control.DraftScores | None:
+        match command:
+            case control.StartTraining():
+                if self._is_untrained:
+                    self._choose_vocabulary(command.common_tokens)
+                self._trainer.initialize(_samples(command.texts), self._is_untrained)
+            case control.TrainDraft():
+                self._num_steps += 1
+                self._trainer.train_steps([(_samples(command.texts), self._learning_rate)])
+            case control.CompareDrafts():
+                new, old = self._trainer.compare(_samples(command.texts), self._served)
+                return control.DraftScores(new.num_tokens, old.num_steps, new.num_steps)
+            case control.SwapDraft():
+                self._swap()
+                if self._dir:
+                    self._dir.save(self._checkpoint_tensors())
+        return None
+
+    @property
+    def _learning_rate(self) -> float:
+        progress = self._num_steps / _WARMUP_STEPS
+        peak = _FIRST_RATE if self._is_untrained else _LAST_RATE
+        return peak * progress if progress < 1 else max(peak / progress**0.5, _LAST_RATE)
+
+    def _new_module(self) -> TrainableDrafter:
+        own = self._config.draft and self._config.draft.config
+        if isinstance(own, BlockConfig):
+            return TrainableBlockDrafter(own, self._frozen).to(self._device)
+        assert isinstance(own, Eagle3Config)
+        return TrainableHead(own).to(self._device)
+
+    def _take_largest_step(self) -> None:
+        """Compiles the kernels and shows the peak of memory. It changes no weight."""
+        num_output, length = self._config.online_training_limits
+        samples = [TrainingSample([0] * length, length - num_output)]
+        self._trainer.train_steps([(samples, 0.0)])
+        self._trainer.compare(samples, self._served)
+        self._trainer.forget_moments()
+
+    def _config_fields(self, folder: Path | None) -> dict:
+        if folder:
+            return read_fields(folder / "config.json")
+        return self._candidate.checkpoint(self._frozen.vocabulary.cpu())[0]
+
+    @torch.no_grad()
+    def _start_from(self, folder: Path | None, groups: Groups) -> None:
+        """Every rank takes rank 0's weights, since only it reads the saved ones."""
+        vocabulary, is_resumed = self._frozen.vocabulary, bool(self._dir and self._dir.has_weights)
+        if source := self._dir.path if self._dir and is_resumed else folder:
+            self._candidate.load(weights := open_weights(self._config, source))
+            if is_resumed and "d2t" in weights:
+                offsets = weights.read("d2t", (len(vocabulary),), dtype=torch.int64)
+                vocabulary = offsets + torch.arange(len(vocabulary), device=self._device)
+        if not groups.world.minimum(int(not is_resumed), self._device):
+            self._is_untrained = False
+        if groups.world.size > 1:
+            for tensor in (*self._candidate.state_dict().values(), vocabulary):
+                groups.world.start_broadcast(tensor, 0).wait()
+        self._frozen.set_vocabulary(vocabulary)
+        self._swap()
+
+    def _choose_vocabulary(self, common_tokens: Sequence[int]) -> None:
+        """The rest are the lowest ids, which a tokenizer gives to its most frequent tokens."""
+        size = len(self._frozen.vocabulary)
+        tokens = [*dict.fromkeys([*common_tokens, *range(size)])][:size]
+        self._frozen.set_vocabulary(torch.tensor(sorted(tokens), device=self._device))
+
+    def _swap(self) -> None:
+        self._served.load_state_dict(self._candidate.state_dict())
+        weights = _as_weights(self._candidate.tensors(), self._config)
+        with torch.inference_mode():
+            self._parameters.load(weights)
+            self._parameters.refresh()
+            if self._token_ids is not None:
+                self._token_ids.copy_(self._frozen.vocabulary)
+
+    def _checkpoint_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: x.to("cpu", torch.bfloat16) for name, x in self._served.tensors().items()}
+        if isinstance(self._served, TrainableHead):
+            tensors |= vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
+        return tensors
+
+
+def _samples(texts: Sequence[control.Text]) -> list[TrainingSample]:
+    return [TrainingSample(text.tokens, text.prompt_length) for text in texts]
+
+
+def _as_weights(tensors: dict[str, Tensor], config: EngineConfig) -> Weights:
+    dtype = getattr(torch, config.dtype)
+    return NamedTensors(tensors, {}, "the trained drafter", torch.device(config.device), dtype)

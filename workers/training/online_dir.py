@@ -1,0 +1,43 @@
+"""The folder that online training saves to: a draft checkpoint, which every replica may write."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor
+
+from outrider.configs.checkpoint.atomic_write import write_atomically
+from outrider.configs.errors import ConfigError, OutriderError
+from outrider.configs.models.schema import read_fields
+
+_FLAG = "--speculative-online-training-dir"
+_MARK = "outrider_online_training"  # in config.json, so that no other checkpoint is overwritten
+_WEIGHTS = "model.safetensors"
+
+
+class OnlineTrainingDir:
+    def __init__(self, path: Path, fields: dict[str, Any]) -> None:
+        """`fields` is the drafter's config.json."""
+        self.path, fields = path, fields | {_MARK: True}
+        saved = read_fields(path / "config.json") if (path / "config.json").exists() else {}
+        if _MARK not in saved and any(path.glob("[!.]*")):
+            raise ConfigError(f"{_FLAG} {path} holds other files: choose an empty or new folder")
+        if self.has_weights and saved != fields:
+            raise ConfigError(f"{_FLAG} {path} holds another drafter: choose another folder")
+        self._write("config.json", json.dumps(fields, indent=2).encode())
+
+    @property
+    def has_weights(self) -> bool:
+        return (self.path / _WEIGHTS).exists()
+
+    def save(self, tensors: dict[str, Tensor]) -> None:
+        self._write(_WEIGHTS, save(tensors, metadata={"format": "pt"}))
+
+    def _write(self, name: str, content: bytes) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path / name, content, uuid.uuid4().hex)
+        except (OSError, OutriderError) as error:
+            raise ConfigError(f"{_FLAG}: {error}") from None
