@@ -116,7 +116,8 @@ def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes
         python(f"serve.run({other}, route_prefix=None)")
         stop(nodes[0], server)
     assert "['other']" in python("print(list(serve.status().applications))")
-    assert refusal(nodes[0], *flags).endswith(f"give --host 127.0.0.1 --port {server.port}")
+    advice = f"give --host 127.0.0.1 --port {server.port}, and no --ssl-certfile"
+    assert refusal(nodes[0], *flags).endswith(advice)
     python(f"serve.run({other})")
     assert "is being used" in refusal(nodes[0], *flags, "--port", server.port)
     python("serve.shutdown()")
