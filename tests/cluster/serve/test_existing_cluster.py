@@ -15,6 +15,17 @@ pytestmark = pytest.mark.slow
 
 ATTACHED = ["--ray-address", "10.77.0.1:6379"]
 TWO_NODES = [*ATTACHED, "--nnodes", 2, "--tp", 2]
+BUSY_HOST = """
+import os, sys, time
+
+def delay(event, arguments):
+    if event == "socket.bind" and arguments[1][1:2] == ({port},) and "serve" not in sys.orig_argv:
+        time.sleep(65)  # Serve's proxy
+    while event == "open" and str(arguments[0]).endswith("page.html") and os.path.exists("{hold}"):
+        time.sleep(0.1)  # the API server
+
+sys.addaudithook(delay)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +132,25 @@ def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes
     python(f"serve.run({other})")
     assert "is being used" in refusal(nodes[0], *flags, "--port", server.port)
     python("serve.shutdown()")
+
+
+def test_on_a_busy_host_the_proxy_starts_late_and_answers_503(
+    tmp_path_factory, target, monkeypatch
+):
+    monkeypatch.setattr("tests.support.servers.free_port", lambda: 30000)
+    with hosts.network(tmp_path_factory, 1) as (node,):
+        (hold := node.overlay / "hold").touch()
+        (node.overlay / "sitecustomize.py").write_text(BUSY_HOST.format(port=30000, hold=hold))
+        node.start_ray("--head", "--include-dashboard=false")
+        flags = [*ATTACHED, "--model-path", target, "--dist-timeout", 300]
+        with node.serve(*flags) as server, node.entered():
+            wait_until(lambda: "Loading the weights" in server.log.read_text(), 400, pause=1)
+            assert [server.call(path)[0] for path in ("/health", "/v1/models")] == [503, 503]
+            hold.unlink()
+            server.wait_until_ready()
+            assert [server.call(path)[0] for path in ("/health", "/no-such-route")] == [200, 404]
+            assert "Still starting Ray Serve" in server.log.read_text()
+            stop(node, server)
 
 
 def test_a_rank_that_reports_loopback(nodes, target):
