@@ -1,11 +1,13 @@
 """The routes, through Serve's proxy and the `openai` client, and the server's limits."""
 
+import contextlib
 import dataclasses
 import ipaddress
 import json
 import os
 import signal
 import time
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -276,8 +278,12 @@ def test_a_restarted_api_replica_serves_again(server):
     )
     replica.kill()
     replica.wait()
-    body = {"prompt": "Hi", "max_tokens": 1}
-    wait_until(lambda: server.call("/v1/completions", body)[0] == 200, 90)
+
+    def serves():
+        with contextlib.suppress(urllib.error.URLError):  # the port was that process's
+            return server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
+
+    wait_until(serves, 90)
 
 
 def test_every_socket_is_on_loopback_and_ray_is_contained(server):

@@ -134,9 +134,7 @@ def test_replicas_spread_over_the_nodes_and_leave_other_applications_alone(nodes
     python("serve.shutdown()")
 
 
-def test_a_busy_hosts_proxy_starts_late_and_answers_503(
-    tmp_path_factory, target, monkeypatch
-):
+def test_a_busy_hosts_proxy_starts_late_and_answers_503(tmp_path_factory, target, monkeypatch):
     monkeypatch.setattr("tests.support.servers.free_port", lambda: 30000)
     with hosts.network(tmp_path_factory, 1) as (node,):
         (hold := node.overlay / "hold").touch()
