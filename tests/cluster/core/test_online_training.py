@@ -21,7 +21,7 @@ from tests.support.engines import (
     worker_of,
 )
 from tests.support.servers import Server, wait_until
-from tests.workers.training.test_block import briefly_trained
+from tests.workers.training.test_block import briefly_trained, with_few_tokens
 
 ONLINE = {
     "speculative_online_training": True,
@@ -156,6 +156,8 @@ def test_requests_without_speculation_are_not_learned_from(target, head):
     [("DSPARK", {}), ("DFLASH", {}), ("DSPARK", {"tp_size": 2, "device": "cpu"})],
 )
 def test_a_block_drafter_learns(tmp_path, target, algorithm, settings):
+    if algorithm == "DFLASH":
+        target = with_few_tokens(target, tmp_path / "target")
     trainer, _ = briefly_trained(target, algorithm)
     first = tiny.save_files(tmp_path / "first", trainer.export())
     own = settings | {"speculative_online_training_dir": str(tmp_path / "online")}

@@ -37,6 +37,14 @@ def briefly_trained(target, algorithm, state=None):
     return trainer, trainer.train_steps([(SAMPLES, 0.02)] * 2)
 
 
+def with_few_tokens(target, folder):
+    """The tiny target maps each token to a random next one. With no Markov head, DFlash must learn
+    that table through attention, which takes minutes unless few tokens are in use.
+    """
+    lm_head = tensors_of(target)["lm_head.weight"] * (torch.arange(260) < 24)[:, None]
+    return tiny.edited_copy(target, folder, {"lm_head.weight": 3 * lm_head})
+
+
 def export(trainer, folder):
     for name, content in trainer.export().items():
         (folder / name).write_bytes(content)
@@ -97,11 +105,7 @@ def test_train_draft_gives_a_drafter_that_saves_steps(
     target, tmp_path, tmp_path_factory, algorithm
 ):
     if algorithm == "DFLASH":
-        # The tiny target maps each token to a random next one. With no Markov head, that table must
-        # be learnt through attention, which takes minutes unless few tokens are in use.
-        lm_head = tensors_of(target)["lm_head.weight"] * (torch.arange(260) < 24)[:, None]
-        folder = tmp_path_factory.mktemp("target")
-        target = tiny.edited_copy(target, folder, {"lm_head.weight": 3 * lm_head})
+        target = with_few_tokens(target, tmp_path_factory.mktemp("target"))
     flags = (
         f"{SMALL} --num-conversations 96 --epochs 8 --learning-rate 0.02 --algorithm {algorithm}"
     )
