@@ -1,17 +1,15 @@
 """The accept length of a drafter that learns, on prompts that it has not seen.
 
-PROMPTS is JSON Lines with a `prompt` or `turns`. Every tenth is kept for measuring, and the others
-are the traffic, sampled at temperature 0.7. After each round of traffic, the trainer gets the idle
-time that it can use. With `new`, it starts from no head. From the repository root:
+The traffic is German, which the bundled head is poor at, sampled at temperature 0.7. After each
+round of it, the trainer gets all the idle time that it can use. Then greedy answers on other topics
+are measured. With `new`, it starts from no head. From the repository root:
 
-    python benchmarks/online_training.py PROMPTS [NUM_ROUNDS] [new]
+    python benchmarks/online_training.py [NUM_ROUNDS] [new]
 """
 
-import json
 import sys
 import time
-from itertools import cycle, islice
-from pathlib import Path
+from itertools import cycle, islice, product
 from unittest.mock import patch
 
 from outrider import Engine
@@ -30,9 +28,22 @@ FLAGS: dict = {
     "speculative_ngram_merge": "off",
 }
 ROUND_SIZE, MAX_TOKENS = 128, 128
+FORMS = """Erkläre mir das Thema {}.|Schreibe eine kurze Geschichte zum Thema {}.
+|Was sollte ein Kind über das Thema {} wissen?|Nenne drei Fakten zum Thema {}.
+|Verfasse einen Brief an einen Freund, in dem es um {} geht.|Warum ist das Thema {} wichtig?"""
+TOPICS = """Wetter Musik Brot Eisenbahn Wald Schule Geld Fußball Schlaf Wasser Bücher Urlaub Arbeit
+Familie Berge Kaffee Strom Hunde Theater Winter Gesundheit Sprache Autos Gärten Politik Sterne Käse
+Freundschaft Brücken Vögel Kino Handel Flüsse Mode Computer Märchen Bienen Städte Tanz Holz Schiffe
+Medizin Spiele Feuer Zeit Malerei Inseln Post Landwirtschaft Recht Pilze Uhren Glas Pferde Zeitungen
+Burgen Salz Regen Fahrräder Museen"""
 
 
-def measure(engine: Engine, chats: list) -> tuple[float, list]:
+def chats_about(topics: list[str]) -> list[list[dict[str, str]]]:
+    pairs = product(topics, map(str.strip, FORMS.split("|")))
+    return [[{"role": "user", "content": form.format(topic)}] for topic, form in pairs]
+
+
+def measure(engine: Engine, chats: list) -> float:
     params = {"temperature": 0, "max_new_tokens": MAX_TOKENS}
     # The trainer learns from any request that speculates, so it is unplugged for these.
     with patch.object(TrainingPlanner, "add"):
@@ -41,33 +52,28 @@ def measure(engine: Engine, chats: list) -> tuple[float, list]:
         sum(result["meta_info"][key] for result in results)
         for key in ("completion_tokens", "spec_verify_ct")
     )
-    return num_tokens / num_steps, [result["output_ids"] for result in results]
+    return num_tokens / num_steps
 
 
-def main(path: str, num_rounds: str = "8", start: str = "") -> None:
-    records = map(json.loads, Path(path).read_text().splitlines())
-    prompts = dict.fromkeys(record.get("prompt") or record["turns"][0] for record in records)
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    unseen, traffic = chats[::10], cycle(chat for n, chat in enumerate(chats) if n % 10)
+def main(num_rounds: str = "3", start: str = "") -> None:
+    topics = TOPICS.split()
+    unseen, traffic = chats_about(topics[:6]), cycle(chats_about(topics[6:]))
     flags, rows = dict(FLAGS), []
     if start == "new":  # by its folder, the default model does not get the bundled head
         flags["model_path"] = str(
             hub.fetch(hub.Origin(flags["model_path"]), ["*.json", "*.safetensors"], None)
         )
     with Engine(**flags) as engine:
-        began, first_outputs = time.monotonic(), None
+        began = time.monotonic()
         for number in range(int(num_rounds) + 1):
             if number:
                 params = {"temperature": 0.7, "max_new_tokens": MAX_TOKENS, "sampling_seed": number}
                 engine.chat([*islice(traffic, ROUND_SIZE)], params)
             stats = engine.train_draft()
-            accept_length, outputs = measure(engine, unseen)
-            first_outputs = first_outputs or outputs
-            num_equal = sum(map(list.__eq__, outputs, first_outputs))
             rows.append(
                 {"requests": number * ROUND_SIZE, "seconds": round(time.monotonic() - began)}
                 | {"training steps": stats["steps"], "swaps": stats["swaps"]}
-                | {"tokens a step": accept_length, "same output": f"{num_equal} of {len(unseen)}"}
+                | {"tokens a step": measure(engine, unseen)}
             )
     print(table(rows))
 

@@ -257,14 +257,11 @@ def test_model_configs(load, target, head, tmp_path, capsys):
     ]
 
 
-def test_online_training(load, target, tmp_path, capsys):
-    (path := tmp_path / "prompts.jsonl").write_text(
-        "\n".join(json.dumps({"prompt": f"Say {n}"}) for n in range(100))
-    )
-    script = load("online_training", MAX_TOKENS=4, ROUND_SIZE=90)
+def test_online_training(load, target, capsys):
+    script = load("online_training", MAX_TOKENS=4, ROUND_SIZE=90, FORMS="{}?|{}!")
     script.FLAGS |= {"model_path": str(target), "dtype": "float32", "max_total_tokens": 8192}
-    script.run(path, 1, "new")
-    first, last = re.findall(r"(\d+) \| +\d+ \| +[\d.]+ \| +10 of 10", capsys.readouterr().out)
+    script.run(1, "new")
+    first, last = re.findall(r"(\d+) \| +\d+ \| +[\d.]+ \|$", capsys.readouterr().out, re.M)
     assert int(first) == 0 < int(last)
 
 

@@ -155,21 +155,20 @@ def test_requests_without_speculation_are_not_learned_from(target, head):
     ("algorithm", "settings"),
     [("DSPARK", {}), ("DFLASH", {}), ("DSPARK", {"tp_size": 2, "device": "cpu"})],
 )
-def test_a_block_drafter_learns(tmp_path, target, algorithm, settings):
-    if algorithm == "DFLASH":
+def test_a_block_drafter_learns(tmp_path, target, algorithm, settings, monkeypatch):
+    if algorithm == "DFLASH":  # it starts almost untrained, so it needs a new drafter's rate too
         target = with_few_tokens(target, tmp_path / "target")
-    trainer, _ = briefly_trained(target, algorithm)
-    first = tiny.save_files(tmp_path / "first", trainer.export())
+        monkeypatch.setattr("outrider.workers.training.online._LAST_RATE", 5e-3)
+    first = tiny.save_files(tmp_path / "first", briefly_trained(target, algorithm)[0].export())
     own = settings | {"speculative_online_training_dir": str(tmp_path / "online")}
     engine = learner(target, first, **own)
-    before = serve(engine, 0, 32)
     serve(engine, 1, 300)
-    stats = engine.train_draft()
-    after = serve(engine, 2, 32)
-    assert stats["swaps"] >= 1
-    assert tokens_a_step(after) > 1.05 * tokens_a_step(before)
-    assert output_ids(serve(engine, 0, 32)) == output_ids(before)
-    make_engine(target, tmp_path / "online")
+    assert engine.train_draft()["swaps"] >= 1
+    before = serve(make_engine(target, first), 2, 32)
+    for learned in (engine, make_engine(target, tmp_path / "online")):
+        after = serve(learned, 2, 32)
+        assert tokens_a_step(after) > 1.05 * tokens_a_step(before)
+        assert output_ids(after) == output_ids(before)
 
 
 @pytest.mark.slow
