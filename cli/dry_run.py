@@ -107,6 +107,8 @@ def _speculation(settings: Settings) -> str:
             shape = f"the tree shape {fixed}, or as deep as its block is"
     elif settings.shape_flags != (None, None, None):
         shape = f"the tree shape {fixed_shape(settings, algorithm == 'NGRAM')}"
+    if settings.speculative_online_training:
+        shape += " and online training"
     if not (algorithm or draft):
         return f"the model's MTP layer or bundled head if it has one, with {shape}"
     return f"{algorithm or 'the draft'}{f' from {draft}' if draft else ''}, with {shape}"

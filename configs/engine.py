@@ -136,7 +136,8 @@ class EngineConfig:
     @property
     def online_training_limits(self) -> tuple[int, int]:
         """The most output tokens in a training batch, and the most tokens in all."""
-        num_output = self.settings.speculative_online_training_batch_tokens
+        default = 1024 if self.device == "cuda" else 256
+        num_output = self.settings.speculative_online_training_batch_tokens or default
         length = min(4 * num_output, self.context_length)
         return min(num_output, length // 2), length
 

@@ -10,6 +10,7 @@ from outrider.configs.errors import as_flag
 from outrider.configs.settings import CommonSettings, Settings
 from outrider.configs.speculative.tree_shape import MAX_TOPK
 
+_LENGTH_MULTIPLE = 16  # of a batch's texts: matrix units want aligned sizes
 _DEFAULT_CONVERSATIONS = 30_000
 _DEFAULT_EPOCHS = 5
 _DEFAULT_BLOCK_LAYERS = 3
@@ -25,6 +26,10 @@ _ALGORITHMS_OF_FLAGS = {
 Algorithm = Annotated[
     Literal["EAGLE3", "DSPARK", "DFLASH"], BeforeValidator(lambda x: str(x).upper())
 ]
+
+
+def padded_length(length: int) -> int:
+    return -(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
 
 
 class TrainingSettings(CommonSettings):

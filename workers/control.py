@@ -87,6 +87,7 @@ class WeightVersion(Struct, frozen=True):
     number: int = 0  # of the target's updates so far
     folder: str | None = None  # from which a new replica can load it
     fingerprints: frozenset[str] = frozenset()  # of that folder, as each node saw it
+    selector: Selector = "all"  # that it was loaded with
 
     def after(
         self, stage: Stage, name: str | None, fingerprints: frozenset[str] = frozenset()
@@ -94,7 +95,8 @@ class WeightVersion(Struct, frozen=True):
         if stage.selector == "draft":  # which changes no output
             return self
         folder = stage.path if isinstance(stage, StageFolder) else None
-        return WeightVersion(name or self.name, self.number + 1, folder, fingerprints)
+        name = self.name if name is None else str(name)  # a trainer may pass its step's number
+        return WeightVersion(name, self.number + 1, folder, fingerprints, stage.selector)
 
 
 class Commit(Struct, frozen=True, tag=True):

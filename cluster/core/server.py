@@ -53,17 +53,25 @@ class EngineCoreServer:
             is_quiet = not poller.poll(wait if core.can_train_draft else None)
             if self._deadline is None:
                 self._allow(self._timeout)
-            if is_quiet:
-                core.train_draft()
             if self._leader.poll():
                 self._commit()
             self._read_clients()
-            # Before the outputs are sent: clients can wait, and the GPU should not.
-            for request_id in core.launch():
-                self._replies[self._senders[request_id]].started.append(request_id)
-            if not core.coordinator.in_flight:
-                self._deadline = None
+            self._launch(is_quiet)  # first, as clients can wait for outputs, and the GPU should not
             self._send_replies()
+
+    def _launch(self, is_quiet: bool) -> None:
+        core = self._core
+        if may_train := core.can_train_draft:
+            self._send_replies()
+            self._allow(self._timeout * _CONTROL_PATIENCE)
+            if is_quiet:
+                core.train_draft()
+        for request_id in core.launch():
+            self._replies[self._senders[request_id]].started.append(request_id)
+        if not core.coordinator.in_flight:
+            self._deadline = None
+        elif may_train:
+            self._allow(self._timeout)
 
     def _allow(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds

@@ -23,6 +23,7 @@ class WeightManager:
         self.version = WeightVersion(first_version)
         self._pause_mode: PauseMode | None = None
         self._bracket: Selector | None = None  # from `begin` to `end`, when nothing is served
+        self._number_at_begin = 0
         self._has_met_replicas = False
 
     @property
@@ -50,7 +51,7 @@ class WeightManager:
 
     async def begin(self, selector: Selector) -> None:
         async with self._lock:
-            self._bracket = selector
+            self._bracket, self._number_at_begin = selector, self.version.number
             await self._call(self._pause_command())
 
     async def end(self) -> None:
@@ -106,6 +107,8 @@ class WeightManager:
             if is_cut or not any(replies.values()):
                 raise OutriderError("a replica failed during the update")
         except OutriderError:
+            # Earlier calls of this bracket have loaded part of an update that is now broken.
+            is_cut |= bool(self._bracket) and self.version.number > self._number_at_begin
             await self._call(Discard(invalidates=is_cut))
             if is_cut:  # a version with no source, so that a new replica waits like the others
                 self.version = WeightVersion(self.version.name, self.version.number + 1)
@@ -117,7 +120,7 @@ class WeightManager:
         """Stages the current version from disk. Failing that, the replica waits for an update."""
         cause = "they came by broadcast"
         if folder := self.version.folder:
-            replies = await replica.control(control.StageFolder(folder))
+            replies = await replica.control(control.StageFolder(folder, self.version.selector))
             if all(reply.value in self.version.fingerprints for reply in replies):
                 return
             cause = f"{folder} has changed"

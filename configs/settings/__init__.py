@@ -53,11 +53,16 @@ class EngineSettings(
         return level.lower() if isinstance(level, str) else level
 
     @model_validator(mode="after")
-    def _check_simulation(self) -> Self:
+    def _check_dummy_weights(self) -> Self:
         if self.speculative_simulated_accept_length and self.load_format != "dummy":
             raise ValueError(
                 "--speculative-simulated-accept-length needs --load-format dummy: "
                 "it would garble a real model's output"
+            )
+        if self.speculative_online_training_dir and self.load_format == "dummy":
+            raise ValueError(
+                "--speculative-online-training-dir cannot go with --load-format dummy: "
+                "it would save what a drafter learned from random weights"
             )
         return self
 

@@ -22,8 +22,11 @@ class OnlineTrainingSettings(FlagGroup):
     speculative_online_training_share: float = Field(
         0.04, ge=0, le=0.5, description="share of the time that it may take while requests run"
     )
-    speculative_online_training_batch_tokens: Count = Field(
-        1024, ge=32, le=16384, description="output tokens in a training step"
+    speculative_online_training_batch_tokens: Count | None = Field(
+        None,
+        ge=32,
+        le=16384,
+        description="output tokens in a training step (default: 1024; 256 on a CPU)",
     )
 
     @field_validator("speculative_online_training_dir")

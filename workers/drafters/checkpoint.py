@@ -1,6 +1,7 @@
 """Loading that drafters share: draft heads, borrowed embeddings and token maps."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -65,17 +66,26 @@ def load_draft_lm_head(setup: Setup, context: LoadContext, size: int) -> Paralle
     """A draft's own LM head, over `size` of the target's tokens, or else the target's."""
     weights, tokens = context.weights, None
     if size != setup.vocab_size or "d2t" in weights:
-        tokens = torch.arange(size, device=setup.device)
-        if not isinstance(weights, RandomWeights):
-            tokens += _read_d2t(weights, size)
-        in_range = 0 <= tokens.min() <= tokens.max() < setup.vocab_size
-        if not in_range or len(tokens.unique()) < size:
-            raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
-        tokens = tokens.int()
+        tokens = own = _read_tokens(weights, size, setup.vocab_size)
+        context.parameters.add(
+            "d2t",
+            (size,),
+            lambda new: partial(own.copy_, _read_tokens(new, size, setup.vocab_size)),
+        )
     fits_targets = (size, context.config.hidden_size) == (setup.vocab_size, setup.hidden_size)
     if fits_targets and "lm_head.weight" not in weights:
         return setup.target.lm_head
     return load_lm_head(context, size, tokens)
+
+
+def _read_tokens(weights: Weights, size: int, target_size: int) -> Tensor:
+    """[size] int32: the target's id for each draft token."""
+    tokens = torch.arange(size, device=weights.device)
+    if not isinstance(weights, RandomWeights):
+        tokens += _read_d2t(weights, size)
+    if not 0 <= tokens.min() <= tokens.max() < target_size or len(tokens.unique()) < size:
+        raise ConfigError("the draft's d2t must hold offsets to distinct tokens of the target")
+    return tokens.int()
 
 
 def _read_d2t(weights: Weights, size: int) -> Tensor:

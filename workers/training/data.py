@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LENGTH_MULTIPLE = 16  # matrix units want aligned sizes
+from outrider.configs.training import padded_length
+
 _CONTEXT_FACTOR = 4  # a prompt's token costs a fraction of an answer's
 
 
@@ -38,10 +39,6 @@ class TextBatch:
     windows: Tensor  # [batch, window] int32: each sample's answer
     window_positions: Tensor  # [batch, window] int32
     is_answer: Tensor  # [batch, window] bool: not padding
-
-
-def padded_length(length: int) -> int:
-    return -(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
 
 
 def group_by_length(lengths: Sequence[Sequence[int]], batch_tokens: int) -> list[list[int]]:

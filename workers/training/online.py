@@ -4,6 +4,7 @@ The ranks of an attention group split each batch and add their gradients, as in 
 target that serves also labels the texts, so the labels follow its weight updates.
 """
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from outrider.workers.training.trainer import Trainer
 from outrider.workers.weights.checkpoint import NamedTensors
 from outrider.workers.weights.source import Weights
 
+logger = logging.getLogger(__name__)
+
 _REMEDY = "lower --speculative-online-training-batch-tokens"
 _BYTES_PER_WEIGHT = 20  # two copies, a gradient and up to two moments, in float32
 _WARMUP_STEPS = 30
@@ -56,7 +59,7 @@ class OnlineTrainer:
         assert parameters
         assert isinstance(drafter, Eagle3 | BlockDrafter)
         self._config, self._group, self._parameters = config, groups.attention, parameters
-        self._device, self._token_ids = torch.device(config.device), drafter.lm_head.token_ids
+        self._device = torch.device(config.device)
         self._is_untrained, self._num_steps = draft.is_new, 0
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -64,13 +67,12 @@ class OnlineTrainer:
             num_other_bytes = torch.cuda.memory_reserved()
 
         with explain_oom("online training", "free it, or raise --tp-size"):
-            tokens = torch.arange(drafter.lm_head.vocab_size, device=self._device)
-            vocabulary = tokens if self._token_ids is None else self._token_ids.long()
+            vocabulary = torch.arange(drafter.lm_head.vocab_size, device=self._device)
             self._frozen = FrozenTarget(target, draft.config.aux_layers, vocabulary)
             # The second has the weights that are served, to compare the first with.
             self._candidate, self._served = self._new_module(), self._new_module()
             self._trainer = Trainer(self._candidate, self._frozen, self._group, _REMEDY)
-        if unknown := parameters.shapes.keys() ^ self._candidate.tensors().keys():
+        if unknown := (parameters.shapes.keys() - {"d2t"}) ^ self._candidate.tensors().keys():
             raise ConfigError(
                 "--speculative-online-training takes a drafter with the tensors that train-draft "
                 f"writes, and {draft.folder} differs in {min(unknown)}"
@@ -83,7 +85,9 @@ class OnlineTrainer:
 
         self._dir = None
         if (path := config.settings.speculative_online_training_dir) and not groups.world.rank:
-            self._dir = OnlineTrainingDir(Path(path), self._config_fields(draft.folder))
+            self._dir = OnlineTrainingDir(
+                Path(path), self._config_fields(draft.folder), draft.folder
+            )
         self._start_from(draft.folder, groups)
 
     @torch.inference_mode(False)
@@ -127,9 +131,13 @@ class OnlineTrainer:
         self._trainer.forget_moments()
 
     def _config_fields(self, folder: Path | None) -> dict:
-        if folder:
-            return read_fields(folder / "config.json")
-        return self._candidate.checkpoint(self._frozen.vocabulary.cpu())[0]
+        if not folder:
+            return self._candidate.checkpoint(self._frozen.vocabulary.cpu())[0]
+        fields = read_fields(folder / "config.json")
+        if theta := self._config.settings.speculative_draft_rope_theta:
+            for part in (fields, fields.get("rope_parameters") or {}):
+                part["rope_theta"] = theta
+        return fields
 
     @torch.no_grad()
     def _start_from(self, folder: Path | None, groups: Groups) -> None:
@@ -137,9 +145,11 @@ class OnlineTrainer:
         vocabulary, is_resumed = self._frozen.vocabulary, bool(self._dir and self._dir.has_weights)
         if source := self._dir.path if self._dir and is_resumed else folder:
             self._candidate.load(weights := open_weights(self._config, source))
-            if is_resumed and "d2t" in weights:
+            if "d2t" in weights:
                 offsets = weights.read("d2t", (len(vocabulary),), dtype=torch.int64)
                 vocabulary = offsets + torch.arange(len(vocabulary), device=self._device)
+        if is_resumed:
+            logger.info("Online training resumes from %s", source)
         if not groups.world.minimum(int(not is_resumed), self._device):
             self._is_untrained = False
         if groups.world.size > 1:
@@ -156,18 +166,19 @@ class OnlineTrainer:
 
     def _swap(self) -> None:
         self._served.load_state_dict(self._candidate.state_dict())
-        weights = _as_weights(self._candidate.tensors(), self._config)
+        weights = _as_weights(self._served.tensors() | self._vocabulary_maps(), self._config)
         with torch.inference_mode():
             self._parameters.load(weights)
             self._parameters.refresh()
-            if self._token_ids is not None:
-                self._token_ids.copy_(self._frozen.vocabulary)
 
     def _checkpoint_tensors(self) -> dict[str, Tensor]:
         tensors = {name: x.to("cpu", torch.bfloat16) for name, x in self._served.tensors().items()}
-        if isinstance(self._served, TrainableHead):
-            tensors |= vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
-        return tensors
+        return tensors | self._vocabulary_maps()
+
+    def _vocabulary_maps(self) -> dict[str, Tensor]:
+        if "d2t" not in self._parameters.shapes:
+            return {}
+        return vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
 
 
 def _samples(texts: Sequence[control.Text]) -> list[TrainingSample]:

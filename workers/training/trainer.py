@@ -86,7 +86,7 @@ class Trainer:
                 features = pick(batch.features, batch.text.windows[batch.text.is_answer])
                 squares += features.float().square().sum(0)
         mean = self._world.all_reduce(squares) / sum(s.answer_length for s in samples)
-        scale = mean.add(1e-8).rsqrt()
+        scale = mean.nan_to_num(1, posinf=1).add(1e-8).rsqrt()
         if is_new:
             head.start_from(self._frozen_target)
         else:

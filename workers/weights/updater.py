@@ -5,6 +5,8 @@ Only when all ranks of all replicas have staged them does a commit load them in 
 """
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +25,23 @@ from outrider.workers.weights.parameters import Parameters
 
 # Each tensor's format is checked as it is read, and the others do not change what a layer computes.
 _MAY_DIFFER = {"fp8", "four_bit", "dtype", "max_position_embeddings", "num_mtp_layers"}
-_VOCABULARY_MAPS = ("d2t", "t2d")  # a draft head keeps its own
 
 
 class _Staged(NamedTuple):
     weights: NamedTensors
     models: list[Parameters]
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Staging writes nothing, so whatever a bad path or tensor raises need not end the replica."""
+    try:
+        yield
+    except OutriderError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise RequestError(f"the weights cannot be read: {cause}") from None
 
 
 class WeightUpdater:
@@ -82,6 +95,7 @@ class WeightUpdater:
                 self.missing = set(self._target.shapes)
             raise
 
+    @_refusing()
     def _stage_folder(self, folder: Path, selector: control.Selector) -> str:
         """Returns a fingerprint of the files, which changes if they are written again."""
         if not (folder / "config.json").is_file():
@@ -93,12 +107,14 @@ class WeightUpdater:
             for name in (field.name for field in fields(own) if field.name not in _MAY_DIFFER):
                 if getattr(own, name) != getattr(new, name):
                     raise RequestError(f"{folder} is another model: its {name} differs")
-            if lacking := self._target.shapes.keys() - weights.names:
-                raise RequestError(f"{folder} lacks the tensor {min(lacking)}")
+        model = self._draft if selector == "draft" else self._target
+        if model and (lacking := model.shapes.keys() - weights.names):
+            raise RequestError(f"{folder} lacks the tensor {min(lacking)}")
         self._stage(weights, selector)
         files = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in weight_files(folder)]
         return hashlib.sha256(repr(sorted(files)).encode()).hexdigest()
 
+    @_refusing()
     def _stage_tensors(self, tensors: dict[str, Any], selector: control.Selector) -> None:
         weights = NamedTensors(tensors, self._fields, "the update", self._device, self._dtype)
         self._stage(weights, selector)
@@ -113,7 +129,7 @@ class WeightUpdater:
         has_mtp = selector == "all" and draft and draft.tensor_in_target
         if self._draft and (selector == "draft" or has_mtp):
             models.append(self._draft)
-            ignored += _VOCABULARY_MAPS
+            ignored.append("t2d")  # which only repeats d2t
         if self._config.model.tie_word_embeddings:
             ignored.append("lm_head.weight")  # a trainer's state dict repeats the embedding as this
         for model in models:

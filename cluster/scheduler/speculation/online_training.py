@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from outrider.cluster.ipc.stats import DraftTrainingStats
+from outrider.configs.training import padded_length
 from outrider.workers import control
 from outrider.workers.control import DraftScores, Text
 
@@ -97,6 +98,8 @@ class TrainingPlanner:
         return self._steps_uncompared >= needed and len(self._held_out) >= _MIN_HELD_OUT
 
     def _judge(self, total: DraftScores) -> None:
+        if not total.num_tokens:
+            return
         self.stats = self.stats._replace(accept_length=total.num_tokens / total.served_steps)
         self._pending_gain = total.served_steps / total.candidate_steps
         if self._pending_gain >= _MIN_GAIN:
@@ -120,6 +123,6 @@ class TrainingPlanner:
         return batch
 
     def _fits(self, batch: Sequence[Text]) -> bool:
-        output = max(len(text.tokens) - text.prompt_length for text in batch)
-        length = max(len(text.tokens) for text in batch)
+        output = padded_length(max(len(text.tokens) - text.prompt_length for text in batch))
+        length = padded_length(max(len(text.tokens) for text in batch))
         return len(batch) * output <= self._max_output and len(batch) * length <= self._max_length

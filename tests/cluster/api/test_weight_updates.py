@@ -160,6 +160,19 @@ def test_nothing_is_served_inside_a_bracket_or_after_a_broken_broadcast(live, ne
         assert rows(waiting.result()) == rows(live.generate()) == fresh(new)
 
 
+def test_a_refusal_in_the_middle_of_a_bracket_leaves_no_mixture(live, target):
+    trainer, buckets = live.trainer(), in_buckets(tensors := tensors_of(target))
+    live.ask("begin_weight_update")
+    trainer.send(next(iter(buckets)))
+    with pytest.raises(ValueError, match="no use for"):
+        trainer.send({"unknown": tensors["model.norm.weight"]})
+    with pytest.raises(ValueError, match=INCOMPLETE):
+        live.ask("end_weight_update")
+    trainer.send(tensors)
+    trainer.close()
+    assert rows(live.generate()) == fresh(target)
+
+
 def test_bad_calls_are_refused_and_change_nothing(live, target, tmp_path):
     one = {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]}
     group = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 2, "world_size": 2}

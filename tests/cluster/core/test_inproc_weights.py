@@ -67,12 +67,15 @@ def test_a_bad_update_changes_nothing(target, families, tmp_path):
         ({"model.layers.9.mlp.up_proj.weight": new[last]}, "layers.9.mlp.up_proj.weight"),
         ({last: new[last][1:]}, r"has shape \[47\], and should have \[48\]"),
         ({last: new[last].int()}, "only a linear layer may be quantized"),
+        ({last: new[last].to("meta")}, "the weights cannot be read"),
         ({last: [1.0]}, "not the name of a torch tensor"),
     ]:
         with pytest.raises(ValueError, match=cause):
             engine.update_weights_from_tensor(new | change, weight_version="bad")
     for folder, cause in [
         (tmp_path / "nowhere", "not a folder with a config.json"),
+        ("x" * 300, "the weights cannot be read"),
+        (tiny.edited_copy(target, tmp_path / "odd", quantization_config="x"), "cannot be read"),
         (families["Glm4Moe"], "is another model"),
         (tiny.edited_copy(target, tmp_path / "eps", rms_norm_eps=0.1), "rms_norm_eps differs"),
         (tiny.edited_copy(target, tmp_path / "cut", {last: None}), "lacks the tensor norm.weight"),
@@ -117,7 +120,13 @@ def steps_of(engine):
     return tokens_a_step(engine.generate(input_ids=PROMPTS, sampling_params=GREEDY))
 
 
-def test_a_draft_head_is_updated_alone(target, head):
+def test_a_versions_name_may_be_a_steps_number(target):
+    engine = make_engine(target)
+    engine.update_weights_from_disk(target, weight_version=0)
+    assert engine.weight_version == "0"
+
+
+def test_a_draft_head_is_updated_alone(target, head, tmp_path):
     engine, trained = make_engine(target, head), tensors_of(head)
     before, good = rollouts(engine), steps_of(engine)
     zeros = {name: x * 0 for name, x in trained.items() if x.is_floating_point()}
@@ -126,6 +135,16 @@ def test_a_draft_head_is_updated_alone(target, head):
     assert (rollouts(engine), engine.weight_version) == (same_as(before), "default")
     engine.update_weights_from_disk(head, selector="draft")
     assert steps_of(engine) == good
+    vocabulary = (trained["d2t"] + torch.arange(240)).flip(0)
+    flipped = {
+        "d2t": vocabulary - torch.arange(240),
+        "lm_head.weight": trained["lm_head.weight"].flip(0),
+    }
+    engine.update_weights_from_tensor(flipped, selector="draft")
+    assert steps_of(engine) == good
+    partial = tiny.edited_copy(head, tmp_path, {"fc.weight": None})
+    with pytest.raises(ValueError, match="lacks the tensor fc"):
+        engine.update_weights_from_disk(partial, selector="draft")
     with pytest.raises(ValueError, match="no drafter with weights"):
         make_engine(target).update_weights_from_disk(head, selector="draft")
 

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 from outrider.cluster.core import online_training
 from outrider.configs.errors import ConfigError, RequestError
+from outrider.configs.models.model_config import read_model_config
+from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
 from tests.support import tiny
 from tests.support.engines import (
@@ -81,11 +83,33 @@ def test_the_folder_serves_and_resumes(small, learned):
     assert tokens_a_step(serve(resumed, 3, 32)) == expected
 
 
-def test_a_folder_of_other_files_is_not_overwritten(target, head, learned):
+def test_a_folder_of_other_files_is_not_overwritten(small, target, head, learned, tmp_path):
+    folder = {"speculative_online_training_dir": str(learned[1])}
+    with pytest.raises(ConfigError, match="cannot go with --load-format dummy"):
+        learner(small, load_format="dummy", **folder)
+    learner(small, learned[1], **folder)
+    with pytest.raises(ConfigError, match="trained from another drafter"):
+        learner(small, tiny.edited_copy(learned[1], tmp_path), **folder)
     with pytest.raises(ConfigError, match="holds other files"):
         learner(target, head, speculative_online_training_dir=str(head))
-    with pytest.raises(ConfigError, match="holds another drafter"):
-        learner(target, head, speculative_online_training_dir=str(learned[1]))
+    with pytest.raises(ConfigError, match="trained from another drafter"):
+        learner(target, head, **folder)
+
+
+def test_the_saved_config_has_the_rope_base_that_was_served(target, head, tmp_path):
+    own = {"speculative_online_training_dir": str(tmp_path), "speculative_draft_rope_theta": 77}
+    learner(target, head, **own)
+    assert read_eagle3_config(tmp_path, read_model_config(target)).model.rope["rope_theta"] == 77
+
+
+def test_a_nan_in_the_first_batch_does_not_end_the_learning(target, head):
+    engine, texts = learner(target, head), [control.Text(p, 4) for p in tiny.prompts(20, 30)]
+    worker, name = worker_of(engine), "model.embed_tokens.weight"
+    embeddings = load_file(target / "model.safetensors")[name]
+    engine.update_weights_from_tensor({name: embeddings * torch.nan})
+    for command in (control.StartTraining(texts, []), control.TrainDraft(texts)):
+        worker.control(command)
+    assert all(x.isfinite().all() for x in worker._online_trainer._candidate.tensors().values())
 
 
 def test_starting_to_train_leaves_a_trained_head_as_it_is(target, head):

@@ -4,9 +4,14 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 
 from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
+from outrider.configs.training import padded_length
 from outrider.workers import control
+from outrider.workers.training.data import TrainingSample, collate
+
+CPU = torch.device("cpu")
 
 
 def commands_of(planner, candidate_steps=100):
@@ -32,8 +37,9 @@ def test_batches_fit_and_held_out_prompts_are_never_trained_on(seed, limits):
     uses = {control.TrainDraft: Counter(), control.CompareDrafts: Counter()}
     for command in commands_of(planner):
         texts = command.texts
-        assert len(texts) * max(len(t.tokens) - t.prompt_length for t in texts) <= limits[0]
-        assert len(texts) * max(len(t.tokens) for t in texts) <= limits[1]
+        batch = collate([TrainingSample(t.tokens, t.prompt_length) for t in texts], CPU)
+        assert batch.windows.numel() <= padded_length(limits[0])
+        assert batch.contexts.numel() <= padded_length(limits[1])
         for text in texts:
             name, first = divmod(text.tokens[0], 1000)
             last_of_prompt, *output = (x % 1000 for x in text.tokens[text.prompt_length - 1 :])
