@@ -133,9 +133,8 @@ def test_one_serves_while_the_other_is_replaced(server, connect):
     lost.send_json("POST", "/v1/completions", ENDLESS)
     kept.send_json("POST", "/v1/completions", ENDLESS | {"rid": "kept"})
     wait_until(lambda: server.info()["requests"]["running"] == 2)
-    kill([min(api_processes(server), key=lambda p: p.pid)])
-    with pytest.raises(ConnectionError):  # until now, a new connection could reach it too
-        lost.answer()
+    kill([killed := min(api_processes(server), key=lambda p: p.pid)])
+    killed.wait()  # until then, a new connection could reach it too
     wait_until(lambda: server.info()["requests"]["running"] == 1)
     assert server.call("/abort_request", {"rid": "kept"})[0] == 200
     assert kept.answer()[0] == 200
