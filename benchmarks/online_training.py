@@ -1,8 +1,8 @@
 """The accept length of a drafter that learns, on prompts that it has not seen.
 
 The traffic is German, which the bundled head is poor at, sampled at temperature 0.7. After each
-round of it, the trainer gets all the idle time that it can use. Then greedy answers on other topics
-are measured. With `new`, it starts from no head. From the repository root:
+round of it, the trainer gets all the idle time that it can use. Then answers on other topics are
+measured, sampled and greedy. With `new`, it starts from no head. From the repository root:
 
     python benchmarks/online_training.py [NUM_ROUNDS] [new]
 """
@@ -43,8 +43,14 @@ def chats_about(topics: list[str]) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": form.format(topic)}] for topic, form in pairs]
 
 
-def measure(engine: Engine, chats: list) -> float:
-    params = {"temperature": 0, "max_new_tokens": MAX_TOKENS}
+def seeded(count: int, first_seed: int, temperature: float) -> list[dict]:
+    """With one seed for all, answers would share their noise, and a head could learn that."""
+    params = {"temperature": temperature, "max_new_tokens": MAX_TOKENS}
+    return [params | {"sampling_seed": first_seed + n} for n in range(count)]
+
+
+def measure(engine: Engine, chats: list, temperature: float) -> float:
+    params = seeded(len(chats), 0, temperature)
     # The trainer learns from any request that speculates, so it is unplugged for these.
     with patch.object(TrainingPlanner, "add"):
         results = engine.chat(chats, params)
@@ -67,13 +73,13 @@ def main(num_rounds: str = "3", start: str = "") -> None:
         began = time.monotonic()
         for number in range(int(num_rounds) + 1):
             if number:
-                params = {"temperature": 0.7, "max_new_tokens": MAX_TOKENS, "sampling_seed": number}
+                params = seeded(ROUND_SIZE, number * ROUND_SIZE, 0.7)
                 engine.chat([*islice(traffic, ROUND_SIZE)], params)
             stats = engine.train_draft()
             rows.append(
                 {"requests": number * ROUND_SIZE, "seconds": round(time.monotonic() - began)}
                 | {"training steps": stats["steps"], "swaps": stats["swaps"]}
-                | {"tokens a step": measure(engine, unseen)}
+                | {"sampled": measure(engine, unseen, 0.7), "greedy": measure(engine, unseen, 0)}
             )
     print(table(rows))
 

@@ -261,7 +261,9 @@ def test_online_training(load, target, capsys):
     script = load("online_training", MAX_TOKENS=4, ROUND_SIZE=90, FORMS="{}?|{}!")
     script.FLAGS |= {"model_path": str(target), "dtype": "float32", "max_total_tokens": 8192}
     script.run(1, "new")
-    first, last = re.findall(r"(\d+) \| +\d+ \| +[\d.]+ \|$", capsys.readouterr().out, re.M)
+    first, last = re.findall(
+        r"(\d+) \| +\d+ \| +[\d.]+ \| +[\d.]+ \|$", capsys.readouterr().out, re.M
+    )
     assert int(first) == 0 < int(last)
 
 
