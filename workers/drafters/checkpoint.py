@@ -66,11 +66,11 @@ def load_draft_lm_head(setup: Setup, context: LoadContext, size: int) -> Paralle
     """A draft's own LM head, over `size` of the target's tokens, or else the target's."""
     weights, tokens = context.weights, None
     if size != setup.vocab_size or "d2t" in weights:
-        tokens = own = _read_tokens(weights, size, setup.vocab_size)
+        tokens = own = read_vocabulary(weights, size, setup.vocab_size)
         context.parameters.add(
             "d2t",
             (size,),
-            lambda new: partial(own.copy_, _read_tokens(new, size, setup.vocab_size)),
+            lambda new: partial(own.copy_, read_vocabulary(new, size, setup.vocab_size)),
         )
     fits_targets = (size, context.config.hidden_size) == (setup.vocab_size, setup.hidden_size)
     if fits_targets and "lm_head.weight" not in weights:
@@ -78,7 +78,7 @@ def load_draft_lm_head(setup: Setup, context: LoadContext, size: int) -> Paralle
     return load_lm_head(context, size, tokens)
 
 
-def _read_tokens(weights: Weights, size: int, target_size: int) -> Tensor:
+def read_vocabulary(weights: Weights, size: int, target_size: int) -> Tensor:
     """[size] int32: the target's id for each draft token."""
     tokens = torch.arange(size, device=weights.device)
     if not isinstance(weights, RandomWeights):

@@ -19,6 +19,7 @@ from outrider.configs.speculative.draft_config import Eagle3Config
 from outrider.workers import control
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.drafters.block.drafter import BlockDrafter
+from outrider.workers.drafters.checkpoint import read_vocabulary
 from outrider.workers.drafters.eagle3 import Eagle3
 from outrider.workers.model_loader import Models, open_weights
 from outrider.workers.out_of_memory import explain_oom
@@ -146,8 +147,8 @@ class OnlineTrainer:
         if source := self._dir.path if self._dir and is_resumed else folder:
             self._candidate.load(weights := open_weights(self._config, source))
             if "d2t" in weights:
-                offsets = weights.read("d2t", (len(vocabulary),), dtype=torch.int64)
-                vocabulary = offsets + torch.arange(len(vocabulary), device=self._device)
+                sizes = (len(vocabulary), self._config.model.vocab_size)
+                vocabulary = read_vocabulary(weights, *sizes).long()
         if is_resumed:
             logger.info("Online training resumes from %s", source)
         if not groups.world.minimum(int(not is_resumed), self._device):

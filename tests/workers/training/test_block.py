@@ -46,9 +46,7 @@ def with_few_tokens(target, folder):
 
 
 def export(trainer, folder):
-    for name, content in trainer.export().items():
-        (folder / name).write_bytes(content)
-    return folder
+    return tiny.save_files(folder, trainer.export())
 
 
 @pytest.mark.parametrize("algorithm", ["dflash", "DSPARK"])
