@@ -273,3 +273,4 @@ def test_agent_drafts(load, target, capsys):
     script.run(4)
     alone, fitted, cached = map(float, re.findall(r"([\d.]+)\W+3 of 3", capsys.readouterr().out))
     assert 1.25 * alone < fitted < cached
+    assert cached > 1.5 * alone

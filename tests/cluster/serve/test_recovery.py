@@ -146,7 +146,8 @@ def test_a_request_that_kills_ranks_fails_alone(tmp_path, target, monkeypatch):
         with streams(server) as results, pytest.raises(openai.APIError, match=error):
             read_stream(server, 0, seed=666)
         assert_same(results, expected)
-        assert re.search(r"_replica_restarts_total\{.*\} [34]\.0", server.call("/metrics")[1])
+        metrics = server.call("/metrics")[1]
+        assert re.search(r"outrider_replica_restarts_total\{.*\} [34]\.0", metrics)
         assert "RuntimeError: bad seed" in server.log.read_text()
 
 

@@ -197,7 +197,8 @@ def test_names(target):
         is drafter_registry.find_algorithm("NGRAM").plugin
         is Guesser
     )
-    with pytest.raises(ConfigError, match="are: NONE, DFLASH, DSPARK, EAGLE, EAGLE3, MINE, MTP"):
+    known = "these are: NONE, DFLASH, DSPARK, EAGLE, EAGLE3, MINE, MTP, NEXTN"
+    with pytest.raises(ConfigError, match=known):
         make_engine(target, speculative_algorithm="other")
 
 
