@@ -1,6 +1,6 @@
 """Activations. The gated ones (SwiGLU and GeGLU) multiply the up projection by one of the gate.
 
-The GEMM kernels fuse `silu_and_mul`, so its kernel here runs only with biases and cuBLAS.
+The GEMM kernels fuse `silu_and_mul`, so its kernel here runs only after other libraries' GEMMs.
 """
 
 from functools import partial

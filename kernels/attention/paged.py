@@ -267,9 +267,10 @@ def _paged_attention_triton(
     options: AttentionOptions,
     out: Tensor,
 ) -> None:
-    head_dim, scale, window = queries.shape[2], options.scale, options.window
-    # With smaller heads, a model is so small that it would feel the extra launches.
-    is_large = head_dim >= 128 and fits_contiguous_attention(queries, head_dim)
+    (_, num_heads, head_dim), scale, window = queries.shape, options.scale, options.window
+    # A model with a few small heads is so small that it would feel the extra launches.
+    is_large = head_dim >= 128 or num_heads >= 64
+    is_large &= fits_contiguous_attention(queries, head_dim)
     long_chunks, runs = metadata.by_length if is_large else ([], [metadata])
     for run in runs:
         can_share = is_large and window is None

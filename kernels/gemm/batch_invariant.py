@@ -19,9 +19,8 @@ def _batch_invariant_linear_triton(
 ) -> Tensor:
     if isinstance(weight, Tensor) and dtype is None and fits_small_batch_gemm(x):
         return small_batch_gemm(x, weight, is_gated)
-    return tiled_gemm(
-        prepare_activations(x, weight, num_terms=2), weight, is_gated, dtype or x.dtype
-    )
+    activations = prepare_activations(x, weight, num_terms=2)
+    return tiled_gemm(activations, weight, is_gated, dtype or x.dtype, batch_invariant=True)
 
 
 batch_invariant_linear = Op(_batch_invariant_linear_triton, scaled_mm.twin)

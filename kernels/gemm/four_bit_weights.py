@@ -5,9 +5,15 @@
 | mxfp4    | an e2m1 float | a power of two | code * scale             |
 | nvfp4    | an e2m1 float | an e4m3 float  | code * scale * row_scale |
 
-Every checkpoint's layout is repacked into one. A *unit* is 16 inputs in 8 bytes: the low nibbles
-hold its first 8 inputs, and the high nibbles the rest. A kernel then multiplies by each half of a
-byte in turn, and never has to interleave them.
+Every checkpoint's layout is repacked into one, which costs the tensor cores' threads few
+instructions to decode:
+
+- A *unit* is 128 inputs in 32 words of 16 bits. Nibble i of word 8t + 2r + e holds input
+  32r + 8i + 2t + e, so thread t of a row's four reads its own inputs as 16 bytes.
+- Scales are in 32-bit words, the least that Triton's pipeline copies. For int4 a word is a
+  float32, with the zero in its last bits. For FP4 it is four *scale bytes*.
+- An FP4 code placed in a bfloat16 is 2^126 times too small. So its scale is stored near 2^126, as
+  a few of a bfloat16's bits, and the row scale makes up the difference.
 """
 
 import math
@@ -15,16 +21,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from outrider.configs.models.quantization import Encoding
-from outrider.kernels.dispatch import Op
 from outrider.kernels.gemm.matrix import KernelWeights, QuantizedMatrix
 
-UNIT = 16
-_MAX_GROUP = 128
+UNIT = 128
+_MIN_GROUP = 16
+ZERO_BITS = tl.constexpr(31)  # GPTQ's zeros reach 16
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 _MXFP4_BIAS = 127
 
@@ -50,151 +57,91 @@ class Codes(NamedTuple):
             scales = torch.exp2(self.scales.float() - _MXFP4_BIAS)
         else:
             scales = self.scales.view(torch.float8_e4m3fn).float() * self.row_scales
-        numbers = scales.new_tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
-        return numbers[groups.int()].mul_(scales[..., None]).flatten(1)
+        return _scaled_fp4(groups, scales)
 
     def pack(self, columns: slice) -> "FourBitMatrix | None":
-        """A column shard, with smaller groups if it cuts one. None if it would cut a unit."""
+        """A column shard, with smaller groups if it cuts one. None if they would be too small."""
         start, stop, _ = columns.indices(self.codes.shape[1])
         whole = self.codes.shape[1] // self.scales.shape[1]
-        if (group := math.gcd(whole, start, stop, _MAX_GROUP)) < UNIT:
+        if (group := math.gcd(whole, start, stop, _max_group(self.encoding))) < _MIN_GROUP:
             return None
         groups = torch.arange(start, stop, group, device=self.codes.device) // whole
-        low, high = self.codes[:, columns].unflatten(1, (-1, 2, UNIT // 2)).unbind(2)
-        return FourBitMatrix(
-            (low | high << 4).flatten(1).contiguous(),
-            self.scales[:, groups].contiguous(),
-            self.encoding,
-            None if self.zeros is None else self.zeros[:, groups].contiguous(),
-            None if self.row_scales is None else self.row_scales.repeat(1, 1),
-        )
+        codes, scales, row_scales = self.codes[:, columns], self.scales[:, groups], None
+        if self.zeros is not None:
+            rounded = (
+                scales.float().view(torch.int32) + 16 & ~ZERO_BITS.value
+            )  # 16-bit ones exactly
+            scales = rounded | self.zeros[:, groups]
+        elif self.row_scales is None:
+            largest = scales.amax(1, keepdim=True)
+            row_scales = torch.exp2(largest.float() - _MXFP4_BIAS)
+            scales = (scales.int() - largest + _MXFP4_BIAS + 126).clamp(min=0).byte()
+        else:
+            codes = codes * (scales > 0).repeat_interleave(group, dim=1)  # a scale byte is never 0
+            raised = (scales.view(torch.float8_e4m3fn).float() * 2.0**118).bfloat16()
+            shift, base = scale_byte_format(self.encoding)
+            scales = (raised.view(torch.int16) - base >> shift).byte()
+            row_scales = self.row_scales * 2.0**8
+        # Whole rows of 16 bytes can be prefetched.
+        scales = _pad_columns(scales.contiguous().view(torch.uint8), 16).view(torch.int32)
+        units = _pad_columns(codes, UNIT).unflatten(1, (-1, 4, 4, 4, 2))  # r, i, t, e
+        a, b, c, d = units.permute(3, 0, 1, 4, 2, 5)
+        values = torch.stack([a | b << 4, c | d << 4], dim=-1).flatten(1).view(torch.int16)
+        return FourBitMatrix(values, scales, row_scales, self.encoding, stop - start, group)
+
+
+def _scaled_fp4(groups: Tensor, scales: Tensor) -> Tensor:
+    numbers = scales.new_tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
+    return numbers[groups.int()].mul_(scales[..., None]).flatten(1)
+
+
+def _max_group(encoding: Encoding) -> int:
+    """A unit has whole words of scales."""
+    return UNIT if encoding == "int4" else UNIT // 4
+
+
+@triton.constexpr_function
+def scale_byte_format(encoding: str) -> tuple[int, int]:
+    """The bfloat16's bits are (byte << shift) + base. NVFP4's keeps three of the mantissa."""
+    return (7, 0) if encoding == "mxfp4" else (4, 223 << 7)
+
+
+def _pad_columns(x: Tensor, multiple: int) -> Tensor:
+    return F.pad(x, (0, -x.shape[1] % multiple))
 
 
 @dataclass(frozen=True)
 class FourBitMatrix(QuantizedMatrix):
-    values: Tensor  # [num_outputs, num_inputs / 2] uint8. The other fields are as in `Codes`
-    scales: Tensor
-    encoding: Encoding
-    zeros: Tensor | None
+    values: Tensor  # [num_outputs, 32 * num_units] int16
+    scales: Tensor  # [num_outputs, num_words] int32
     row_scales: Tensor | None
+    encoding: Encoding
+    num_inputs: int
+    group: int
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.values), 2 * self.values.shape[1]
+        return len(self.values), self.num_inputs
 
     @property
     def for_kernels(self) -> KernelWeights:
-        group, others = self.shape[1] // self.scales.shape[1], (self.zeros, self.row_scales)
-        return KernelWeights(self.values, self.scales, group, self.encoding, *others)
-
-    @property
-    def format(self) -> tuple[object, ...]:
-        return super().format, self.scales.shape[1]
+        return KernelWeights(self.values, self.scales, self.group, self.encoding, self.row_scales)
 
     def dequantize(self) -> Tensor:
-        units = self.values.unflatten(1, (-1, UNIT // 2))
-        codes = torch.cat([units & 15, units >> 4], dim=2).flatten(1)
-        return Codes(codes, self.scales, self.encoding, self.zeros, self.row_scales).dequantize()
+        units = self.values.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3)  # r, t, e
+        codes = torch.stack([(units >> shift & 15).byte() for shift in (0, 4, 8, 12)], dim=3)
+        groups = codes.flatten(1)[:, : self.num_inputs].unflatten(1, (-1, self.group))
+        if self.row_scales is None:
+            words = self.scales[:, : groups.shape[1], None]
+            scales = (words & ~ZERO_BITS.value).view(torch.float32)
+            return ((groups - (words & ZERO_BITS.value)) * scales).flatten(1)
+        shift, base = scale_byte_format(self.encoding)
+        bits = (self.scales.view(torch.uint8)[:, : groups.shape[1]].short() << shift) + base
+        return _scaled_fp4(groups, bits.view(torch.bfloat16).float() * 2.0**-126 * self.row_scales)
 
 
-@triton.jit
-def low_nibble_inputs(BLOCK_INPUTS: tl.constexpr) -> tl.tensor:
-    """The input in each byte's low nibble. The one in its high nibble is 8 later."""
-    places = tl.arange(0, BLOCK_INPUTS // 2)
-    return places // 8 * 16 + places % 8
-
-
-@triton.jit
-def _decode(codes: tl.tensor, IS_INTEGER: tl.constexpr) -> tl.tensor:
-    """Places the bits in a float, which is far faster than converting an integer."""
-    codes = codes.to(tl.int32)
-    if IS_INTEGER:
-        numbers = ((codes << 19) + 0x41800000).to(tl.float32, bitcast=True)  # 16 + code
-    else:
-        bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
-        numbers = bits.to(tl.float16, bitcast=True).to(tl.float32)  # the code's value / 2^14
-    return numbers
-
-
-@triton.jit
-def load_four_bit_tile(
-    weight_ptrs: tl.tuple,  # the values, scales and zeros
-    rows: tl.tensor,  # [rows] int64
-    start: tl.tensor,
-    NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ENCODING: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-) -> tl.tuple:
-    """The weights in the low and the high nibbles, less any row scale: [rows, inputs / 2] each.
-
-    A row scale is left to the caller, because in 16 bits a product with it could underflow.
-    """
-    values_ptr, scales_ptr, zeros_ptr = weight_ptrs
-    SPAN: tl.constexpr = min(GROUP, BLOCK_INPUTS)  # the tile's inputs that share a scale
-    places = start // 2 + tl.arange(0, BLOCK_INPUTS // 2)[None, :]
-    values = tl.load(
-        values_ptr + rows[:, None] * (NUM_INPUTS // 2) + places, places < NUM_INPUTS // 2, other=0
-    )
-    values = values.reshape(rows.shape[0], BLOCK_INPUTS // SPAN, SPAN // 2)
-    groups = start // GROUP + tl.arange(0, BLOCK_INPUTS // SPAN)[None, :]
-    offsets, inside = rows[:, None] * (NUM_INPUTS // GROUP) + groups, groups < NUM_INPUTS // GROUP
-    scales = tl.load(scales_ptr + offsets, inside, other=0)[:, :, None]
-    low, high = _decode(values & 15, ENCODING == "int4"), _decode(values >> 4, ENCODING == "int4")
-    if ENCODING == "int4":
-        zeros = _decode(tl.load(zeros_ptr + offsets, inside, other=0), True)[:, :, None]
-        low, high, scales = low - zeros, high - zeros, scales.to(tl.float32)
-    elif ENCODING == "mxfp4":
-        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
-    else:  # e4m3's bits in a float16 are its value / 2^8
-        scales = (scales.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**22
-    return (
-        (low * scales).reshape(rows.shape[0], BLOCK_INPUTS // 2),
-        (high * scales).reshape(rows.shape[0], BLOCK_INPUTS // 2),
-    )
-
-
-def _unpack_torch(
-    out: Tensor,  # [num_outputs, num_inputs]
-    weight: FourBitMatrix,
-) -> None:
-    """Dequantizes a whole matrix into `out`."""
-    out.copy_(weight.dequantize())
-
-
-@triton.jit
-def _unpack_kernel(
-    out_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    GROUP: tl.constexpr,
-    ENCODING: tl.constexpr,
-    zeros_ptr: tl.tensor,
-    row_scales_ptr: tl.tensor,
-    NUM_OUTPUTS: tl.constexpr,
-    NUM_INPUTS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    rows, start = tl.minimum(rows, NUM_OUTPUTS - 1).to(tl.int64), tl.program_id(1) * BLOCK_INPUTS
-    low, high = load_four_bit_tile(
-        (values_ptr, scales_ptr, zeros_ptr), rows, start, NUM_INPUTS, GROUP, ENCODING, BLOCK_INPUTS
-    )
-    if row_scales_ptr is not None:
-        row_scales = tl.load(row_scales_ptr + rows)[:, None]
-        low, high = low * row_scales, high * row_scales
-    inputs = start + low_nibble_inputs(BLOCK_INPUTS)[None, :]
-    out_ptrs = out_ptr + rows[:, None] * NUM_INPUTS + inputs
-    inside = inputs // 8 < NUM_INPUTS // 8
-    tl.store(out_ptrs, low, inside)
-    tl.store(out_ptrs + 8, high, inside)
-
-
-def _unpack_triton(out: Tensor, weight: FourBitMatrix) -> None:
-    tile = (16, 512)
-    grid = tuple(map(triton.cdiv, weight.shape, tile))
-    _unpack_kernel[grid](out, *weight.for_kernels, *weight.shape, *tile)
-
-
-unpack = Op(_unpack_triton, _unpack_torch)
+@triton.constexpr_function
+def row_words(num_inputs: int, group: int, encoding: str) -> tuple[int, int]:
+    """The length of a row of values, and of a row of scales."""
+    scale_bytes = num_inputs // group * (4 if encoding == "int4" else 1)
+    return -(-num_inputs // UNIT) * 32, -(-scale_bytes // 16) * 4

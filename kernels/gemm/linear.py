@@ -15,7 +15,7 @@ from torch import Tensor
 from outrider.kernels.activation import silu_and_mul, silu_mul
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.gemm.matvec import matvec
-from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait, prefetch_to_l2
 
 _MAX_TOKENS = 64
 _MIN_ARRANGED = 2**16
@@ -67,18 +67,6 @@ def _linear_torch(
 
 
 @triton.jit
-def _prefetch(pointers: tl.tensor, num_bytes: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [pointers.to(tl.int64), num_bytes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor) -> tl.tensor:
     # Tensor cores want 64 rows on the left, so the weights go there unless x has as many.
     if x.shape[0] < 64:
@@ -92,6 +80,7 @@ def _accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor) -> tl.tensor
 def _linear_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     num_tokens: int,
     num_outputs: int,
@@ -112,9 +101,9 @@ def _linear_kernel(
             rows = tl.minimum(first_output + threads % BLOCK_OUTPUTS, num_outputs - 1).to(tl.int64)
             piece = num_prefetched // (128 // BLOCK_OUTPUTS)
             pieces = weight_ptr + rows * num_inputs + threads // BLOCK_OUTPUTS * piece
-            _prefetch(pieces, 2 * piece)
+            prefetch_to_l2(pieces, 2 * piece)
             if IS_GATED:
-                _prefetch(pieces + up_offset, 2 * piece)
+                prefetch_to_l2(pieces + up_offset, 2 * piece)
     pdl_wait(USE_PDL)
     # Only after the wait, or one GEMM after another would start and crowd the running one.
     pdl_trigger(USE_PDL)
@@ -137,6 +126,11 @@ def _linear_kernel(
             ups = tl.load(weight_ptrs + up_offset + start, inside, other=0.0)
             up_total = _accumulate(up_total, x, ups)
 
+    if bias_ptr is not None:
+        own = tl.minimum(outputs if BLOCK_TOKENS < 64 else outputs.T, num_outputs - 1)
+        total += tl.load(bias_ptr + own)
+        if IS_GATED:
+            up_total += tl.load(bias_ptr + num_outputs + own)
     out = total.to(out_ptr.dtype.element_ty)
     if IS_GATED:
         out = silu_and_mul(out, up_total.to(out.dtype))
@@ -172,7 +166,9 @@ def fits_small_batch_gemm(x: Tensor) -> bool:
     return len(x) <= _MAX_TOKENS and is_plain and has_large_shared_memory(x.device)
 
 
-def small_batch_gemm(x: Tensor, weight: Tensor, is_gated: bool) -> Tensor:
+def small_batch_gemm(
+    x: Tensor, weight: Tensor, is_gated: bool, bias: Tensor | None = None
+) -> Tensor:
     num_tokens, num_inputs = x.shape
     num_outputs = len(weight) // 2 if is_gated else len(weight)
     block_tokens = 16 if num_tokens <= 16 else 32 if num_tokens <= 32 else 64
@@ -182,6 +178,7 @@ def small_batch_gemm(x: Tensor, weight: Tensor, is_gated: bool) -> Tensor:
     _linear_kernel[(triton.cdiv(num_outputs, tiling.outputs),)](
         x,
         weight,
+        bias,
         out,
         num_tokens,
         num_outputs,
@@ -200,9 +197,9 @@ def small_batch_gemm(x: Tensor, weight: Tensor, is_gated: bool) -> Tensor:
 def _linear_triton(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
 ) -> Tensor:
-    if bias is not None or not fits_small_batch_gemm(x):
+    if not fits_small_batch_gemm(x):
         return _linear_torch(x, weight, bias, is_gated)
-    return (matvec if len(x) == 1 else small_batch_gemm)(x, weight, is_gated)
+    return (matvec if len(x) == 1 else small_batch_gemm)(x, weight, is_gated, bias=bias)
 
 
 linear = Op(_linear_triton, _linear_torch)

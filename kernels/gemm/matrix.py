@@ -15,8 +15,7 @@ class KernelWeights(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
     block: int | None = None  # inputs that share a scale; None if a whole row does
-    encoding: str | None = None  # of 4-bit values. Only those may have the next two
-    zeros: Tensor | None = None
+    encoding: str | None = None  # of 4-bit values. Only those may have `row_scales`
     row_scales: Tensor | None = None
 
 

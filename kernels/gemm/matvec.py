@@ -52,6 +52,7 @@ def _matvec_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     first_expert: int,
@@ -93,6 +94,8 @@ def _matvec_kernel(
     row_scales = 1.0
     if scales_ptr is not None and SCALE_BLOCK is None:
         row_scales = tl.load(scales_ptr + rows)
+    if bias_ptr is not None:
+        biases = tl.load(bias_ptr + rows)
     pdl_wait(USE_PDL)
     pdl_trigger(USE_PDL)
 
@@ -110,6 +113,8 @@ def _matvec_kernel(
         totals += tl.sum(products.reshape(BLOCK_ROWS, NUM_VECTORS, VECTOR_SIZE), 2) * scales
 
     out = tl.sum(totals, 1) * row_scales
+    if bias_ptr is not None:
+        out += biases
     if IS_GATED:
         gates, ups = out.to(x_ptr.dtype.element_ty).reshape(BLOCK_OUTPUTS, 2).split()
         out = silu_and_mul(gates, ups)
@@ -132,6 +137,7 @@ def matvec(
     is_gated: bool = False,
     dtype: torch.dtype | None = None,  # of the result, if not x's
     chosen: ChosenExperts | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Returns [1, num_outputs], or [top_k, num_outputs] with only local experts' rows written."""
     values, scales, block, *_ = for_kernels(weight)
@@ -145,6 +151,7 @@ def matvec(
         x,
         values,
         scales,
+        bias,
         out,
         experts,
         local.start,

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.activation import silu_mul
+from outrider.kernels.activation import silu_and_mul, silu_mul
 from outrider.kernels.dispatch import Op
-from outrider.kernels.gemm.four_bit_weights import FourBitMatrix, unpack
+from outrider.kernels.gemm.four_bit_decode import unpack
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
 from outrider.kernels.gemm.fp8_weights import Fp8Matrix
 from outrider.kernels.gemm.linear import linear
@@ -21,10 +22,11 @@ from outrider.kernels.gemm.matrix import Matrix, dequantize, for_kernels
 from outrider.kernels.gemm.matvec import matvec
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
 from outrider.kernels.gemm.w8a8 import fits_w8a8_gemm, w8a8_gemm
-from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
+from outrider.kernels.pdl import pdl_options
 
 _PROGRAMS_TO_FILL_GPU = 96
 _MAX_TWO_TERM_TOKENS = 64
+_PREFETCH_BYTES = 12 * 2**20
 _MAX_PACKED_TOKENS = 256  # up to here, a copy of the weights costs more than multiplying by it
 
 
@@ -47,7 +49,6 @@ def _scaled_mm_kernel(
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     NUM_INPUTS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
@@ -58,20 +59,21 @@ def _scaled_mm_kernel(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
-    pdl_trigger(USE_PDL)
     # Tokens vary fastest, so that the programs that share weights find them in the L2 cache.
     tokens = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
     outputs = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)).to(tl.int64)
-    out = multiply_tile(
+    out, ups = multiply_tile(
         x_ptr, x_scales_ptr, tl.where(tokens < num_tokens, tokens, -1),
-        weight_ptr, scales_ptr, zeros_ptr, row_scales_ptr,
-        tl.minimum(outputs, NUM_OUTPUTS - 1),
+        weight_ptr, scales_ptr, row_scales_ptr, tl.minimum(outputs, NUM_OUTPUTS - 1),
         NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
-        SCALE_STAGES, out_ptr.dtype.element_ty,
+        SCALE_STAGES, NUM_SPLITS, PREFETCH_BYTES, USE_PDL,
     )  # fmt: skip
+    if IS_GATED:  # rounded first, as in `linear` and in transformers
+        out = silu_and_mul(out.to(out_ptr.dtype.element_ty), ups.to(out_ptr.dtype.element_ty))
     inside = (tokens < num_tokens)[:, None] & (outputs < NUM_OUTPUTS)[None, :]
     tl.store(out_ptr + tokens[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
 
@@ -84,8 +86,6 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
     if x.scales is not None:  # batch invariance needs the same `row_bytes` at every batch size
         rows = 64 if num_rows <= 64 or has_blocks else 128
         choices, row_bytes = [64, 32] if num_rows <= 64 else [128, 64, 32], 256
-    elif isinstance(weight, FourBitMatrix):
-        rows, choices, row_bytes = min(num_rows, 64), [64, 32], 256
     elif num_rows <= 64:
         rows, choices, row_bytes = num_rows, [32, 16], 256
     else:
@@ -99,10 +99,31 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
     return GemmTiling(rows, columns, row_bytes, num_stages, min(columns // 8, 4))
 
 
-def tiled_gemm(x: Activations, weight: Matrix, is_gated: bool, dtype: torch.dtype) -> Tensor:
+def _four_bit_tiling(x: Tensor, weight: FourBitMatrix, batch_invariant: bool) -> GemmTiling:
+    num_outputs, num_inputs = weight.shape
+    rows = min(max(triton.next_power_of_2(len(x)), 16), 64)
+    prefetch_bytes = min(_PREFETCH_BYTES // num_outputs, num_inputs // 2) // 256 * 256
+    if batch_invariant or rows > 16 or num_outputs > 8192:
+        return GemmTiling(rows, 64, 512 if rows <= 16 else 256, 4, 4, 1, prefetch_bytes)
+    return GemmTiling(
+        4 if len(x) <= 4 else 8 if len(x) <= 8 else rows, 16, 512, 4, 4, 4, prefetch_bytes
+    )
+
+
+def tiled_gemm(
+    x: Activations,
+    weight: Matrix,
+    is_gated: bool,
+    dtype: torch.dtype,
+    batch_invariant: bool = False,
+) -> Tensor:
     num_tokens, num_outputs = len(x.values) // x.num_terms, weight.shape[0] // (1 + is_gated)
     out = x.values.new_empty(num_tokens, num_outputs, dtype=dtype)
-    arguments = tile_arguments(x, weight, is_gated, _tiling(x, weight))
+    if isinstance(weight, FourBitMatrix):
+        tiling = _four_bit_tiling(x.values, weight, batch_invariant)
+    else:
+        tiling = _tiling(x, weight)
+    arguments = tile_arguments(x, weight, is_gated, tiling)
     block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
     grid = (triton.cdiv(num_tokens, block_tokens), triton.cdiv(num_outputs, block_outputs))
     _scaled_mm_kernel[grid](out, num_tokens, num_outputs, **arguments, **pdl_options(out))

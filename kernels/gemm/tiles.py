@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from outrider.kernels.activation import silu_and_mul
 from outrider.kernels.dispatch import shared_memory_bytes
-from outrider.kernels.gemm.four_bit_weights import load_four_bit_tile, low_nibble_inputs
+from outrider.kernels.gemm.four_bit_tiles import four_bit_products, prefetch_four_bit_rows
+from outrider.kernels.gemm.four_bit_weights import UNIT
 from outrider.kernels.gemm.fp8_split import Activations, combine_terms
 from outrider.kernels.gemm.matrix import Matrix, for_kernels
+from outrider.kernels.pdl import pdl_trigger, pdl_wait
 
 _SPARE_SHARED_BYTES = 11 * 1024  # for what a kernel needs besides its pipeline
 
@@ -20,19 +21,27 @@ class GemmTiling(NamedTuple):
     row_bytes: int  # of x, loaded at a time
     max_stages: int
     num_warps: int
+    # For 4-bit weights, as four_bit_tiles.py explains.
+    num_splits: int = 1
+    prefetch_bytes: int = 0  # of each row of the weights
 
 
 def tile_arguments(
     x: Activations, weight: Matrix, is_gated: bool, tiling: GemmTiling
 ) -> dict[str, Any]:
     """The arguments that a kernel passes on to `multiply_tile`, and its launch options."""
-    values, scales, block, encoding, zeros, row_scales = for_kernels(weight)
-    block_outputs = max(tiling.columns // (1 + is_gated), 16)
+    values, scales, block, encoding, row_scales = for_kernels(weight)
+    block_outputs = max(tiling.columns // (1 + is_gated), 8 if encoding else 16)
     block_inputs = tiling.row_bytes // x.values.itemsize
-    if block and not encoding:  # FP8's scales apply to a whole product
+    if encoding:
+        block_inputs = max(block_inputs, UNIT)
+    elif block:  # FP8's scales apply to a whole product
         block_inputs = min(block_inputs, block)
-    column_bytes = (1 + is_gated) * block_outputs * values.itemsize
-    stage_bytes = block_inputs * (column_bytes + tiling.rows * x.values.itemsize)
+    weight_bytes = (
+        weight.nbytes / weight.shape[0] / weight.shape[1] if encoding else values.itemsize
+    )
+    input_bytes = (1 + is_gated) * block_outputs * weight_bytes + tiling.rows * x.values.itemsize
+    stage_bytes = int(tiling.num_splits * block_inputs * input_bytes)
     shared_bytes = shared_memory_bytes(values.device) - _SPARE_SHARED_BYTES
     num_stages = max(min(tiling.max_stages, shared_bytes // stage_bytes), 1)
     return {
@@ -40,7 +49,6 @@ def tile_arguments(
         "x_scales_ptr": x.scales,
         "weight_ptr": values,
         "scales_ptr": scales,
-        "zeros_ptr": zeros,
         "row_scales_ptr": row_scales if block else scales,
         "NUM_INPUTS": weight.shape[1],
         "SCALE_BLOCK": block,
@@ -51,7 +59,9 @@ def tile_arguments(
         "BLOCK_OUTPUTS": block_outputs,
         "BLOCK_INPUTS": block_inputs,
         # Blocks' scales join the pipeline only where a thread has few of them to copy.
-        "SCALE_STAGES": num_stages if block and tiling.columns <= 64 else None,
+        "SCALE_STAGES": num_stages if encoding or (block and tiling.columns <= 64) else None,
+        "NUM_SPLITS": tiling.num_splits,
+        "PREFETCH_BYTES": tiling.prefetch_bytes,
         "num_stages": num_stages,
         "num_warps": tiling.num_warps,
     }
@@ -84,21 +94,33 @@ def _add_products(
 
 
 @triton.jit
-def _add_four_bit_products(
-    total: tl.tensor,  # [tokens, outputs]
-    x: tl.tuple,  # the inputs that go with low nibbles and with high ones: [tokens, inputs / 2]
-    weight_ptrs: tl.tuple,
-    rows: tl.tensor,  # [outputs]
-    start: tl.tensor,
+def _products(
+    x_ptr: tl.tensor,
+    x_rows: tl.tensor,  # [rows of x] int64, and negative where there is none
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,  # [1, outputs]
+    NUM_OUTPUTS: tl.constexpr,
     NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ENCODING: tl.constexpr,
-) -> tl.tensor:
-    low, high = load_four_bit_tile(
-        weight_ptrs, rows, start, NUM_INPUTS, GROUP, ENCODING, 2 * x[0].shape[1]
-    )
-    total = tl.dot(x[0], low.to(x[0].dtype).T, total, input_precision="ieee")
-    return tl.dot(x[1], high.to(x[1].dtype).T, total, input_precision="ieee")
+    SCALE_BLOCK: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    SCALE_STAGES: tl.constexpr,
+) -> tl.tuple:
+    inputs = tl.arange(0, BLOCK_INPUTS)[None, :]
+    x_ptrs = x_ptr + x_rows[:, None] * NUM_INPUTS + inputs
+    total = tl.zeros([x_rows.shape[0], rows.shape[1]], tl.float32)
+    ups = total
+    for start in tl.range(0, NUM_INPUTS, BLOCK_INPUTS, num_stages=SCALE_STAGES):
+        x = tl.load(x_ptrs + start, (x_rows >= 0)[:, None] & (inputs < NUM_INPUTS - start), 0.0)
+        total = _add_products(
+            total, x, weight_ptr, scales_ptr, rows, start, NUM_INPUTS, SCALE_BLOCK
+        )
+        if IS_GATED:
+            ups = _add_products(
+                ups, x, weight_ptr, scales_ptr, rows + NUM_OUTPUTS, start, NUM_INPUTS, SCALE_BLOCK
+            )
+    return total, ups
 
 
 @triton.jit
@@ -108,7 +130,6 @@ def multiply_tile(
     tokens: tl.tensor,  # [tokens] int64, and negative where there is none
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     outputs: tl.tensor,  # [outputs] int64: rows of the weights, all of which exist
     NUM_OUTPUTS: tl.constexpr,  # if gated, each row's up projection is this many rows later
@@ -119,39 +140,30 @@ def multiply_tile(
     NUM_TERMS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
-    DTYPE: tl.constexpr,  # in which SwiGLU is applied
-) -> tl.tensor:
-    """Returns the tile: [tokens, outputs]."""
-    x_rows = tokens if NUM_TERMS == 1 else tl.interleave(2 * tokens, 2 * tokens + 1)
-    rows, inputs = outputs[None, :], tl.arange(0, BLOCK_INPUTS)[None, :]
-    if ENCODING is not None:
-        inputs = low_nibble_inputs(BLOCK_INPUTS)[None, :]
-    x_ptrs = x_ptr + x_rows[:, None] * NUM_INPUTS + inputs
-    total = tl.zeros([x_rows.shape[0], outputs.shape[0]], tl.float32)
-    ups = total
-    for start in tl.range(0, NUM_INPUTS, BLOCK_INPUTS, num_stages=SCALE_STAGES):
-        inside = (x_rows >= 0)[:, None] & (inputs < NUM_INPUTS - start)
-        x = tl.load(x_ptrs + start, inside, 0.0)
-        if ENCODING is None:
-            total = _add_products(
-                total, x, weight_ptr, scales_ptr, rows, start, NUM_INPUTS, SCALE_BLOCK
-            )
-            if IS_GATED:
-                ups = _add_products(
-                    ups, x, weight_ptr, scales_ptr, rows + NUM_OUTPUTS, start,
-                    NUM_INPUTS, SCALE_BLOCK,
-                )  # fmt: skip
-        else:
-            halves = (x, tl.load(x_ptrs + start + 8, inside, 0.0))
-            total = _add_four_bit_products(
-                total, halves, (weight_ptr, scales_ptr, zeros_ptr), outputs, start,
-                NUM_INPUTS, SCALE_BLOCK, ENCODING,
-            )  # fmt: skip
-            if IS_GATED:
-                ups = _add_four_bit_products(
-                    ups, halves, (weight_ptr, scales_ptr, zeros_ptr), outputs + NUM_OUTPUTS, start,
-                    NUM_INPUTS, SCALE_BLOCK, ENCODING,
-                )  # fmt: skip
+    NUM_SPLITS: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> tl.tuple:
+    """Waits for x. Returns the tile, and the up projection's if gated: [tokens, outputs] each."""
+    if USE_PDL and PREFETCH_BYTES:
+        prefetch_four_bit_rows(
+            weight_ptr, scales_ptr, outputs,
+            NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, PREFETCH_BYTES,
+        )  # fmt: skip
+    pdl_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
+    rows = outputs[None, :]
+    if ENCODING is None:
+        x_rows = tokens if NUM_TERMS == 1 else tl.interleave(2 * tokens, 2 * tokens + 1)
+        total, ups = _products(
+            x_ptr, x_rows, weight_ptr, scales_ptr, rows,
+            NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, IS_GATED, BLOCK_INPUTS, SCALE_STAGES,
+        )  # fmt: skip
+    else:
+        total, ups = four_bit_products(
+            x_ptr, tokens, weight_ptr, scales_ptr, outputs, NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK,
+            ENCODING, IS_GATED, BLOCK_INPUTS, NUM_SPLITS, SCALE_STAGES,
+        )  # fmt: skip
     if x_scales_ptr is not None:
         x_scales = tl.load(x_scales_ptr + tokens, tokens >= 0, 0.0)
         total, ups = combine_terms(total, x_scales), combine_terms(ups, x_scales)
@@ -159,7 +171,4 @@ def multiply_tile(
         total *= tl.load(row_scales_ptr + rows)
         if IS_GATED:
             ups *= tl.load(row_scales_ptr + rows + NUM_OUTPUTS)
-    if IS_GATED:
-        # Rounded first, as in `linear` and in transformers.
-        total = silu_and_mul(total.to(DTYPE), ups.to(DTYPE))
-    return total
+    return total, ups

@@ -1,7 +1,7 @@
 """MoE routing in one kernel: each token's top-k experts and weights, from the router's logits.
 
-It covers softmax top-k and DeepSeek's grouped top-k, whose bias affects only the choice. A gated
-shared expert is one more route, to the id after the last expert's.
+It covers softmax top-k, whose bias is the logits', and DeepSeek's grouped top-k, whose bias affects
+only the choice. A gated shared expert is one more route, to the id after the last expert's.
 """
 
 from typing import NamedTuple
@@ -29,10 +29,12 @@ class Routes(NamedTuple):
 
 def _select_experts_torch(
     logits: Tensor,  # [num_tokens, num_experts] float32, and one more column for a shared gate
-    bias: Tensor | None,  # [num_experts] float32, exactly if `config.is_biased_sigmoid`
+    bias: Tensor | None,  # [num_experts] float32, which `config.is_biased_sigmoid` requires
     config: MoEConfig,
 ) -> Routes:
     logits, shared_logits = logits.tensor_split([config.num_experts], dim=1)
+    if bias is not None and not config.is_biased_sigmoid:
+        logits, bias = logits + bias, None
     probs = logits.softmax(1) if bias is None else logits.sigmoid()
     scores = (probs if bias is None else probs + bias).nan_to_num(_WORST_SCORE.value)
     if config.topk_groups < config.num_groups:
@@ -73,6 +75,7 @@ def _select_experts_kernel(
     weights_ptr: tl.tensor,
     routed_scaling_factor: float,
     NUM_SHARED: tl.constexpr,  # 0 or 1
+    IS_SIGMOID: tl.constexpr,
     NORMALIZES: tl.constexpr,
     TOP_K: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -91,7 +94,9 @@ def _select_experts_kernel(
     ids = tl.where(exists, groups * GROUP_SIZE + places, NUM_EXPERTS)
     logits_ptr += token * (NUM_EXPERTS + NUM_SHARED)
     logits = tl.load(logits_ptr + ids, exists, other=-float("inf"))
-    if bias_ptr is None:
+    if not IS_SIGMOID:
+        if bias_ptr is not None:
+            logits += tl.load(bias_ptr + ids, exists, other=0.0)
         max_logit = tl.max(logits)
         total = tl.sum(tl.exp(logits - max_logit))
         scores = tl.exp(logits - max_logit) / total
@@ -100,7 +105,7 @@ def _select_experts_kernel(
     scores = tl.where(scores > _WORST_SCORE, scores, _WORST_SCORE)
     scores = tl.where(exists, scores, -float("inf"))
     if TOP_GROUPS < NUM_GROUPS:
-        scores = _keep_best_groups(scores, bias_ptr is not None, TOP_GROUPS)
+        scores = _keep_best_groups(scores, IS_SIGMOID, TOP_GROUPS)
 
     choices = tl.arange(0, BLOCK_K)
     experts = tl.zeros([BLOCK_K], tl.int32)
@@ -110,7 +115,9 @@ def _select_experts_kernel(
         scores = tl.where(ids == best, -float("inf"), scores)
 
     chosen = tl.load(logits_ptr + experts, choices < TOP_K, other=-float("inf"))
-    weights = tl.exp(chosen - max_logit) / total if bias_ptr is None else tl.sigmoid(chosen)
+    if bias_ptr is not None and not IS_SIGMOID:
+        chosen += tl.load(bias_ptr + experts)
+    weights = tl.sigmoid(chosen) if IS_SIGMOID else tl.exp(chosen - max_logit) / total
     if NORMALIZES:
         weights /= tl.sum(weights) + 1e-20
     first = token * (TOP_K + NUM_SHARED)
@@ -131,6 +138,7 @@ def _select_experts_triton(logits: Tensor, bias: Tensor | None, config: MoEConfi
         *routes,
         config.routed_scaling_factor,
         num_shared,
+        config.is_biased_sigmoid,
         config.renormalize,
         config.top_k,
         config.topk_groups,

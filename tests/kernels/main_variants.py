@@ -18,7 +18,7 @@ from outrider.kernels.attention.mla_rope import mla_rope_and_store
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.kernels.attention.rope import HeadNorms, rope_and_store
-from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix, row_words
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
 from outrider.kernels.gemm.linear import linear
 from outrider.kernels.gemm.scaled_mm import scaled_mm
@@ -58,10 +58,11 @@ def fp8(num_outputs, num_inputs, block):
 
 
 def four_bit(num_outputs, num_inputs, encoding):
-    u8, groups = blank(torch.uint8), (num_outputs, num_inputs // GROUP_SIZES[encoding])
-    scales, zeros = (bf16(*groups), u8(*groups)) if encoding == "int4" else (u8(*groups), None)
-    row_scales = f32(num_outputs, 1) if encoding == "nvfp4" else None
-    return FourBitMatrix(u8(num_outputs, num_inputs // 2), scales, encoding, zeros, row_scales)
+    group = GROUP_SIZES[encoding]
+    value_words, scale_words = row_words(num_inputs, group, encoding)
+    values, scales = blank(torch.int16)(num_outputs, value_words), i32(num_outputs, scale_words)
+    row_scales = f32(num_outputs, 1) if encoding != "int4" else None
+    return FourBitMatrix(values, scales, row_scales, encoding, num_inputs, group)
 
 
 def blank_metadata(num_seqs, num_queries, is_tree):

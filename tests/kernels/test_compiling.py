@@ -31,7 +31,7 @@ def test_every_kernel_compiles_for_hopper():
         ("Glm4Moe", ["float32", "fp8"], "_rope_and_store_kernel"),
         ("qwen3.5-27b", [], "_recurrent_verify_kernel"),
         ("qwen3.5-35b-a3b", [], "_scan_blocks_kernel"),
-        ("gpt-oss-20b", [], "_clamped_swiglu_kernel"),
+        ("gpt-oss-20b", [], "_grouped_gemm_kernel"),
         ("gemma-4-31b", [], "_paged_attention_kernel"),
         ("llama-3.1-8b-int4", [], "_unpack_kernel"),
         ("Gemma3", ["float16"], "_act_and_mul_kernel"),

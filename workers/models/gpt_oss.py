@@ -25,10 +25,7 @@ class BiasedMoE(MoE):
     def __init__(self, context: LoadContext, name: str) -> None:
         super().__init__(context, name, router="router")
         shape = (self.config.num_experts,)
-        self._router_bias = context.read(f"{name}.router.bias", shape, dtype=torch.float32)
-
-    def router_logits(self, x: Tensor) -> Tensor:
-        return super().router_logits(x).add_(self._router_bias)
+        self.bias = context.read(f"{name}.router.bias", shape, dtype=torch.float32)
 
 
 def layers(context: LoadContext, num_positions: int) -> list[DecoderLayer]:

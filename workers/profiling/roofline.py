@@ -99,7 +99,7 @@ def _model_bytes(
 
     def bytes_per_weight(layer: str) -> float:
         if keeps_quantized and (four_bit := model.four_bit) and four_bit.applies_to(layer):
-            return 0.5 + (3 if four_bit.encoding == "int4" else 1) / four_bit.group_size
+            return 0.5 + (4 if four_bit.encoding == "int4" else 1) / four_bit.group_size
         return 1 if keeps_quantized and model.fp8 else itemsize
 
     hidden, num_matrices = model.hidden_size, 3 if model.has_gated_mlp else 2  # of an MLP

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 import torch
 
-from outrider.kernels.gemm.four_bit_weights import unpack
+from outrider.kernels.gemm.four_bit_decode import unpack
 from outrider.kernels.gemm.matrix import concat_rows, dequantize
 from outrider.kernels.gemm.scaled_mm import scaled_mm
 from tests.kernels.harness import ENCODINGS, assert_twins_agree, random_codes
@@ -39,17 +39,30 @@ def test_every_code_and_scale_is_read_exactly(encoding):
         out, codes = out.cuda(), codes._make(x.cuda() if torch.is_tensor(x) else x for x in codes)
     unpack.kernel(out, codes.pack(ALL))
     torch.testing.assert_close(out.cpu(), expected, atol=0, rtol=1e-6)
+    torch.testing.assert_close(codes.pack(ALL).dequantize().cpu(), expected, atol=0, rtol=1e-6)
 
 
 @pairwise(
     ("dtype", "num_tokens", "encoding", "is_gated"),
-    product(DTYPES, [1, 70, 260], ENCODINGS, [False, True]),
+    product(DTYPES, [1, 7, 70, 260], ENCODINGS, [False, True]),
 )
 def test_scaled_mm(dtype, num_tokens, encoding, is_gated):
     weight = random_codes(72, 320, encoding, group={"nvfp4": 16}.get(encoding, 32)).pack(ALL)
     assert_twins_agree(scaled_mm, torch.randn(num_tokens, 320).to(dtype), weight, is_gated)
 
 
-def test_groups_larger_than_a_tile():
-    weight = random_codes(20, 256, "int4", group=128).pack(ALL)
-    assert_twins_agree(scaled_mm, torch.randn(3, 256), weight)
+@pytest.mark.parametrize(("encoding", "group"), [("int4", 128), ("mxfp4", 32), ("nvfp4", 16)])
+@pytest.mark.parametrize("num_inputs", [2048, 2176])
+def test_rows_of_several_tiles(dtype, encoding, group, num_inputs):
+    weight = random_codes(20, num_inputs, encoding, group).pack(ALL)
+    assert_twins_agree(scaled_mm, torch.randn(3, num_inputs).to(dtype), weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("num_tokens", [1, 8, 16, 40])
+@pytest.mark.parametrize("num_outputs", [4096, 28672])
+def test_matrices_of_real_sizes(encoding, num_tokens, num_outputs):
+    weight = random_codes(num_outputs, 2176, encoding, group=32).pack(ALL)
+    x = torch.randn(num_tokens, 2176).bfloat16()
+    assert_twins_agree(scaled_mm, x, weight, num_outputs > 4096)

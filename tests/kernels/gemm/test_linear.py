@@ -9,13 +9,14 @@ from tests.kernels.pairwise import DTYPES, pairwise
 
 
 @pairwise(
-    ("dtype", "num_tokens", "is_gated", "sizes"),
-    product(DTYPES, [1, 20, 64, 65], [False, True], [(144, 592), (48, 2064)]),
+    ("dtype", "num_tokens", "is_gated", "has_bias", "sizes"),
+    product(DTYPES, [1, 20, 64, 65], [False, True], [False, True], [(144, 592), (48, 2064)]),
 )
-def test_linear(dtype, num_tokens, is_gated, sizes):
+def test_linear(dtype, num_tokens, is_gated, has_bias, sizes):
     num_outputs, num_inputs = sizes
     x, weight = torch.randn(num_tokens, num_inputs), torch.randn(num_outputs, num_inputs)
-    assert_twins_agree(linear, x.to(dtype), (weight / num_inputs**0.5).to(dtype), None, is_gated)
+    bias = torch.randn(num_outputs).to(dtype) if has_bias else None
+    assert_twins_agree(linear, x.to(dtype), (weight / num_inputs**0.5).to(dtype), bias, is_gated)
 
 
 @pytest.mark.parametrize("num_tokens", [0, 1, 20, 99])

@@ -48,7 +48,7 @@ def test_other_activations(num_tokens, activation):
     check(num_tokens, torch.float32, range(1, 5), activation=activation)
 
 
-@pairwise(("dtype", "encoding", "num_tokens"), product(DTYPES, ENCODINGS, [1, 300]))
+@pairwise(("dtype", "encoding", "num_tokens"), product(DTYPES, ENCODINGS, [1, 20, 300]))
 def test_4_bit_experts(dtype, encoding, num_tokens):
     def store(matrix):
         return random_codes(*matrix.shape, encoding, group=16).pack(slice(None))

@@ -8,6 +8,7 @@ from tests.kernels.harness import DEVICE, assert_twins_agree, copy_to
 BIASED = {"is_biased_sigmoid": True, "renormalize": True, "routed_scaling_factor": 2.5}
 ROUTERS = {
     "qwen3": {"num_experts": 128, "top_k": 8, "renormalize": True},
+    "gpt-oss": {"num_experts": 32, "top_k": 4, "renormalize": True},
     "deepseek-v2": {
         "num_experts": 160,
         "top_k": 6,
@@ -24,7 +25,8 @@ ROUTERS = {
 def router(name):
     config = MoEConfig(layers=(0,), intermediate_size=1, **ROUTERS[name])
     # Some biased scores are negative, and must still beat the experts of the groups that lost.
-    return torch.randn(config.num_experts) - 1 if config.is_biased_sigmoid else None, config
+    has_bias = config.is_biased_sigmoid or name == "gpt-oss"
+    return torch.randn(config.num_experts) - 1 if has_bias else None, config
 
 
 @pytest.mark.parametrize("name", ROUTERS)

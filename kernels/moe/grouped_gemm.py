@@ -1,0 +1,208 @@
+"""Grouped GEMM: each *pair* of a token and an expert, times that expert's weights.
+
+One kernel lists each expert's pairs, as vLLM's moe_align_block_size does. The GEMM runs over tiles
+of those lists, so an expert's weights are read once for many tokens, and not at all if it has none.
+It is launched for the most tiles that any routing could need, and spare programs return at once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.kernels.activation import silu_and_mul
+from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
+from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
+from outrider.kernels.gemm.matrix import Matrix
+from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
+from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU, clamped_swiglu
+from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait, pdl_wait
+
+_MAX_FEW_TOKENS = 256  # up to here, reading the experts takes longer than multiplying
+_BLOCK = 512
+
+
+class PairGroups(NamedTuple):
+    experts: Tensor  # [num_tokens, top_k] int32
+    local: range  # this rank's experts
+    # A single token needs neither, since no expert has two of its pairs.
+    lists: Tensor | None = None  # [num_local_experts, num_tokens] int32
+    counts: Tensor | None = None  # [num_local_experts] int32
+
+
+@triton.jit(do_not_specialize=["num_tokens", "first_expert"])
+def _list_pairs_kernel(
+    experts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    num_tokens: int,
+    first_expert: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_trigger_and_wait(USE_PDL)
+    expert, count = tl.program_id(0), 0
+    for start in range(0, num_tokens * TOP_K, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        chosen = tl.load(experts_ptr + pairs, pairs < num_tokens * TOP_K, other=-1)
+        is_own = chosen == first_expert + expert
+        places = count + tl.cumsum(is_own.to(tl.int32)) - 1
+        tl.store(lists_ptr + expert * num_tokens + places, pairs, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts_ptr + expert, count)
+
+
+def group_pairs(experts: Tensor, local: range) -> PairGroups:
+    num_tokens, top_k = experts.shape
+    if num_tokens == 1:
+        return PairGroups(experts, local)
+    # A token's experts differ, so no list is longer than this.
+    lists, counts = experts.new_empty(len(local), num_tokens), experts.new_empty(len(local))
+    _list_pairs_kernel[(len(local),)](
+        experts, lists, counts, num_tokens, local.start, top_k, _BLOCK, **pdl_options(experts)
+    )
+    return PairGroups(experts, local, lists, counts)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "first_expert"])
+def _grouped_gemm_kernel(
+    out_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    alpha: float,
+    limit: float,
+    num_tokens: int,
+    first_expert: int,
+    PAIRS_PER_ROW: tl.constexpr,  # pairs that share a row of x
+    NUM_OUTPUTS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    NUM_INPUTS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    ENCODING: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    SCALE_STAGES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    # With a row for each pair, this is the down projection, and gate-up has waited for the routes.
+    if PAIRS_PER_ROW > 1 or not PREFETCH_BYTES:
+        pdl_wait(USE_PDL)
+    NUM_OUTPUT_TILES: tl.constexpr = (NUM_OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    tile, output_tile = tl.program_id(0) // NUM_OUTPUT_TILES, tl.program_id(0) % NUM_OUTPUT_TILES
+    places = tl.arange(0, BLOCK_TOKENS)
+    if lists_ptr is None:
+        expert = tl.load(experts_ptr + tile, volatile=True) - first_expert
+    else:
+        experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+        counts = tl.load(counts_ptr + experts, experts < NUM_EXPERTS, other=0)
+        num_tiles = tl.cdiv(counts, BLOCK_TOKENS)
+        is_earlier = tl.cumsum(num_tiles) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32))
+    if (expert < 0) | (expert >= NUM_EXPERTS):
+        pdl_wait(USE_PDL)  # the next kernel waits for this one alone
+        return
+    if lists_ptr is None:
+        pairs, exists = (tile + places).to(tl.int64), places == 0
+    else:
+        places += (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * BLOCK_TOKENS
+        exists = places < tl.load(counts_ptr + expert)
+        pairs = tl.load(lists_ptr + expert * num_tokens + places, exists, 0).to(tl.int64)
+
+    outputs = output_tile * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    rows = expert.to(tl.int64) * (2 * NUM_OUTPUTS if IS_GATED else NUM_OUTPUTS)
+    rows += tl.minimum(outputs, NUM_OUTPUTS - 1)
+    out, ups = multiply_tile(
+        x_ptr, x_scales_ptr, tl.where(exists, pairs // PAIRS_PER_ROW, -1),
+        weight_ptr, scales_ptr, row_scales_ptr, rows,
+        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
+        SCALE_STAGES, NUM_SPLITS, PREFETCH_BYTES, USE_PDL,
+    )  # fmt: skip
+    if biases_ptr is not None:
+        biases = biases_ptr + rows[None, :]
+        out = clamped_swiglu(
+            out + tl.load(biases), ups + tl.load(biases + NUM_OUTPUTS), alpha, limit
+        )
+    elif IS_GATED:  # rounded first, as in `linear` and in transformers
+        out = silu_and_mul(out.to(out_ptr.dtype.element_ty), ups.to(out_ptr.dtype.element_ty))
+    inside = exists[:, None] & (outputs < NUM_OUTPUTS)[None, :]
+    tl.store(out_ptr + pairs[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
+
+
+def _tiling(x: Activations, is_few: bool) -> GemmTiling:
+    """Picks between two tilings at most, so that the steps at start-up compile them all."""
+    if x.scales is not None:
+        return GemmTiling(64, 128, 128, 4, 4)
+    return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
+
+
+def _four_bit_tiling(
+    groups: PairGroups, weight: FourBitMatrix, batch_invariant: bool
+) -> GemmTiling:
+    num_tokens = len(groups.experts)
+    if num_tokens == 1 and not batch_invariant:
+        return GemmTiling(8, 32, 512, 4, 4, 2)
+    if num_tokens <= _MAX_FEW_TOKENS:
+        return GemmTiling(16, 64, 512, 3, 4)
+    return GemmTiling(128, 256, 256, 4, 8)
+
+
+def grouped_gemm(
+    x: Tensor,  # a row for each token, or for each pair
+    weight: Matrix,
+    groups: PairGroups,
+    batch_invariant: bool,
+    is_gated: bool = False,
+    clamped: ClampedSwiGLU | None = None,  # in place of SwiGLU
+) -> Tensor:
+    """Returns [num_tokens * top_k, num_outputs], with only local experts' pairs written."""
+    num_experts, num_tokens, num_pairs = (
+        len(groups.local),
+        len(groups.experts),
+        groups.experts.numel(),
+    )
+    num_outputs = weight.shape[0] // num_experts // (1 + is_gated)
+    if isinstance(weight, FourBitMatrix):
+        activations, tiling = Activations(x), _four_bit_tiling(groups, weight, batch_invariant)
+    else:
+        # With FP8 weights the two ways round differently. In 16 bits, they give the same bits.
+        is_few = num_tokens <= _MAX_FEW_TOKENS or (
+            batch_invariant and not isinstance(weight, Tensor)
+        )
+        activations = prepare_activations(x, weight, 2 if is_few else 1)
+        tiling = _tiling(activations, is_few)
+    arguments = tile_arguments(activations, weight, is_gated, tiling)
+    block_tokens, block_outputs = arguments["BLOCK_TOKENS"], arguments["BLOCK_OUTPUTS"]
+    max_tiles = num_pairs
+    if groups.lists is not None:  # each expert in use may leave one tile partly empty
+        max_tiles = min(num_experts + num_pairs // block_tokens, num_pairs)
+        max_tiles = min(max_tiles, num_experts * triton.cdiv(num_tokens, block_tokens))
+    out = x.new_empty(num_pairs, num_outputs)
+    _grouped_gemm_kernel[(max_tiles * triton.cdiv(num_outputs, block_outputs),)](
+        out,
+        groups.experts,
+        groups.lists,
+        groups.counts,
+        *(clamped or (None, None, None)),
+        num_tokens,
+        groups.local.start,
+        num_pairs // len(x),
+        num_outputs,
+        num_experts,
+        **arguments,
+        **pdl_options(x),
+    )
+    return out
