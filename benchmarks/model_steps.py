@@ -45,7 +45,7 @@ def experts_used(
 
     with (
         patch.object(MoE, "route", counting),
-        patch.object(rank.worker, "graphs", {NO_SPECULATION: []}),
+        patch.object(rank.worker.graphs, "whole", {}),
     ):
         time_steps(client, batch, settings)
     return statistics.mean(counts)

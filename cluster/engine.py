@@ -185,6 +185,13 @@ class Engine:
         stage = control.StageBroadcast(group_name, tensors, _checked(selector))
         update_weights(self._between_batches(), stage, weight_version)
 
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Frees the GPU memory of `weights`, `kv_cache` and `cuda_graph`, or of those in `tags`."""
+        self._between_batches().control(control.ReleaseMemory(control.memory_tags(tags)))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._between_batches().control(control.ResumeMemory(control.memory_tags(tags)))
+
     def shutdown(self) -> None:
         """Frees the weights and the KV cache, and ends any ranks' processes."""
         self._open_client = None

@@ -4,13 +4,19 @@ An engine core runs one between two steps, with none in flight. So all of its ra
 after the same plan, and it may change what a step reads, or run a collective.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
+from outrider.configs.errors import RequestError
+
 PauseMode = Literal["retract", "in_place"]  # running requests are preempted, or keep their KV
 Selector = Literal["all", "target", "draft"]  # "all" is the target and its own MTP layer
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
+MEMORY_TAGS: tuple[MemoryTag, ...] = get_args(MemoryTag)
+WEIGHTS_ARE_RELEASED = "the weights' memory is released: resume it before an update"
 
 
 class FlushCache(Struct, frozen=True, tag=True):
@@ -34,6 +40,23 @@ class Pause(Struct, frozen=True, tag=True):
     """Stops the engine core's steps. With no mode, they continue."""
 
     mode: PauseMode | None
+
+
+class ReleaseMemory(Struct, frozen=True, tag=True):
+    """Frees GPU memory. No step runs until all of it is resumed."""
+
+    tags: tuple[MemoryTag, ...]
+
+
+class ResumeMemory(Struct, frozen=True, tag=True):
+    tags: tuple[MemoryTag, ...]
+
+
+def memory_tags(given: Collection[str] | None) -> tuple[MemoryTag, ...]:
+    """A user's tags, or all if there are none."""
+    if given and (isinstance(given, str) or not set(given) <= set(MEMORY_TAGS)):
+        raise RequestError(f"tags must be a list of some of {', '.join(MEMORY_TAGS)}")
+    return tuple(tag for tag in MEMORY_TAGS if not given or tag in given)
 
 
 class JoinGroup(Struct, frozen=True, tag=True):
@@ -151,7 +174,8 @@ class SwapDraft(Struct, frozen=True, tag=True):
 
 TrainingCommand = StartTraining | TrainDraft | CompareDrafts | SwapDraft
 WeightCommand = JoinGroup | LeaveGroup | Stage | Commit | Discard
-Command = FlushCache | StartProfile | StopProfile | Pause | WeightCommand | TrainingCommand
+SleepCommand = Pause | ReleaseMemory | ResumeMemory
+Command = FlushCache | StartProfile | StopProfile | SleepCommand | WeightCommand | TrainingCommand
 
 
 # These two are dataclasses so that they travel as maps, which tells them from a step's arrays.
@@ -170,3 +194,4 @@ class ControlReply:
     error: str | None = None
     num_missing: int = 0  # tensors that it needs before it can serve
     scores: DraftScores | None = None
+    released: frozenset[MemoryTag] = frozenset()  # memory that it needs back before it can serve

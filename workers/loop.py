@@ -46,4 +46,5 @@ def answer_call(worker: Worker, call: ControlCall) -> ControlReply:
         value, refusal = None, str(error)
     if isinstance(value, DraftScores):
         return ControlReply(scores=value)
-    return ControlReply(value, refusal, len(worker.weights.missing))
+    released = frozenset(worker.memory_saver.released)
+    return ControlReply(value, refusal, len(worker.weights.missing), released=released)

@@ -14,6 +14,7 @@ from outrider.configs.speculative.tree_shape import TreeShape
 SCRATCH_PAGE = 0  # padding writes here; no request ever holds it
 MAX_PREDICTION = 2**15  # tokens of a predicted output that the ranks keep, for each row
 MAX_SMALL_TOP_K = 64
+TIMED_LENGTH = 256  # the context at which step costs are measured
 PREDICTION_LEAD = 16  # the prompt's last tokens go before it, so that its first tokens match well
 
 
@@ -258,11 +259,14 @@ class Capacity(Struct, frozen=True):
 
 
 class StepCost(Struct, frozen=True, array_like=True):
-    """How long a decode step takes for `num_rows` requests."""
+    """How long a decode step takes for `num_rows` requests, and how much longer contexts add."""
 
     shape: TreeShape
     num_rows: int
-    seconds: float
+    seconds: float  # at a context of `TIMED_LENGTH`
+    # For each further token of context. Attention is bound by one or the other.
+    arithmetic_seconds: float = 0
+    read_seconds: float = 0  # a token that requests share is read once
 
 
 class Probe(Struct, frozen=True):

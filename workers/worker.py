@@ -17,6 +17,8 @@ from outrider.workers.control import (
     DraftScores,
     FlushCache,
     Pause,
+    ReleaseMemory,
+    ResumeMemory,
     StartProfile,
     StopProfile,
     TrainingCommand,
@@ -30,7 +32,6 @@ from outrider.workers.messages import Capacity, Chunk, DraftCatchUp, Filters, St
 from outrider.workers.model_loader import load_models
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.runner import warmup
-from outrider.workers.runner.cuda_graphs import GraphPool, StepGraph
 from outrider.workers.runner.draft_runner import DraftRunner
 from outrider.workers.runner.graph_sizes import MAX_GRAPH_CHUNK_TOKENS, graph_sizes
 from outrider.workers.runner.host_sampling import HostSampler
@@ -41,10 +42,11 @@ from outrider.workers.runner.model_runner import (
     ModelRunner,
     dummy_run,
 )
-from outrider.workers.runner.split_step import EagerSplitStep, GraphSplitStep, SplitStep
+from outrider.workers.runner.step_graphs import StepGraphs
 from outrider.workers.runner.step_timer import StepTimer
 from outrider.workers.runner.torch_profiler import TorchProfiler
 from outrider.workers.sampling.nan_check import NanCheck
+from outrider.workers.sleep.memory_saver import MemorySaver
 from outrider.workers.start_up_log import phase
 from outrider.workers.training.online import OnlineTrainer, new_head_weights
 from outrider.workers.weights.updater import WeightUpdater
@@ -57,10 +59,11 @@ class Worker:
         self._config, self.groups, self.device = config, groups, torch.device(config.device)
         self.step_timer = StepTimer(self.device)
         self._profiler = TorchProfiler(groups.world.rank, self.device)
+        self.memory_saver = MemorySaver(config, local_world_size)
         free_bytes = sizing.free_bytes(self.device, local_world_size)
 
         is_first = groups.world.rank == 0
-        with phase("Loading the weights", is_first):
+        with phase("Loading the weights", is_first), self.memory_saver.region("weights"):
             models = load_models(config, groups, _num_positions(config), new_head_weights(config))
         self._target, self._drafter, self.weight_bytes, parameters = models
         self.weights = WeightUpdater(config, *parameters, groups.world.rank)
@@ -78,8 +81,10 @@ class Worker:
             phase("Compiling and capturing CUDA graphs", is_first and bool(sizes)),
             explain_oom("the KV pool and the graphs", "lower --mem-fraction-static"),
         ):
-            self.runner = self._build_runner(self.capacity.num_pages)
-            self._capture_graphs(sizes)
+            torch.cuda.empty_cache()  # another pool could not use what is cached
+            with self.memory_saver.region("kv_cache"):
+                self.runner = self._build_runner(self.capacity.num_pages)
+            self.graphs = StepGraphs(self.runner, sizes, self.memory_saver.new_pool("cuda_graph"))
             self._warm_up(has_graphs=bool(sizes))
         with phase("Allocating the host cache", is_first and bool(self.capacity.num_host_pages)):
             self._host_pools = self._build_host_pools()
@@ -95,6 +100,10 @@ class Worker:
         match command:
             case FlushCache() | Pause():
                 pass  # these are the engine core's
+            case ReleaseMemory():
+                self.memory_saver.release(command.tags)
+            case ResumeMemory():
+                self.memory_saver.resume(command.tags)
             case StartProfile():
                 self._profiler.start(command)
             case StopProfile():
@@ -107,14 +116,14 @@ class Worker:
         return None
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
-        size, graph = self._choose_size(plan)
+        size = self._choose_size(plan)
         values = pack(plan.tree_rows, plan.chunks, size, self._requests.scratch_row)
         packed, rows = host_tensor(values, torch.int32, self.device), values[: size.num_rows]
 
         compiled = self._update_requests(plan)
         self._prepare_trees(plan, size, rows)
         with self.step_timer.step():
-            output, launched = self._execute(plan, size, packed, graph)
+            output, launched = self._execute(plan, size, packed)
 
         launched.compiled = compiled
         if self._nan_check:
@@ -213,15 +222,6 @@ class Worker:
         returned = tuple(self._config.settings.aux_hidden_state_layers)
         return ModelRunner(self._target, requests, pools, aux_layers, *optional, returned)
 
-    def _capture_graphs(self, sizes: Sequence[StepSize]) -> None:
-        shapes = self._config.tree_shapes.max_rows
-        self.graphs = {shape: list[StepGraph]() for shape in shapes}  # smallest first
-        self._split_graphs: dict[StepSize, GraphSplitStep] = {}
-        if sizes:
-            self._graph_pool = GraphPool()
-            for graph in self._graph_pool.capture_steps(self.runner, sizes):
-                self.graphs[graph.size.shape].append(graph)
-
     def _warm_up(self, has_graphs: bool) -> None:
         """Runs the work that no graph holds, so that its kernels do not compile while serving."""
         config, draft, tree_shapes = self._config, self._config.draft, self._config.tree_shapes
@@ -239,14 +239,13 @@ class Worker:
 
     # The stages of a step.
 
-    def _choose_size(self, plan: StepPlan) -> tuple[StepSize, StepGraph | None]:
-        """The size to pad to, and its graph. All ranks choose alike, so their collectives match."""
+    def _choose_size(self, plan: StepPlan) -> StepSize:
+        """The size to pad to. All ranks choose alike, so their collectives match."""
         sizes = plan.sizes or (plan.size,)
-        for graph in self.graphs[plan.shape]:
-            if all(map(graph.size.holds, sizes)):
-                return graph.size, graph
+        if size := self.graphs.smallest_for(sizes, plan.needs_host_sampling):
+            return size
         size = StepSize.covering(sizes)
-        return size if self._is_sharded else replace(size, filters=Filters.ANY), None
+        return size if self._is_sharded else replace(size, filters=Filters.ANY)
 
     def _update_requests(self, plan: StepPlan) -> tuple[str, ...]:
         """Takes in the new requests and pages. Returns the requests whose grammars are ready."""
@@ -282,26 +281,13 @@ class Worker:
             self._requests.cut_to_roots(plan.undrafted_rows)
 
     def _execute(
-        self, plan: StepPlan, size: StepSize, packed: Tensor, graph: StepGraph | None
+        self, plan: StepPlan, size: StepSize, packed: Tensor
     ) -> tuple[Tensor, LaunchedStep]:
         """Returns the runner's output on the device, and the handle for reading it on the host."""
         if self._host_sampler and plan.needs_host_sampling:
-            return self._host_sampler.run(plan, size, self._split_step(packed, size, bool(graph)))
-        output = (
-            graph(packed) if graph else self.runner(InputBatch.upload(packed, size, self.device))
-        )
+            return self._host_sampler.run(plan, size, self.graphs.split_step(size, packed))
+        output = self.graphs.run(size, packed)
         return output, LaunchedStep(plan, size, Readback.start(output))
-
-    def _split_step(self, packed: Tensor, size: StepSize, has_graph: bool) -> SplitStep:
-        assert isinstance(self.runner, ModelRunner)
-        if not has_graph:
-            return EagerSplitStep(self.runner, InputBatch.upload(packed, size, self.device))
-        # Captured when first needed: most servers need few, and all would double the start-up.
-        if size not in self._split_graphs:
-            self._split_graphs[size] = GraphSplitStep(self.runner, size, self._graph_pool)
-        split_step = self._split_graphs[size]
-        split_step.packed.copy_(packed, non_blocking=True)
-        return split_step
 
     def _catch_up_drafter(self, catch_ups: Sequence[DraftCatchUp]) -> None:
         if self.runner.draft_runner is None:

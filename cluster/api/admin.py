@@ -50,7 +50,8 @@ def admin_routes(api: ApiState) -> APIRouter:
     async def health_generate() -> Response:
         client.check_ready()
         # Open requests prove as much, and a probe would queue behind them or behind a pause.
-        if client.num_open_requests or (client.weights and client.weights.is_paused):
+        is_held = client.weights and (client.weights.is_paused or client.weights.is_sleeping)
+        if client.num_open_requests or is_held:
             return Response()
         probe = api.input_processor.process([0], SamplingParams(max_new_tokens=1))
         try:

@@ -1,10 +1,10 @@
-"""The routes that RL frameworks call: SGLang's, and vLLM's names for pausing."""
+"""The routes that RL frameworks call: SGLang's, and vLLM's names for pausing and sleep."""
 
 import asyncio
 from collections.abc import Awaitable
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from outrider.cluster.api.http.body import Body, Json
@@ -26,6 +26,10 @@ Name = Annotated[str, Field(pattern=r"^[^\x00]*$", min_length=1, max_length=4096
 
 class PauseBody(Body):
     mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class MemoryBody(Body):
+    tags: Items[control.MemoryTag] | None = None
 
 
 class GroupBody(Body):
@@ -102,13 +106,16 @@ def weight_update_routes(api: ApiState) -> APIRouter:
     async def pause_generation(request: Request, weights: Weights) -> Json:
         return await pause(weights, (await PauseBody.read_optional(request)).mode)
 
-    @routes.post("/pause")
-    async def vllm_pause(weights: Weights, mode: str = "abort") -> Json:
+    async def wait_if_asked(weights: WeightManager, mode: str) -> None:
         if mode not in ("abort", "wait", "keep"):
             raise RequestError("mode must be abort, wait or keep")
         awaited = set(client.requests) if mode == "wait" else set()
-        while not (weights.is_paused or awaited.isdisjoint(client.requests)):
+        while not (weights.is_paused or weights.is_sleeping or awaited.isdisjoint(client.requests)):
             await asyncio.sleep(_WAIT_POLL_SECONDS)
+
+    @routes.post("/pause")
+    async def vllm_pause(weights: Weights, mode: str = "abort") -> Json:
+        await wait_if_asked(weights, mode)
         return await pause(weights, mode)
 
     @routes.post("/continue_generation")
@@ -120,6 +127,39 @@ def weight_update_routes(api: ApiState) -> APIRouter:
     @routes.get("/is_paused")
     async def is_paused(weights: Weights) -> Json:
         return {"is_paused": weights.is_paused}
+
+    @routes.post("/release_memory_occupation", openapi_extra=MemoryBody.openapi())
+    async def release_memory(request: Request, weights: Weights) -> Json:
+        tags = (await MemoryBody.read_optional(request)).tags
+        await _done(weights.release_memory(control.memory_tags(tags)))
+        return _success("The memory is released.")
+
+    @routes.post("/resume_memory_occupation", openapi_extra=MemoryBody.openapi())
+    async def resume_memory(request: Request, weights: Weights) -> Json:
+        tags = (await MemoryBody.read_optional(request)).tags
+        await _done(weights.resume_memory(control.memory_tags(tags)))
+        return _success("The memory is resumed.")
+
+    @routes.post("/sleep")
+    async def sleep(weights: Weights, level: str = "1", mode: str = "abort") -> Json:
+        if level not in ("1", "2"):
+            raise RequestError("level must be 1 or 2. To keep the memory, use /pause")
+        await wait_if_asked(weights, mode)
+        await _done(weights.release_memory(control.MEMORY_TAGS))
+        if mode == "abort":
+            client.abort(None)
+        return _success("The memory is released.")
+
+    @routes.post("/wake_up")
+    async def wake_up(weights: Weights, tags: Annotated[list[str] | None, Query()] = None) -> Json:
+        if tags and "kv_cache" in tags:  # vLLM has no tag for graphs
+            tags = [*tags, "cuda_graph"]
+        await _done(weights.resume_memory(control.memory_tags(tags)))
+        return _success("The memory is resumed.")
+
+    @routes.get("/is_sleeping")
+    async def is_sleeping(weights: Weights) -> Json:
+        return {"is_sleeping": weights.is_sleeping}
 
     @routes.get("/get_world_size")
     async def world_size() -> Json:

@@ -90,7 +90,7 @@ class Coordinator:
         if num_rows and not any(s.num_speculating for s in schedulers):
             shape = self.tuner.choose_plain()
         else:
-            shape = self.tuner.choose(max(num_rows, 1))
+            shape = self.tuner.choose(max(scheduler.load for scheduler in schedulers))
         batches = [scheduler.schedule(self.num_steps, shape) for scheduler in schedulers]
         if all(batch.is_empty for batch in batches):
             return []
@@ -98,10 +98,14 @@ class Coordinator:
         self.num_steps += 1
         return [s.make_plan(batch, batches) for s, batch in zip(schedulers, batches, strict=True)]
 
-    def commit(self, results: Sequence[StepResult]) -> list[EngineCoreOutput]:
+    def commit(
+        self, results: Sequence[StepResult], host_seconds: float = 0
+    ) -> list[EngineCoreOutput]:
         """Takes each group's result of the oldest step in flight."""
         batches, outputs = self.in_flight.popleft(), []
         self._observe_acceptance(batches, results)
+        if not any(batch.prefills for batch in batches):
+            self.tuner.observe_host(host_seconds)
         for scheduler, batch, result in zip(self.schedulers, batches, results, strict=True):
             outputs += scheduler.commit(batch, result)
         return outputs

@@ -1,5 +1,7 @@
 """The engine loop: schedule, run, commit. The server, `Engine` and `train-draft` all use it."""
 
+import time
+
 from outrider.cluster.core.coordinator import Coordinator
 from outrider.cluster.core.executor import Executor
 from outrider.cluster.core.online_training import OnlineTraining
@@ -30,6 +32,7 @@ class EngineCore:
         """Forgets every request, the prefix cache and what the tuner has seen."""
         executor, planner = self.executor, self.training.planner if self.training else None
         executor.drain()
+        self._busy_since = time.thread_time()
         self.coordinator = Coordinator.of(
             self._config, executor.capacity, executor.step_costs, planner
         )
@@ -46,7 +49,7 @@ class EngineCore:
 
     @property
     def _is_held(self) -> bool:
-        return bool(self.status.pause_mode or self.status.num_missing)
+        return bool(self.status.pause_mode or self.status.num_missing or self.status.released)
 
     def add_request(self, request: EngineCoreRequest) -> None:
         self.coordinator.add(request)
@@ -59,7 +62,7 @@ class EngineCore:
 
     def control(self, call: ControlCall) -> list[ControlReply]:
         """Runs a command here and then on every rank. Commit the steps in flight first."""
-        version, pause_mode, _ = self.status
+        version, pause_mode, *_ = self.status
         match command := call.command:
             case FlushCache():
                 self.flush_cache()
@@ -72,7 +75,12 @@ class EngineCore:
                     self.coordinator.retract()
                 self.flush_cache()
         replies = self.executor.control(call)
-        self.status = CoreStatus(version, pause_mode, max(each.num_missing for each in replies))
+        released = frozenset(tag for reply in replies for tag in reply.released)
+        if "kv_cache" in released:
+            self.coordinator.retract()
+            self.flush_cache()
+        num_missing = max(reply.num_missing for reply in replies)
+        self.status = CoreStatus(version, pause_mode, num_missing, released)
         return replies
 
     def step(self) -> list[EngineCoreOutput]:
@@ -82,10 +90,13 @@ class EngineCore:
 
     def commit(self) -> list[EngineCoreOutput]:
         """Like `step`, but starts no other."""
+        # On a CPU a launch is the step itself, and the tuner has that cost already.
+        host_seconds = time.thread_time() - self._busy_since if self._config.device == "cuda" else 0
         results = self.executor.results()
+        self._busy_since = time.thread_time()
         if self.training:
             self.training.on_step()
-        return self.coordinator.commit(results)
+        return self.coordinator.commit(results, host_seconds)
 
     def train_draft(self) -> None:
         assert self.training

@@ -30,6 +30,8 @@ class InprocClient:
     def add_request(self, state: RequestState) -> None:
         if self.core.status.num_missing:
             raise RequestError("the weights are incomplete: send every tensor again")
+        if self.core.status.released:
+            raise RequestError("the engine is asleep: call resume_memory_occupation first")
         state.weight_version = self.core.status.version.name
         self._unfinished[state.request.id] = state
         self.core.add_request(state.request)

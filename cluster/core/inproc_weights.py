@@ -14,6 +14,8 @@ from outrider.workers import control
 
 def update_weights(client: InprocClient, stage: control.Stage, name: str | None) -> None:
     before = client.core.status
+    if "weights" in before.released:
+        raise RequestError(control.WEIGHTS_ARE_RELEASED)
     try:
         client.control(stage)
     except RequestError:

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from outrider.workers.control import ControlReply, PauseMode, WeightVersion
+from outrider.workers.control import ControlReply, MemoryTag, PauseMode, WeightVersion
 from outrider.workers.messages import LogitsParams, LogprobParams, SamplerParams, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -73,6 +73,7 @@ class CoreStatus(NamedTuple):
     version: WeightVersion
     pause_mode: PauseMode | None = None
     num_missing: int = 0  # tensors that a rank needs before any step can run
+    released: frozenset[MemoryTag] = frozenset()  # by any rank, which also holds the steps
 
 
 class EngineCoreOutputs(Struct, array_like=True, gc=False):

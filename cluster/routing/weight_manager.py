@@ -24,30 +24,48 @@ class WeightManager:
         self._pause_mode: PauseMode | None = None
         self._bracket: Selector | None = None  # from `begin` to `end`, when nothing is served
         self._number_at_begin = 0
+        self._released = frozenset[control.MemoryTag]()  # what a new replica must release too
         self._has_met_replicas = False
 
     @property
     def is_paused(self) -> bool:
         return bool(self._pause_mode or self._bracket)
 
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._released) or any(each.status.released for each in self._pool.connected)
+
     async def catch_up(self, replica: ReplicaClient) -> None:
         """Brings a new replica to the others' state. Add it to the pool before the next `await`."""
         async with self._lock:
             if not self._has_met_replicas:  # an API server that restarts learns it from them
                 statuses = [each.status for each in self._pool.replicas.values()]
-                self.version, self._pause_mode, _ = max(statuses, key=lambda s: s.version.number)
+                newest = max(statuses, key=lambda status: status.version.number)
+                self.version, self._pause_mode, _, self._released = newest
                 self._has_met_replicas = True
             await replica.control(self._pause_command())
             if replica.status.version.number != self.version.number:
                 await self._reload(replica)
             if replica.status.version != self.version:
                 await replica.control(Commit(self.version))
+            if self._released:
+                await replica.control(control.ReleaseMemory(tuple(self._released)))
 
     async def pause(self, mode: PauseMode | None) -> None:
         """With no mode, generation continues."""
         async with self._lock:
             self._pause_mode = mode
             await self._call(self._pause_command())
+
+    async def release_memory(self, tags: tuple[control.MemoryTag, ...]) -> None:
+        async with self._lock:
+            raise_refusal(await self._call(control.ReleaseMemory(tags)))
+            self._released |= set(tags)
+
+    async def resume_memory(self, tags: tuple[control.MemoryTag, ...]) -> None:
+        async with self._lock:
+            self._released -= set(tags)
+            raise_refusal(await self._call(control.ResumeMemory(tags)))
 
     async def begin(self, selector: Selector) -> None:
         async with self._lock:
@@ -81,6 +99,8 @@ class WeightManager:
     async def update(self, stage: control.Stage, name: str | None) -> None:
         """Loads new weights on every replica, or raises with the old ones in place."""
         async with self._lock:
+            if any("weights" in replica.status.released for replica in self._pool.connected):
+                raise RequestError(control.WEIGHTS_ARE_RELEASED)
             if self._bracket and stage.selector == "all":
                 stage = replace(stage, selector=self._bracket)
             try:

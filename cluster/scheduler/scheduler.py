@@ -19,8 +19,10 @@ from outrider.cluster.scheduler.request import FeatureCounts, RunningRequest, Se
 from outrider.cluster.scheduler.shared_prefix import should_wait_for_prefix
 from outrider.cluster.scheduler.speculation.catch_up import CatchUpPlanner
 from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
+from outrider.cluster.scheduler.speculation.tuner import Load
 from outrider.cluster.scheduler.suffix_cache import SuffixCache
 from outrider.cluster.scheduler.waiting_queue import WaitingQueue
+from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.tree_shape import MAX_IN_FLIGHT, TreeShape
 from outrider.workers.messages import Chunk, Filters, StepPlan, StepResult
 
@@ -57,6 +59,13 @@ class Scheduler:
     @property
     def num_speculating(self) -> int:
         return len(self.running) - self._features.no_speculation
+
+    @property
+    def load(self) -> Load:
+        """With no request running, that of one which is about to start."""
+        num_tokens = sum([request.length_bound for request in self.running.values()])
+        num_stored = self.kv_cache.counts(CacheKind.FULL).held * self.config.page_size
+        return Load(max(len(self.running), 1), num_tokens, num_stored)
 
     def counts(self) -> SchedulerStats:
         steps = (self._num_verify_steps, self._num_verified_tokens)

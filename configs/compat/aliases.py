@@ -22,6 +22,7 @@ ALIASES = {
     "max_num_batched_tokens": "chunked_prefill_size",
     "block_size": "page_size",
     "tokenizer_worker_num": "api_server_count",
+    "enable_memory_saver": "enable_sleep_mode",
     "enforce_eager": "disable_cuda_graph",
     "disable_uvicorn_access_log": "disable_access_log",
     "profiler_config.torch_profiler_dir": "torch_profiler_dir",

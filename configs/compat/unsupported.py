@@ -87,7 +87,6 @@ UNSUPPORTED = read_table(
             --enable-lmcache
         """,
         "scheduling of the highest priority value first": "--enable-priority-scheduling",
-        "sleep mode": "--enable-sleep-mode --enable-memory-saver",
         "pipeline parallelism": "--pipeline-parallel-size=1",
         "context parallelism": """
             --decode-context-parallel-size=1 --prefill-context-parallel-size=1 --attn-cp-size=1

@@ -13,6 +13,9 @@ class RolloutSettings(FlagGroup):
     enable_weight_updates: bool = Field(
         False, description="serve the routes that pause generation and replace the weights"
     )
+    enable_sleep_mode: bool = Field(
+        False, description="let a trainer on the same GPU have the server's memory for a while"
+    )
     weight_version: str = Field("default", description="name of the weights that are loaded first")
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
         "raw_logprobs", description="processed gives those of the distribution that was sampled"

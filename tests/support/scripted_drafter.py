@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from outrider.workers.drafters import Candidates, Drafter
+from outrider.workers.runner.step_graphs import StepGraphs
 from tests.support.engines import make_engine, step_of, worker_of
 
 
@@ -29,5 +30,7 @@ def scripted(target, head, tokens, **settings):
     engine = make_engine(target, head, (4, 3, 13), disable_cuda_graph=True, **settings)
     runner = step_of(engine)
     draft_runner = replace(runner.draft_runner, drafter=Script(tokens))
-    worker_of(engine).runner = replace(runner, draft_runner=draft_runner)
+    worker = worker_of(engine)
+    worker.runner = replace(runner, draft_runner=draft_runner)
+    worker.graphs = StepGraphs(worker.runner, [])
     return engine

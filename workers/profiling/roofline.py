@@ -15,9 +15,9 @@ from outrider.configs.speculative.tree_shape import TreeShape
 from outrider.workers.drafters.checkpoint import read_token_map
 
 
-def read_bandwidth(device: str) -> float:
+def read_bandwidth(device: str, num_bytes: int | None = None) -> float:
     """Memory bandwidth in bytes a second, from the fastest of a few sums over a huge tensor."""
-    data = torch.rand(2**30 if device == "cuda" else 2**27, device=device)
+    data = torch.rand((num_bytes or (2**32 if device == "cuda" else 2**29)) // 4, device=device)
     timings = []
     for _ in range(5):
         data.sum().item()

@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import platform
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,15 +17,20 @@ import torch
 
 from outrider.configs.engine import EngineConfig
 from outrider.configs.speculative.tree_shape import TreeShape
-from outrider.workers.messages import Filters, StepCost, StepPlan
+from outrider.workers.messages import TIMED_LENGTH, Filters, StepCost, StepPlan
+from outrider.workers.profiling import roofline
 from outrider.workers.runner.graph_sizes import decode_batch_sizes
 from outrider.workers.start_up_log import phase
 from outrider.workers.worker import Worker
 
-_TYPICAL_LENGTH = 256
+# The rows and the context that attention's cost is measured at: too few rows to share a prefix.
+_LONG_CONTEXTS = {"cuda": (4, 8192), "cpu": (1, 2048)}
 _NUM_PASSES = 2
 _MAX_EXCESS = 2  # a step may take this many times as long as one with more work
 _CPU_ROWS = (1, 2, 4, 16)  # a CPU's steps are slow to measure, and their cost is near linear
+_BANDWIDTH_BYTES = 2**28  # far more than the L2 cache, and still free beside the KV pool
+
+_Point = tuple[TreeShape, int, int]  # with the rows and their context
 
 
 def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
@@ -35,7 +43,6 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
     if world.minimum(int(world.rank > 0 or bool(costs)), worker.device):
         return costs
 
-    is_dedicated = config.topology.has_dedicated_draft
     points = [
         (shape, num_rows)
         for shape, max_rows in config.tree_shapes.max_rows.items()
@@ -43,20 +50,50 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
         if config.device == "cuda" or num_rows in (*_CPU_ROWS, max_rows)
     ]
     doing = "Measuring the cost of each tree shape, once for this model and device"
-    # The best of several whole passes, so that a slow spell, such as the first second, is left out.
     with phase(doing, world.rank == 0):
-        passes = [
-            [_time_step(worker, *point, is_dedicated) for point in points]
-            for _ in range(_NUM_PASSES)
-        ]
-    best = map(min, zip(*passes, strict=True))
-    costs = [StepCost(s, n, seconds) for (s, n), seconds in zip(points, best, strict=True)]
+        timed = _best_times(worker, config, [(*point, TIMED_LENGTH) for point in points])
+        slopes = _context_slopes(worker, config)
+    costs = [StepCost(s, n, seconds, *slopes[s]) for (s, n, _), seconds in timed.items()]
     costs = [_clamp_outlier(cost, costs) for cost in costs]
     if world.rank == 0:
         with contextlib.suppress(OSError):  # without a cache, the next start measures again
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(msgspec.json.encode(costs))
     return costs
+
+
+def _best_times(worker: Worker, config: EngineConfig, points: list[_Point]) -> dict[_Point, float]:
+    """The best of several whole passes, so that a slow spell is left out."""
+    passes = [[_time_step(worker, config, *point) for point in points] for _ in range(_NUM_PASSES)]
+    return dict(zip(points, map(min, zip(*passes, strict=True)), strict=True))
+
+
+def _context_slopes(worker: Worker, config: EngineConfig) -> dict[TreeShape, tuple[float, float]]:
+    """The seconds that a token of context adds, in arithmetic and in reading its KV.
+
+    A timed step reads one page over and over, so the second comes from the memory's bandwidth.
+    """
+    (most_rows, length), max_rows = _LONG_CONTEXTS[config.device], config.tree_shapes.max_rows
+    lengths = (TIMED_LENGTH, min(length, config.context_length))
+    if lengths[1] < 4 * TIMED_LENGTH:
+        return dict.fromkeys(max_rows, (0.0, 0.0))
+    rows = {shape: min(count, most_rows) for shape, count in max_rows.items()}
+    timed = _best_times(worker, config, [(s, n, each) for s, n in rows.items() for each in lengths])
+    bandwidth = math.inf  # on a CPU the arithmetic takes longer
+    if config.device == "cuda":
+        num_shards = min(
+            config.topology.attn_tp_size, 1 if config.model.mla else config.model.num_kv_heads
+        )
+        bandwidth = roofline.read_bandwidth(config.device, _BANDWIDTH_BYTES) * num_shards
+
+    def slope(at: Callable[[int], float]) -> float:
+        return max(at(lengths[1]) - at(lengths[0]), 0) / (lengths[1] - lengths[0])
+
+    def slopes(shape: TreeShape) -> tuple[float, float]:
+        arithmetic = slope(lambda length: timed[shape, rows[shape], length] / rows[shape])
+        return arithmetic, slope(partial(roofline.step_bytes, config, shape, 1)) / bandwidth
+
+    return {shape: slopes(shape) for shape in max_rows}
 
 
 def _clamp_outlier(cost: StepCost, costs: list[StepCost]) -> StepCost:
@@ -72,18 +109,23 @@ def _clamp_outlier(cost: StepCost, costs: list[StepCost]) -> StepCost:
         and other.shape.depth >= cost.shape.depth
     )
     is_outlier = cost.seconds > _MAX_EXCESS * bound
-    return StepCost(cost.shape, cost.num_rows, bound) if is_outlier else cost
+    return msgspec.structs.replace(cost, seconds=bound) if is_outlier else cost
 
 
 @torch.inference_mode()
-def _time_step(worker: Worker, shape: TreeShape, num_rows: int, is_dedicated: bool) -> float:
+def _time_step(
+    worker: Worker, config: EngineConfig, shape: TreeShape, num_rows: int, length: int
+) -> float:
     """Seconds to advance every row once. No row has pages yet, so all goes to the scratch page."""
-    rows = list(range(num_rows))
+    rows, is_dedicated = list(range(num_rows)), config.topology.has_dedicated_draft
+    # Equal tokens would all choose the same experts. Every rank draws the same ones.
+    requests, generator = worker.runner.requests, torch.Generator(worker.device).manual_seed(0)
     # With a dedicated draft, one half of the batch is drafted while the other is verified.
     batches = [rows[::2], rows[1::2]] if is_dedicated and shape.depth and num_rows > 1 else [rows]
 
     def launch() -> None:
-        worker.runner.requests.lengths.fill_(_TYPICAL_LENGTH)
+        requests.lengths.fill_(length)
+        requests.trees.tokens.random_(config.model.vocab_size, generator=generator)
         for batch in batches:
             worker.launch(StepPlan(0, shape, [], {}, batch, [], filters=Filters.NONE))
 
@@ -116,6 +158,7 @@ def _cache_path(config: EngineConfig) -> Path:
     kernels = (settings.quantization, settings.enable_deterministic_inference)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)
     software = (version("outrider"), torch.__version__, settings.disable_cuda_graph, kernels)
-    key = hashlib.sha256(repr((hardware, work, ranks, software)).encode()).hexdigest()[:24]
+    fields = StepCost.__struct_fields__
+    key = hashlib.sha256(repr((hardware, work, ranks, software, fields)).encode()).hexdigest()[:24]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "outrider" / f"step-costs-{key}.json"

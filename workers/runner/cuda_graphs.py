@@ -51,13 +51,14 @@ class StepGraph:
 class GraphPool:
     """Captures graphs that share memory. All use one stream, as blocks are reused only there."""
 
-    def __init__(self) -> None:
-        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def __init__(self, memory: torch.cuda.MemPool | None = None) -> None:
+        self._memory, self._stream = memory, torch.cuda.Stream()
+        self._handle = memory.id if memory else torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            return capture(work, self._memory)
+            return capture(work, self._handle)
 
     def capture_steps(self, runner: AnyRunner, sizes: Sequence[StepSize]) -> list[StepGraph]:
         """A graph for each size, in the order given, which must be smallest first."""
@@ -72,6 +73,4 @@ class GraphPool:
             packed = pack_dummy(size, runner.requests)
             graph, output = self.capture(partial(runner, InputBatch.unpack(packed, size)))
             graphs.append(StepGraph(size, graph, packed, output))
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
         return graphs[::-1]

@@ -1,5 +1,7 @@
 """The step sizes that get a CUDA graph. A step is padded to the smallest one that holds it."""
 
+from collections.abc import Sequence
+
 from outrider.configs.engine import EngineConfig
 from outrider.workers.messages import Filters, StepSize
 
@@ -32,3 +34,9 @@ def graph_sizes(config: EngineConfig, is_sharded: bool) -> list[StepSize]:
             if tokens > config.chunked_prefill_size:
                 break
     return sorted(sizes, key=lambda size: (size.num_tokens, size.num_chunk_tokens))
+
+
+def split_sizes(sizes: Sequence[StepSize]) -> list[StepSize]:
+    """Those that are also captured in two parts. Fewer have prompts, to shorten the start-up."""
+    chunk_tokens = (0, 256, max((size.num_chunk_tokens for size in sizes), default=0))
+    return [size for size in sizes if size.num_chunk_tokens in chunk_tokens]

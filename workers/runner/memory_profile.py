@@ -8,6 +8,7 @@ from outrider.configs.engine import EngineConfig
 from outrider.workers.kv_cache.sizing import GIB, how_to_shrink_steps
 from outrider.workers.messages import StepSize
 from outrider.workers.out_of_memory import explain_oom
+from outrider.workers.runner.graph_sizes import split_sizes
 from outrider.workers.runner.model_runner import AnyRunner, ModelRunner, dummy_run
 
 _BYTES_PER_GRAPH = 4 * 2**20  # the driver's own, outside torch's allocator
@@ -25,7 +26,8 @@ def working_bytes(config: EngineConfig, runner: AnyRunner, graph_sizes: Sequence
     with explain_oom("the largest step", how_to_shrink_steps(config)):
         num_bytes = _LIBRARY_BYTES + max(_peak_bytes(runner, size) for size in sizes)
         if graph_sizes:
-            num_bytes += _peak_bytes(runner, graph_sizes[-1]) + _BYTES_PER_GRAPH * len(graph_sizes)
+            num_graphs = len(graph_sizes) + len(split_sizes(graph_sizes))
+            num_bytes += _peak_bytes(runner, graph_sizes[-1]) + _BYTES_PER_GRAPH * num_graphs
     if isinstance(runner, ModelRunner):  # the measured chunks had no prefix
         num_bytes += config.context_length * runner.target.workspace_bytes_per_key
     return num_bytes

@@ -23,6 +23,7 @@ _ADMIN_PATHS = (
     *("/abort_request", "/flush_cache", "/start_profile", "/stop_profile"),
     *("/pause", "/resume", "/continue_generation", "/update_weight", "/begin_weight_update"),
     *("/end_weight_update", "/init_weights_update_group", "/destroy_weights_update_group"),
+    *("/release_", "/sleep", "/wake_up"),
 )
 
 

@@ -1,14 +1,17 @@
 """Chooses each step's tree shape: the one that is expected to give the most tokens a second.
 
-Step costs are measured at start-up. Acceptance is summed up in one number, the *hit rate* of the
-drafter's first guess. A simple model turns a hit rate into an accept length for any tree shape, so
-what is seen under one shape predicts all the others. While speculation is off, an occasional
-*probe*, a few steps with the smallest tree, keeps the hit rate up to date.
+Step costs are measured at start-up, and grow with the context. A step also takes no less than the
+host's own work for it. Acceptance is summed up in one number, the *hit rate* of the drafter's first
+guess. A simple model turns a hit rate into an accept length for any tree shape, so what is seen
+under one shape predicts all the others. While speculation is off, an occasional *probe*, a few
+steps with the smallest tree, keeps the hit rate up to date.
 """
 
 import heapq
+import statistics
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from outrider.configs.speculative.tree_shape import (
     TreeShape,
     TreeShapeSet,
 )
-from outrider.workers.messages import StepCost
+from outrider.workers.messages import TIMED_LENGTH, StepCost
 
 _HIT_RATES = np.linspace(0, 1, 51)
 _PRIOR_HIT_RATE = 0.6
@@ -33,6 +36,15 @@ _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
 _PROBE_SHARE = 0.01  # of the time, while speculation is off
 _MAX_BACKOFF = 4  # that share halves with each probe that changes nothing, down to this fraction
 _CATCH_UP_STEPS = 4  # about what a drafter's catch-up costs, in plain steps: no graph holds it
+_HOST_STEPS = 15  # the host's time is the median of so many
+
+
+class Load(NamedTuple):
+    """One attention group's running requests."""
+
+    num_rows: int
+    num_tokens: int = 0  # in their contexts
+    num_stored_tokens: int = 0  # the same, with a shared prefix counted once
 
 
 def expected_accept_length(shape: TreeShape, hit_rate: float) -> float:
@@ -68,21 +80,24 @@ class TreeShapeTuner:
         # By shape, then by hit rate and by batch size. Lists are quicker to index than arrays.
         self._lengths = {s: [expected_accept_length(s, r) for r in _HIT_RATES] for s in max_rows}
         self._seconds = {s: _cost_by_rows(costs, s, max_rows[s]) for s in max_rows}
+        self._slopes = {c.shape: (c.arithmetic_seconds, c.read_seconds) for c in costs}
+        self._host_seconds = deque([0.0] * _HOST_STEPS, _HOST_STEPS)
         # Of the last steps, which drafted the trees that the next one verifies.
         self._recent_shapes = deque([NO_SPECULATION] * num_microbatches, num_microbatches)
         self._num_trees_seen = _NGRAM_PRIOR_TREES if is_ngram else _PRIOR_TREES
         self._probe_steps, self._probe_steps_left = _PROBE_STEPS + num_microbatches, 0
         self._probe_budget, self._backoff = 0.0, 1  # the budget is in seconds
 
-    def choose(self, num_rows: int) -> TreeShape:
+    def choose(self, load: Load) -> TreeShape:
         """The next step's shape. It sets only `shape`, since that step may turn out empty."""
         if self._tree_shapes.is_fixed:
             return self.shape
         rate = round(self.hit_rate * (len(_HIT_RATES) - 1))
+        host_seconds = statistics.median(self._host_seconds)
         speeds = {
-            shape: self._lengths[shape][rate] / self._seconds[shape][num_rows]
+            shape: self._lengths[shape][rate] / max(self._device_seconds(shape, load), host_seconds)
             for shape, max_rows in self._tree_shapes.max_rows.items()
-            if num_rows <= max_rows
+            if load.num_rows <= max_rows
         }
         if self.shape in speeds:
             speeds[self.shape] *= _SWITCH_GAIN
@@ -121,6 +136,18 @@ class TreeShapeTuner:
         if num_trees or not caught_up:  # a probe waits for a drafter that is still behind
             self._probe_steps_left = max(self._probe_steps_left - 1, 0)
         return has_full_trees
+
+    def observe_host(self, seconds: float) -> None:
+        """Takes the time that the engine core's thread worked for a decode step."""
+        if not self._tree_shapes.is_fixed:
+            self._host_seconds.append(seconds)
+
+    def _device_seconds(self, shape: TreeShape, load: Load) -> float:
+        (arithmetic, read), num_timed = self._slopes[shape], load.num_rows * TIMED_LENGTH
+        attention = max(
+            arithmetic * (load.num_tokens - num_timed), read * load.num_stored_tokens, 0
+        )
+        return self._seconds[shape][load.num_rows] + attention
 
     def _update_hit_rate(self, shape: TreeShape, num_trees: int, num_tokens: int) -> None:
         self._num_trees_seen += num_trees

@@ -17,7 +17,7 @@ PROMPT = tiny.prompts(40)[0]
 PARAMS = {"temperature": 1, "sampling_seed": 3, "max_new_tokens": 16, "ignore_eos": True}
 LONG = PARAMS | {"max_new_tokens": 460}
 FLAGS = """--device cpu --dtype float32 --max-total-tokens 4096 --enable-weight-updates
---admin-api-key admin --watchdog-timeout 20"""
+--enable-memory-saver --admin-api-key admin --watchdog-timeout 20"""
 ADMIN = {"Authorization": "Bearer admin"}
 INCOMPLETE = "the weights are incomplete"
 
@@ -127,6 +127,49 @@ def test_a_retracted_request_goes_on_with_no_kv_of_the_old_weights(live, new, ro
     assert rows(result)[num_old:] == fresh(new, rest, PROMPT + result["output_ids"][:num_old])
     assert result["meta_info"]["weight_version"] == "new"
     assert rows(waiting.result()) == fresh(new)
+
+
+@pytest.mark.parametrize("is_vllm", [False, True])
+def test_requests_outlast_a_sleep_with_an_update_in_it(live, new, is_vllm):
+    def wake(*tags):
+        if is_vllm:
+            live.ask(f"wake_up?tags={tags[0]}")
+        else:
+            live.ask("resume_memory_occupation", tags=tags)
+
+    with ThreadPoolExecutor() as threads:
+        before = live.info()["num_output_tokens"]
+        running = live.start_long_request(threads)
+        live.ask("sleep?level=2&mode=keep" if is_vllm else "release_memory_occupation")
+        num_old = live.info()["num_output_tokens"] - before
+        with pytest.raises(ValueError, match="resume it before an update"):
+            live.ask("update_weights_from_disk", model_path=str(new))
+        wake("weights")
+        live.ask("update_weights_from_disk", model_path=str(new))
+        assert live.call("/is_sleeping")[1] == {"is_sleeping": True}
+        assert live.call("/health_generate")[0] == 200
+        assert live.info()["num_output_tokens"] == before + num_old
+        wake("kv_cache", "cuda_graph")
+    result, rest = running.result(), LONG | {"max_new_tokens": 460 - num_old}
+    assert rows(result)[num_old:] == fresh(new, rest, PROMPT + result["output_ids"][:num_old])
+    assert live.call("/is_sleeping")[1] == {"is_sleeping": False}
+
+
+def test_only_the_admin_puts_it_to_sleep_and_a_replacement_sleeps_too(live, target):
+    for route in ("/sleep", "/wake_up", "/release_memory_occupation", "/resume_memory_occupation"):
+        assert live.call(route, {})[0] == 401
+    for route in ("/sleep?level=3", "/sleep?mode=no", "/wake_up?tags=all"):
+        assert live.call(route, {}, ADMIN)[0] == 400
+    with ThreadPoolExecutor() as threads:
+        unfinished = live.start_long_request(threads)
+        live.ask("sleep")
+        assert unfinished.result()["meta_info"]["finish_reason"]["type"] == "abort"
+        live.wait_for_replacement(live.kill_a_rank(), 1)
+        waiting = threads.submit(live.generate)
+        wait_until(lambda: live.info()["requests"] == {"running": 0, "waiting": 1})
+        assert live.info()["num_output_tokens"] == 0
+        live.ask("wake_up")
+    assert rows(waiting.result()) == fresh(target)
 
 
 def test_a_pause_in_place_or_after_waiting_loses_nothing(live, target):

@@ -100,8 +100,10 @@ def test_self_tuning_preemption_and_every_change_of_shape(target, head, expected
             list(config_of(engine).tree_shapes.max_rows),
         )
 
-        def any_shape(num_rows):
-            fitting = [s for s in shapes if config_of(engine).tree_shapes.max_rows[s] >= num_rows]
+        def any_shape(load):
+            fitting = [
+                s for s in shapes if config_of(engine).tree_shapes.max_rows[s] >= load.num_rows
+            ]
             return fitting[coordinator.num_steps**2 // 7 % len(fitting)]
 
         monkeypatch.setattr(coordinator.tuner, "choose", any_shape)

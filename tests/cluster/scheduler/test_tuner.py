@@ -5,7 +5,11 @@ from collections import deque
 
 import pytest
 
-from outrider.cluster.scheduler.speculation.tuner import TreeShapeTuner, expected_accept_length
+from outrider.cluster.scheduler.speculation.tuner import (
+    Load,
+    TreeShapeTuner,
+    expected_accept_length,
+)
 from outrider.configs.speculative.tree_shape import (
     NO_SPECULATION,
     TUNING_SHAPES,
@@ -41,7 +45,7 @@ def speed(tuner, num_rows, hit_rate, num_steps=1500):
     rng, in_flight = random.Random(0), deque()
     drafted, num_tokens, elapsed = NO_SPECULATION, 0, 0
     for _ in range(num_steps):
-        shape = tuner.choose(num_rows)
+        shape = tuner.choose(Load(num_rows))
         verified, drafted = min(shape, drafted, key=lambda s: s.size), shape
         count = sum(draw_accept_length(verified, hit_rate, rng) for _ in range(num_rows))
         num_tokens, elapsed = num_tokens + count, elapsed + seconds(shape, num_rows)
@@ -85,9 +89,9 @@ def test_it_backs_off_and_comes_back():
 @pytest.mark.parametrize(("num_rows", "num_steps"), [(1, 35), (8, 10), (64, 3)])
 def test_a_useless_draft_is_dropped_soon_after_the_start(num_rows, num_steps):
     tuner = TreeShapeTuner(TREE_SHAPES, COSTS)
-    assert tuner.choose(num_rows).depth
+    assert tuner.choose(Load(num_rows)).depth
     speed(tuner, num_rows, 0.0, num_steps)
-    assert tuner.choose(num_rows) == NO_SPECULATION
+    assert tuner.choose(Load(num_rows)) == NO_SPECULATION
 
 
 @pytest.mark.parametrize("is_ngram", [False, True])
@@ -95,7 +99,7 @@ def test_an_ngram_drafter_is_given_time_for_the_text_to_repeat(is_ngram):
     steep = [StepCost(c.shape, c.num_rows, 1 + 0.15 * c.shape.size) for c in COSTS]
     tuner = TreeShapeTuner(TREE_SHAPES, steep, is_ngram=is_ngram)
     speed(tuner, 1, 0.0, 30)
-    assert (tuner.choose(1).depth > 0) == is_ngram
+    assert (tuner.choose(Load(1)).depth > 0) == is_ngram
 
 
 def test_one_bad_step_of_a_burst_counts_for_little():
@@ -112,5 +116,27 @@ def test_a_prediction_brings_speculation_back_unless_it_is_one_of_many(num_reque
     speed(tuner, num_requests, 0.0, 100)
     assert tuner.shape == NO_SPECULATION
     tuner.expect_hits(num_requests)
-    tuner.choose(num_requests)
+    tuner.choose(Load(num_requests))
     assert (tuner.shape.depth > 0) == speculates
+
+
+def test_long_contexts_make_a_tree_pay_unless_they_are_shared():
+    slopes = {shape: (2e-9 * shape.size, 4e-8) for shape in TUNING_SHAPES}
+    tuner = TreeShapeTuner(
+        TREE_SHAPES, [StepCost(c.shape, c.num_rows, c.seconds, *slopes[c.shape]) for c in COSTS]
+    )
+    tuner.hit_rate = 0.3
+    short, long = 200 * 256, 200 * 16_000
+    assert tuner.choose(Load(200, short, short)) == NO_SPECULATION
+    assert tuner.choose(Load(200, long, long)).depth
+    assert tuner.choose(Load(200, long, 16_000)) == NO_SPECULATION
+
+
+def test_a_tree_fills_the_time_that_the_host_takes_but_not_one_pause():
+    tuner = TreeShapeTuner(TREE_SHAPES, COSTS)
+    tuner.hit_rate = 0.3
+    tuner.observe_host(1.0)
+    assert tuner.choose(Load(256)) == NO_SPECULATION
+    for _ in range(10):
+        tuner.observe_host(seconds(TreeShape(3, 1, 4), 256))
+    assert tuner.choose(Load(256)) == TreeShape(3, 1, 4)

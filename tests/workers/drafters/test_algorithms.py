@@ -77,8 +77,8 @@ def test_self_tuning_preemption_and_every_change_of_shape(target, drafts, plain,
 
     first_step = coordinator.num_steps  # which depends on the step costs that were measured
 
-    def any_shape(num_rows):
-        fitting = [shape for shape, max_rows in tree_shapes.items() if max_rows >= num_rows]
+    def any_shape(load):
+        fitting = [shape for shape, max_rows in tree_shapes.items() if max_rows >= load.num_rows]
         return fitting[(coordinator.num_steps - first_step) ** 2 // 23 % len(fitting)]
 
     monkeypatch.setattr(coordinator.tuner, "choose", any_shape)

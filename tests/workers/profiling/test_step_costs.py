@@ -1,7 +1,12 @@
+import pytest
+import torch
+
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TUNING_SHAPES
+from outrider.workers.layers.moe import MoE
 from outrider.workers.messages import StepCost
 from outrider.workers.profiling import step_costs
-from tests.support.engines import client_of, make_engine
+from tests.support import tiny
+from tests.support.engines import client_of, config_of, make_engine, worker_of
 
 
 def test_step_costs_are_measured_once(target, head, tmp_path, monkeypatch):
@@ -25,7 +30,7 @@ def test_a_disturbed_step_cost_is_not_believed(target, head, tmp_path, monkeypat
     def seconds(shape, num_rows):
         return num_rows * (1 + shape.size / 8)
 
-    def time_step(worker, shape, num_rows, microbatches):
+    def time_step(worker, config, shape, num_rows, length):
         return 99 if (shape, num_rows) == (NO_SPECULATION, 1) else seconds(shape, num_rows)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -34,3 +39,29 @@ def test_a_disturbed_step_cost_is_not_believed(target, head, tmp_path, monkeypat
     disturbed, *others = client_of(engine).executor.step_costs
     assert disturbed == StepCost(NO_SPECULATION, 1, min(cost.seconds for cost in others))
     assert all(cost.seconds == seconds(cost.shape, cost.num_rows) for cost in others)
+
+
+def test_context_has_a_cost_for_each_tree_shape(target, head, tmp_path, monkeypatch):
+    def time_step(worker, config, shape, num_rows, length):
+        return 1 + 1e-5 * shape.size * num_rows * length
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(step_costs, "_time_step", time_step)
+    long = tiny.edited_copy(target, tmp_path / "long", max_position_embeddings=2048)
+    engine = make_engine(long, head, shape=None, disable_cuda_graph=True)
+    for cost in client_of(engine).executor.step_costs:
+        assert cost.arithmetic_seconds == pytest.approx(1e-5 * cost.shape.size)
+        assert (cost.read_seconds > 0) == torch.cuda.is_available()
+
+
+def test_timed_steps_choose_experts_as_real_requests_do(families, monkeypatch):
+    def counting(layer, x):
+        routes = route(layer, x)
+        shares.append(len(routes.experts.unique()) / layer.config.num_experts)
+        return routes
+
+    engine = make_engine(families["Qwen3Moe"], max_running_requests=32, disable_cuda_graph=True)
+    route, shares = MoE.route, []
+    monkeypatch.setattr(MoE, "route", counting)
+    step_costs._time_step(worker_of(engine), config_of(engine), NO_SPECULATION, 32, 256)
+    assert shares[0] > 0.7

@@ -8,7 +8,6 @@ import triton
 
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.tree_shape import TreeShape, TreeShapeSet
-from outrider.workers.batch.input_batch import InputBatch
 from outrider.workers.messages import (
     SCRATCH_PAGE,
     Chunk,
@@ -94,7 +93,7 @@ def five_rows(worker):
 def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
     worker = worker_of(make_engine(target, head))
     eager = worker_of(make_engine(target, head, disable_cuda_graph=True))
-    worker.graphs[SHAPE] = [g for g in worker.graphs[SHAPE] if g.size.num_trees == 8]
+    worker.graphs.smallest_for = lambda *_: StepSize(SHAPE, 8)
     pools = (worker.runner.pools[CacheKind.FULL].kv, worker.runner.draft_runner.kv)
     with torch.inference_mode():
         for pool in pools:
@@ -135,23 +134,16 @@ def test_a_failed_capture_leaves_the_gpu_usable(record, error):
 
 
 def test_padding_changes_no_result(target, head):
-    class Padded:
-        """Stands in for a graph: the same step at a larger size."""
-
-        size = StepSize(SHAPE, 8, 7, 64, 64)
-
-        def __call__(self, packed):
-            return runner(InputBatch.unpack(packed.to(runner.requests.device), self.size))
-
+    larger = StepSize(SHAPE, 8, 7, 64, 64)  # as a graph's would be
     padded, exact = (
         worker_of(make_engine(target, head, disable_cuda_graph=True)) for _ in range(2)
     )
-    runner, padded.graphs[SHAPE] = padded.runner, [Padded()]
+    padded.graphs.smallest_for = lambda *_: larger
     plan = five_rows(padded)
     five_rows(exact)
     for _ in range(4):
         launched = padded.launch(plan)
-        assert launched.size == Padded.size
+        assert launched.size == larger
         assert launched.result() == exact.launch(plan).result()
 
 

@@ -314,7 +314,7 @@ def test_the_largest_step_with_logprobs_beside_a_full_chunk(target, head):
     prompts = tiny.prompts(*[3] * 31, 400)
     results = engine.generate(None, GREEDY, prompts, **EVERYTHING | {"top_logprobs_num": 128})
     assert all(len(r["meta_info"]["output_top_logprobs"]) == 40 for r in results)
-    assert worker_of(engine)._split_graphs
+    assert worker_of(engine).graphs.split
 
 
 @pytest.mark.parametrize("in_config", [0, None])
