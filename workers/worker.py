@@ -9,6 +9,7 @@ from torch import Tensor
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.engine import EngineConfig
 from outrider.configs.speculative.tree_shape import NO_SPECULATION
+from outrider.kernels.dispatch import is_nvidia
 from outrider.workers.batch.async_output import LaunchedStep, Readback
 from outrider.workers.batch.input_batch import InputBatch, pack
 from outrider.workers.batch.request_table import RequestTable, host_tensor
@@ -56,7 +57,10 @@ class Worker:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, groups: Groups, local_world_size: int = 1) -> None:
         """Every rank of a replica must be built at the same time, since they run steps together."""
-        self._config, self.groups, self.device = config, groups, torch.device(config.device)
+        self._config, self.device = config, torch.device(config.device)
+        if is_nvidia(self.device) and not config.settings.disable_custom_all_reduce:
+            groups = groups.with_symmetric_memory(torch.device("cuda", torch.cuda.current_device()))
+        self.groups = groups
         self.step_timer = StepTimer(self.device)
         self._profiler = TorchProfiler(groups.world.rank, self.device)
         self.memory_saver = MemorySaver(config, local_world_size)

@@ -21,7 +21,7 @@ IGNORED = read_table(
             --triton-attention-reduce-in-fp32 --disable-outlines-disk-cache
         """,
         "communication and processes": """
-            --disable-custom-all-reduce --enable-p2p-check --enable-symm-mem --enable-nccl-nvls
+            --enable-p2p-check --enable-symm-mem --enable-nccl-nvls
             --enable-flashinfer-allreduce-fusion --moe-a2a-backend= --all2all-backend=
             --deepep-mode= --deepep-config= --moe-dense-tp-size= --enable-dp-lm-head
             --enable-eplb --eplb-config= --ep-num-redundant-experts= --ep-dispatch-algorithm=

@@ -56,6 +56,9 @@ class ReplicaSettings(FlagGroup):
 
     enable_dp_attention: bool = Field(False, description="DP attention over --dp-size groups")
     attn_dp_size: int | None = Field(None, ge=1, description="DP attention groups per replica")
+    disable_custom_all_reduce: bool = Field(
+        False, description="all-reduce with NCCL, even between the GPUs of one node"
+    )
     max_replicas: int | None = Field(
         None, ge=1, le=1024, description="autoscale up to this many replicas while requests queue"
     )

@@ -1,11 +1,16 @@
 """Process groups: their collectives, and which shard of a layer each rank owns."""
 
+import logging
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from outrider.workers.distributed.symmetric_memory import SymmetricAllReduce, checked_all_reduce
+
+logger = logging.getLogger(__name__)
 
 # torch 2.13 renames them.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -25,6 +30,7 @@ class Group:
 
     process_group: dist.ProcessGroup | None = None
     adds_in_order: bool = False  # whether `all_reduce` is batch-invariant
+    symmetric: SymmetricAllReduce | None = None
 
     @property
     def rank(self) -> int:
@@ -57,9 +63,21 @@ class Group:
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.adds_in_order and self.size > 2:  # two terms have only one sum
             return self._ordered_all_reduce(x)
+        if self.symmetric and self.symmetric.fits(x):
+            return self.symmetric(x)
         if self.size > 1:
             dist.all_reduce(x, group=self.process_group)
         return x
+
+    def with_symmetric_memory(self, device: torch.device) -> "Group":
+        """The same group with a faster all-reduce, if that passes its check."""
+        if self.process_group is None:
+            return self
+        found = checked_all_reduce(self.process_group, device)
+        if self.rank == 0:
+            how = f"NCCL, as {found}" if isinstance(found, str) else "symmetric memory"
+            logger.info("Ranks %s all-reduce with %s", self.members, how)
+        return self if isinstance(found, str) else replace(self, symmetric=found)
 
     def _ordered_all_reduce(self, x: Tensor) -> Tensor:
         """Adds the ranks' terms in rank order. A ring's order depends on a value's place in `x`."""
@@ -115,6 +133,11 @@ class Groups:
 
     def batch_invariant(self) -> "Groups":
         attention, mlp = (replace(own, adds_in_order=True) for own in (self.attention, self.mlp))
+        return replace(self, attention=attention, mlp=mlp)
+
+    def with_symmetric_memory(self, device: torch.device) -> "Groups":
+        attention = self.attention.with_symmetric_memory(device)
+        mlp = attention if self.mlp == self.attention else self.mlp.with_symmetric_memory(device)
         return replace(self, attention=attention, mlp=mlp)
 
     def for_drafter(self) -> "Groups":

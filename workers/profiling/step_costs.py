@@ -155,7 +155,8 @@ def _cache_path(config: EngineConfig) -> Path:
         draft = replace(draft, folder=None, origin=None)
     dtypes = (config.dtype, settings.has_fp8_kv)
     work = (config.model, draft, config.tree_shapes, dtypes, settings.page_size)
-    kernels = (settings.quantization, settings.enable_deterministic_inference)
+    switches = (settings.enable_deterministic_inference, settings.disable_custom_all_reduce)
+    kernels = (settings.quantization, *switches)
     ranks = replace(config.topology, min_replicas=1, max_replicas=1)
     software = (version("outrider"), torch.__version__, settings.disable_cuda_graph, kernels)
     fields = StepCost.__struct_fields__
