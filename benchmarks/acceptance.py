@@ -25,11 +25,15 @@ FLAGS = {
 }
 
 
+def accept_length(results: list[dict]) -> float:
+    counts = [result["meta_info"] for result in results]
+    return sum(c["completion_tokens"] for c in counts) / sum(c["spec_verify_ct"] for c in counts)
+
+
 def tokens_a_step(engine: Engine, chats: list, temperature: float) -> float:
     common = {"temperature": temperature, "max_new_tokens": 256}
     params = [common | {"sampling_seed": seed} for seed in range(len(chats))]
-    results = [result["meta_info"] for result in engine.chat(chats, params)]
-    return sum(r["completion_tokens"] for r in results) / sum(r["spec_verify_ct"] for r in results)
+    return accept_length(engine.chat(chats, params))
 
 
 def without_noise(*fields: object) -> Roots:

@@ -11,6 +11,8 @@ import random
 import sys
 from unittest.mock import patch
 
+from acceptance import accept_length
+
 from outrider import Engine
 from outrider.cli.bench.report import table
 from outrider.workers.sampling import grammar_masks
@@ -58,13 +60,9 @@ def main(num_requests: str = "20") -> None:
     runs["and the suffix cache"] = answer(100_000, int(num_requests))
     rows, expected = [], [result["output_ids"] for result in runs["the drafter alone"]]
     for name, results in runs.items():
-        num_tokens, num_steps = (
-            sum(result["meta_info"][key] for result in results)
-            for key in ("completion_tokens", "spec_verify_ct")
-        )
         num_equal = sum(r["output_ids"] == ids for r, ids in zip(results, expected, strict=True))
         equal = f"{num_equal} of {len(results)}"
-        rows.append({"trees": name, "tokens a step": num_tokens / num_steps, "same output": equal})
+        rows.append({"trees": name, "tokens a step": accept_length(results), "same output": equal})
     print(table(rows))
 
 

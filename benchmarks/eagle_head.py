@@ -59,7 +59,7 @@ def main(output: Path, **flags: int) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a new plan for every length
     for step, batch in enumerate(islice(corpus.batches(BATCH_TOKENS, 0, 0), NUM_STEPS)):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((step + 1) / 30, 1 - step / NUM_STEPS)
-        with torch.autocast(config.device, torch.bfloat16):
+        with torch.autocast(config.device, torch.bfloat16, enabled=config.dtype != "float32"):
             loss = loss_of(head, frozen([batch]), frozen.target.lm_head.weight)
         loss.backward()
         optimizer.step()

@@ -12,6 +12,8 @@ import time
 from itertools import cycle, islice, product
 from unittest.mock import patch
 
+from acceptance import accept_length
+
 from outrider import Engine
 from outrider.cli.bench.report import table
 from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
@@ -54,11 +56,7 @@ def measure(engine: Engine, chats: list, temperature: float) -> float:
     # The trainer learns from any request that speculates, so it is unplugged for these.
     with patch.object(TrainingPlanner, "add"):
         results = engine.chat(chats, params)
-    num_tokens, num_steps = (
-        sum(result["meta_info"][key] for result in results)
-        for key in ("completion_tokens", "spec_verify_ct")
-    )
-    return num_tokens / num_steps
+    return accept_length(results)
 
 
 def main(num_rounds: str = "3", start: str = "") -> None:

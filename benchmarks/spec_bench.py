@@ -10,6 +10,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from acceptance import accept_length
+
 from outrider.cluster import Engine
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -54,9 +56,9 @@ def read_tasks(path: Path) -> dict[str, list]:
 def measure(engine: Engine, chats: list) -> tuple[float, float]:
     """Tokens a step, and tokens a second with the prefill included."""
     start = time.perf_counter()
-    results = [engine.chat(chat, SAMPLING)["meta_info"] for chat in chats]
-    seconds, num_tokens = time.perf_counter() - start, sum(r["completion_tokens"] for r in results)
-    return num_tokens / sum(r["spec_verify_ct"] for r in results), num_tokens / seconds
+    results = [engine.chat(chat, SAMPLING) for chat in chats]
+    seconds, num_tokens = time.perf_counter() - start, sum(len(r["output_ids"]) for r in results)
+    return accept_length(results), num_tokens / seconds
 
 
 def main(path: Path, eagle: Path) -> None:

@@ -200,6 +200,8 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     _check_returned_layers(settings, model)
     draft = find_draft(settings, model, folder, tokenizer_folder)
     topology = choose_topology(settings, model, draft.config.model if draft else None)
+    if settings.disable_custom_all_reduce and not (on_gpu and topology.world_size > 1):
+        logger.warning("--disable-custom-all-reduce has no effect without several GPUs")
     num_ranks = topology.world_size * topology.max_replicas
     is_one_node = settings.nnodes == 1 and not settings.ray_address
     if on_gpu and is_one_node and num_ranks > hardware.num_gpus:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from msgspec import Struct
 
 from outrider.configs.errors import RequestError
+from outrider.workers.messages import TrainingSample
 
 PauseMode = Literal["retract", "in_place"]  # running requests are preempted, or keep their KV
 Selector = Literal["all", "target", "draft"]  # "all" is the target and its own MTP layer
@@ -134,30 +135,23 @@ class Discard(Struct, frozen=True, tag=True):
     invalidates: bool = False
 
 
-class Text(Struct, frozen=True, array_like=True, eq=False):
-    """A finished request's tokens, for online training."""
-
-    tokens: list[int]
-    prompt_length: int
-
-
 class StartTraining(Struct, frozen=True, tag=True):
     """Fits the drafter in training to the traffic, before its first step."""
 
-    texts: list[Text]
+    texts: list[TrainingSample]
     common_tokens: list[int]  # the most frequent first
 
 
 class TrainDraft(Struct, frozen=True, tag=True):
     """One optimizer step of that drafter, which is called the candidate."""
 
-    texts: list[Text]
+    texts: list[TrainingSample]
 
 
 class CompareDrafts(Struct, frozen=True, tag=True):
     """A rank replies with `DraftScores` for its share of the texts."""
 
-    texts: list[Text]
+    texts: list[TrainingSample]
 
 
 class DraftScores(NamedTuple):

@@ -240,6 +240,18 @@ class StepResult(Struct, frozen=True, array_like=True):
     compiled_grammars: tuple[str, ...] = ()  # request ids
 
 
+@dataclass(frozen=True)
+class TrainingSample:
+    """A prompt, followed by the target's answer to it."""
+
+    tokens: list[int]
+    prompt_length: int
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
 class RankSpec(Struct, frozen=True):
     """A rank's place on its node."""
 

@@ -10,7 +10,8 @@ from outrider.cluster.training.checkpoint.output_dir import OutputDir
 from outrider.cluster.training.worker import TrainingGroup, TrainingWorker
 from outrider.configs.errors import OutriderError
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.data import TrainingSample, batches_of
+from outrider.workers.messages import TrainingSample
+from outrider.workers.training.data import batches_of
 from outrider.workers.training.loss import EvalResult
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import OutriderError
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Groups
-from outrider.workers.training.data import TrainingSample
+from outrider.workers.messages import TrainingSample
 from outrider.workers.training.loss import EvalResult
 from outrider.workers.training.trainer import Trainer
 

@@ -91,6 +91,15 @@ def test_acceptance(load, terse, head, questions, capsys):
     assert [float(figure) > 1 for figure in figures] == [True] * 3
 
 
+def test_context_length(load, shape, head, capsys):
+    script = load("context_length", LENGTHS=(100, 400), NUM_REQUESTS=2, PASSAGE_WORDS=10)
+    script.FLAGS |= SMALL | {"model_path": shape, "speculative_draft_model_path": head}
+    script.PARAMS["max_new_tokens"] = 8
+    script.run(128)
+    short, long = map(int, re.findall(r"at (\d+)", printed := capsys.readouterr().out))
+    assert (short < 400 - 15 <= long, len(re.findall(r"\d\.\d+", printed))) == (True, 4)
+
+
 def test_determinism(load, terse, head):
     """Without the flag, which needs a GPU."""
     script = load("determinism", COMMON=SMALL | {"model_path": terse})
@@ -108,8 +117,9 @@ def test_draft_overlap(load, target, head):
     assert any(len(plan.tree_rows) == 2 for plan in iter(plans.get_nowait, None))
 
 
-def test_eagle_head(load, terse, tmp_path):
-    flags = {"model_path": str(terse), "num_conversations": 16, "dtype": "bfloat16"}
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_eagle_head(load, terse, tmp_path, dtype):
+    flags = {"model_path": str(terse), "num_conversations": 16, "dtype": dtype}
     load("eagle_head", NUM_STEPS=2, BATCH_TOKENS=64).main(tmp_path, **flags)
     engine = make_engine(terse, tmp_path, speculative_token_map=tmp_path / "frequent.pt")
     assert config_of(engine).draft.algorithm == "EAGLE"

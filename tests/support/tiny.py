@@ -14,7 +14,7 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.training.data import TrainingSample
+from outrider.workers.messages import TrainingSample
 from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.export import drafter_files
 from outrider.workers.training.trainer import Trainer

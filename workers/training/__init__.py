@@ -1,1 +1,1 @@
-"""Training of EAGLE-3 heads."""
+"""Training of drafters, by `outrider train-draft` and while serving."""

@@ -8,20 +8,9 @@ import torch
 from torch import Tensor
 
 from outrider.configs.training import padded_length
+from outrider.workers.messages import TrainingSample
 
 _CONTEXT_FACTOR = 4  # a prompt's token costs a fraction of an answer's
-
-
-@dataclass(frozen=True)
-class TrainingSample:
-    """A prompt, followed by the target's answer to it."""
-
-    tokens: list[int]
-    prompt_length: int
-
-    @property
-    def answer_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
 
 
 @dataclass(frozen=True)

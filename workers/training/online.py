@@ -21,10 +21,10 @@ from outrider.workers.distributed.groups import Groups
 from outrider.workers.drafters.block.drafter import BlockDrafter
 from outrider.workers.drafters.checkpoint import read_vocabulary
 from outrider.workers.drafters.eagle3 import Eagle3
+from outrider.workers.messages import TrainingSample
 from outrider.workers.model_loader import Models, open_weights
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.training.block import TrainableBlockDrafter
-from outrider.workers.training.data import TrainingSample
 from outrider.workers.training.drafter import TrainableDrafter
 from outrider.workers.training.eagle3 import TrainableHead, vocabulary_maps
 from outrider.workers.training.online_dir import OnlineTrainingDir
@@ -97,12 +97,12 @@ class OnlineTrainer:
             case control.StartTraining():
                 if self._is_untrained:
                     self._choose_vocabulary(command.common_tokens)
-                self._trainer.initialize(_samples(command.texts), self._is_untrained)
+                self._trainer.initialize(command.texts, self._is_untrained)
             case control.TrainDraft():
                 self._num_steps += 1
-                self._trainer.train_steps([(_samples(command.texts), self._learning_rate)])
+                self._trainer.train_steps([(command.texts, self._learning_rate)])
             case control.CompareDrafts():
-                new, old = self._trainer.compare(_samples(command.texts), self._served)
+                new, old = self._trainer.compare(command.texts, self._served)
                 return control.DraftScores(new.num_tokens, old.num_steps, new.num_steps)
             case control.SwapDraft():
                 self._swap()
@@ -180,10 +180,6 @@ class OnlineTrainer:
         if "d2t" not in self._parameters.shapes:
             return {}
         return vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
-
-
-def _samples(texts: Sequence[control.Text]) -> list[TrainingSample]:
-    return [TrainingSample(text.tokens, text.prompt_length) for text in texts]
 
 
 def _as_weights(tensors: dict[str, Tensor], config: EngineConfig) -> Weights:

@@ -12,9 +12,10 @@ from outrider.kernels.attention.metadata import AttentionMetadata, PageTable
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.embedding import ParallelLMHead, VocabLayers, VocabParallelEmbedding
+from outrider.workers.messages import TrainingSample
 from outrider.workers.model_loader import load_models
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.training.data import TextBatch, TrainingSample, collate, pick
+from outrider.workers.training.data import TextBatch, collate, pick
 
 # Greedy requests accept only the argmax, so it counts for more than its probability.
 _ARGMAX_WEIGHT = 0.25

@@ -19,9 +19,10 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
+from outrider.workers.messages import TrainingSample
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.training.block import TrainableBlockDrafter, block_aux_layers, block_config
-from outrider.workers.training.data import TrainingSample, pick
+from outrider.workers.training.data import pick
 from outrider.workers.training.drafter import Guesses, TrainableDrafter
 from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.export import drafter_files

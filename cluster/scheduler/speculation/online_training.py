@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from outrider.cluster.ipc.stats import DraftTrainingStats
 from outrider.configs.training import padded_length
 from outrider.workers import control
-from outrider.workers.control import DraftScores, Text
+from outrider.workers.control import DraftScores
+from outrider.workers.messages import TrainingSample
 
 _HELD_OUT_EVERY = 8
 _NUM_USES = 4  # of each text: more would teach it by heart
@@ -31,8 +32,8 @@ class TrainingPlanner:
         """The limits are a batch's tokens with its padding: those trained on, and all."""
         self._max_output, self._max_length = max_output, max_length
         self._rng = random.Random(0)
-        self._pool: deque[Text] = deque(maxlen=_MAX_TEXTS * _NUM_USES)
-        self._held_out: deque[Text] = deque(maxlen=_MAX_HELD_OUT)
+        self._pool: deque[TrainingSample] = deque(maxlen=_MAX_TEXTS * _NUM_USES)
+        self._held_out: deque[TrainingSample] = deque(maxlen=_MAX_HELD_OUT)
         self._queued: deque[control.TrainingCommand] = deque()
         self._scores: list[DraftScores] = []
         self._has_started, self._steps_uncompared, self._pending_gain = False, 0, 1.0
@@ -105,24 +106,26 @@ class TrainingPlanner:
         if self._pending_gain >= _MIN_GAIN:
             self._queued.append(control.SwapDraft())
 
-    def _cut(self, tokens: list[int], prompt_length: int) -> Text:
+    def _cut(self, tokens: list[int], prompt_length: int) -> TrainingSample:
         """A random stretch of the output that fits a batch, with the tokens before it."""
         start = self._rng.randint(prompt_length, max(len(tokens) - self._max_output, prompt_length))
         output, room = tokens[start : start + self._max_output], self._max_length
         room -= len(output)
         if start <= room:
-            return Text(tokens[:start] + output, start)
+            return TrainingSample(tokens[:start] + output, start)
         first = min(_KEPT_START, room // 2)
-        return Text(tokens[:first] + tokens[start - (room - first) : start] + output, room)
+        return TrainingSample(
+            tokens[:first] + tokens[start - (room - first) : start] + output, room
+        )
 
-    def _take_batch(self, texts: list[Text]) -> list[Text]:
+    def _take_batch(self, texts: list[TrainingSample]) -> list[TrainingSample]:
         """Removes texts from the end of the list, for as long as they fit."""
         batch = [texts.pop()]
         while texts and self._fits([*batch, texts[-1]]):
             batch.append(texts.pop())
         return batch
 
-    def _fits(self, batch: Sequence[Text]) -> bool:
+    def _fits(self, batch: Sequence[TrainingSample]) -> bool:
         output = padded_length(max(len(text.tokens) - text.prompt_length for text in batch))
         length = padded_length(max(len(text.tokens) for text in batch))
         return len(batch) * output <= self._max_output and len(batch) * length <= self._max_length

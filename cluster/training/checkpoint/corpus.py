@@ -18,7 +18,8 @@ from outrider.cluster.training.checkpoint.storage import (
     verify_checksum,
 )
 from outrider.configs.checkpoint.atomic_write import write_atomically
-from outrider.workers.training.data import TrainingSample, group_by_length
+from outrider.workers.messages import TrainingSample
+from outrider.workers.training.data import group_by_length
 
 _MAX_HELD_OUT = 256
 _CHECKSUM_BLOCK = 2**16  # tokens read at a time

@@ -19,8 +19,7 @@ from outrider.cluster.training.data.seed_prompts import (
     UNFINISHED_DOCUMENT_TASKS,
 )
 from outrider.configs.errors import RequestError
-from outrider.workers.messages import SamplerParams
-from outrider.workers.training.data import TrainingSample
+from outrider.workers.messages import SamplerParams, TrainingSample
 
 _MAX_QUESTION_TOKENS = 160
 _ANSWER_TEMPERATURES = (0.0, 0.0, 0.7, 1.0)  # the head will draft for all of these

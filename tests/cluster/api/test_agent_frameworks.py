@@ -98,16 +98,14 @@ def loop():
 
 
 @pytest.fixture
-def result_reaches_the_model(server):
+def wait_for_result(server):
+    """Fails unless the tool's result has been in a prompt since the test began."""
     start = len(server.log.read_text())
-    yield
-    if QUESTION in server.log.read_text()[start:]:  # if not, its library is missing
-        wait_until(lambda: RESULT in server.log.read_text()[start:])
+    return lambda: wait_until(lambda: RESULT in server.log.read_text()[start:])
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("stream", [False, True])
-def test_openai(server, stream):
+def test_openai(server, stream, wait_for_result):
     def respond(**fields):
         fields |= {
             "model": "tiny",
@@ -123,11 +121,11 @@ def test_openai(server, stream):
     result = {"type": "function_call_output", "call_id": call.call_id}
     result["output"] = weather(**json.loads(call.arguments))
     assert respond(input=[result], previous_response_id=first.id).output_text == "OK"
+    wait_for_result()
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("stream", [False, True])
-def test_anthropic(stream):
+def test_anthropic(stream, wait_for_result):
     messages = anthropic.Anthropic().messages
 
     def respond(turns, **fields):
@@ -144,11 +142,11 @@ def test_anthropic(stream):
     turns = [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     assert first.stop_reason == "tool_use"
     assert respond(ASKED + turns).content[0].text == "OK"
+    wait_for_result()
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("stream", [False, True])
-def test_openai_agents(loop, stream):
+def test_openai_agents(loop, stream, wait_for_result):
     agents = pytest.importorskip("agents")
     agents.set_tracing_disabled(True)
     agent = agents.Agent(
@@ -171,11 +169,11 @@ def test_openai_agents(loop, stream):
     assert result.final_output == "OK"
     kinds = [item.type for item in result.new_items]
     assert kinds == ["tool_call_item", "tool_call_output_item", "message_output_item"]
+    wait_for_result()
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
-def test_pydantic_ai(loop, provider):
+def test_pydantic_ai(loop, provider, wait_for_result):
     pydantic_ai = pytest.importorskip("pydantic_ai")
 
     def settings(context):
@@ -186,6 +184,7 @@ def test_pydantic_ai(loop, provider):
     kinds = [part.part_kind for message in messages for part in message.parts]
     assert kinds == ["user-prompt", "tool-call", "tool-return", "text"]
     assert messages[-1].text == "OK"
+    wait_for_result()
 
 
 @pytest.fixture(params=["chat", "responses", "messages"])
@@ -196,14 +195,14 @@ def langchain_model(request, server):
     return pytest.importorskip("langchain_openai").ChatOpenAI(model="tiny", **options)
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
-def test_langchain(langchain_model):
+def test_langchain(langchain_model, wait_for_result):
     tool = pytest.importorskip("langchain_core.tools").tool(weather)
     first, *rest = langchain_model.bind_tools([tool], tool_choice="weather").stream(ASKED)
     reply = sum(rest, first)
     (call,) = reply.tool_calls
     answer = langchain_model.bind_tools([tool]).invoke([*ASKED, reply, tool.invoke(call)])
     assert answer.text == "OK"
+    wait_for_result()
 
 
 def test_langchain_knows_a_context_overflow(langchain_model):
@@ -219,9 +218,8 @@ def litellm(server):
     return pytest.importorskip("litellm")
 
 
-@pytest.mark.usefixtures("result_reaches_the_model")
 @pytest.mark.parametrize("model", LITELLM_MODELS)
-def test_litellm(litellm, model):
+def test_litellm(litellm, model, wait_for_result):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
     named = {"type": "function", "function": {"name": "weather"}}
     message = litellm.completion(model, ASKED, tools=tools, tool_choice=named).choices[0].message
@@ -230,6 +228,7 @@ def test_litellm(litellm, model):
     result["content"] = weather(**json.loads(call.function.arguments))
     answer = litellm.completion(model, [*ASKED, message, result], tools=tools)
     assert answer.choices[0].message.content == "OK"
+    wait_for_result()
 
 
 @pytest.mark.parametrize("model", LITELLM_MODELS)

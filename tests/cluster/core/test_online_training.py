@@ -12,6 +12,7 @@ from outrider.configs.errors import ConfigError, RequestError
 from outrider.configs.models.model_config import read_model_config
 from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
+from outrider.workers.messages import TrainingSample
 from tests.support import tiny
 from tests.support.engines import (
     GREEDY,
@@ -103,7 +104,7 @@ def test_the_saved_config_has_the_rope_base_that_was_served(target, head, tmp_pa
 
 
 def test_a_nan_in_the_first_batch_does_not_end_the_learning(target, head):
-    engine, texts = learner(target, head), [control.Text(p, 4) for p in tiny.prompts(20, 30)]
+    engine, texts = learner(target, head), [TrainingSample(p, 4) for p in tiny.prompts(20, 30)]
     worker, name = worker_of(engine), "model.embed_tokens.weight"
     embeddings = load_file(target / "model.safetensors")[name]
     engine.update_weights_from_tensor({name: embeddings * torch.nan})
@@ -118,7 +119,7 @@ def test_starting_to_train_leaves_a_trained_head_as_it_is(target, head):
     results = serve(engine, 0, 16)
     assert tokens_a_step(results) == expected
     texts = [
-        control.Text(p + r["output_ids"], 4) for p, r in zip(prompts(0, 16), results, strict=True)
+        TrainingSample(p + r["output_ids"], 4) for p, r in zip(prompts(0, 16), results, strict=True)
     ]
     worker = worker_of(engine)
     worker._online_trainer._take_largest_step()

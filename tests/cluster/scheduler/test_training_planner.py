@@ -9,7 +9,8 @@ import torch
 from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
 from outrider.configs.training import padded_length
 from outrider.workers import control
-from outrider.workers.training.data import TrainingSample, collate
+from outrider.workers.messages import TrainingSample
+from outrider.workers.training.data import collate
 
 CPU = torch.device("cpu")
 

@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShape
 from outrider.workers.drafters import levels
-from outrider.workers.training.data import TrainingSample, collate
+from outrider.workers.messages import TrainingSample
+from outrider.workers.training.data import collate
 from outrider.workers.training.eagle3 import TrainableHead
 from tests.support import tiny
 from tests.support.engines import (

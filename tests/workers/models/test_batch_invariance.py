@@ -17,7 +17,6 @@ from outrider.kernels import dispatch
 from outrider.kernels.attention import batch_invariant
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
-from outrider.kernels.moe import fused_moe
 from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.layers.embedding import ParallelLMHead
 from outrider.workers.layers.load_context import LoadContext
@@ -51,7 +50,7 @@ def _kernels(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
     monkeypatch.setattr(dispatch.Op, "__call__", lambda op, *given: op.kernel(*given))
     monkeypatch.setattr(batch_invariant, "_PROGRAMS_TO_FILL_GPU", 3)
-    monkeypatch.setattr(fused_moe, "_MAX_FEW_TOKENS", 20)
+    monkeypatch.setattr("outrider.kernels.moe.grouped_gemm._MAX_FEW_TOKENS", 20)
 
 
 def decoder(folder, is_invariant, quantization=None):

@@ -7,7 +7,7 @@ import transformers
 from outrider.cli.main import main
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.training.data import TrainingSample
+from outrider.workers.messages import TrainingSample
 from outrider.workers.training.trainer import Trainer
 from tests.support import tiny
 from tests.support.engines import (

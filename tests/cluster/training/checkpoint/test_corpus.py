@@ -2,7 +2,7 @@ import tracemalloc
 
 from outrider.cluster.training.checkpoint import corpus
 from outrider.cluster.training.checkpoint.corpus import Corpus, CorpusCounts
-from outrider.workers.training.data import TrainingSample
+from outrider.workers.messages import TrainingSample
 
 
 def test_tokens_stay_on_the_disk(tmp_path, monkeypatch):
