@@ -14,11 +14,11 @@ from torch import Tensor
 
 from outrider.kernels.activation import silu_and_mul, silu_mul
 from outrider.kernels.dispatch import Op, has_large_shared_memory
+from outrider.kernels.gemm.cpu_weights import CpuWeights
 from outrider.kernels.gemm.matvec import matvec
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait, prefetch_to_l2
 
 _MAX_TOKENS = 64
-_MIN_ARRANGED = 2**16
 _PREFETCH_BYTES = 8 * 2**20  # about what memory delivers during a norm
 
 
@@ -28,41 +28,13 @@ class LinearTiling(NamedTuple):
     num_stages: int
 
 
-def prepack(weight: Tensor) -> Tensor:
-    """Prepacks a CPU weight in oneDNN's layout, which only `linear` can read.
-
-    A CPU's BLAS would repack it in every product of several tokens, which doubles the time.
-    """
-    if not (weight.is_cpu and weight.numel() >= _MIN_ARRANGED and _fits_onednn(weight.dtype)):
-        return weight
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-
-
-def _fits_onednn(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype == torch.float32
-
-
-def _pad_rows(x: Tensor) -> Tensor:
-    """Pads to one of eight sizes per doubling: oneDNN keeps over 1 MiB of code for each size."""
-    num_extra = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
-    return F.pad(x, (0, 0, 0, num_extra)) if num_extra else x
-
-
 def _linear_torch(
     x: Tensor,  # [num_tokens, num_inputs]
-    weight: Tensor,  # [num_outputs, num_inputs]; if gated, the gate's rows and then up's
+    weight: Tensor | CpuWeights,  # [num_outputs, num_inputs]; if gated, the gate's rows, then up's
     bias: Tensor | None = None,
     is_gated: bool = False,
 ) -> Tensor:
-    if weight.is_mkldnn:
-        out = torch.ops.mkldnn._linear_pointwise(_pad_rows(x), weight, bias, "none", [], "")
-        out = out[: len(x)]
-    else:
-        out = F.linear(x, weight, bias)
+    out = weight.multiply(x, bias) if isinstance(weight, CpuWeights) else F.linear(x, weight, bias)
     return silu_mul(out) if is_gated else out
 
 
@@ -195,9 +167,9 @@ def small_batch_gemm(
 
 
 def _linear_triton(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
+    x: Tensor, weight: Tensor | CpuWeights, bias: Tensor | None = None, is_gated: bool = False
 ) -> Tensor:
-    if not fits_small_batch_gemm(x):
+    if isinstance(weight, CpuWeights) or not fits_small_batch_gemm(x):
         return _linear_torch(x, weight, bias, is_gated)
     return (matvec if len(x) == 1 else small_batch_gemm)(x, weight, is_gated, bias=bias)
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from outrider.kernels.activation import softcap
 from outrider.kernels.gemm.batch_invariant import batch_invariant_linear
+from outrider.kernels.gemm.cpu_weights import prepack
 from outrider.kernels.gemm.fp8_weights import Fp8Matrix
-from outrider.kernels.gemm.linear import linear, prepack
+from outrider.kernels.gemm.linear import linear
 from outrider.kernels.gemm.matrix import Matrix, concat_rows, dequantize
 from outrider.kernels.gemm.scaled_mm import scaled_mm
 from outrider.workers.distributed.groups import Group

@@ -7,6 +7,7 @@ from torch import Tensor
 from outrider.kernels.activation import silu_mul
 from outrider.kernels.gemm.batch_invariant import batch_invariant_linear
 from outrider.kernels.gemm.linear import linear
+from outrider.kernels.gemm.matrix import QuantizedMatrix
 from outrider.kernels.gemm.scaled_mm import scaled_mm
 from outrider.workers.distributed.groups import Group
 from outrider.workers.layers.load_context import LoadContext, MatrixPart, TensorPart
@@ -27,9 +28,10 @@ class Linear:
 
     def __call__(self, x: Tensor, is_gated: bool = False) -> Tensor:
         """With `is_gated`, returns SiLU of the output's first half, times its second half."""
-        weight = self._weight.value
-        if isinstance(weight, Tensor) and not self._batch_invariant:
+        weight = self._weight.stored
+        if not (isinstance(weight, QuantizedMatrix) or self._batch_invariant):
             return linear(x, weight, self.bias, is_gated)
+        weight = self._weight.value
         multiply = batch_invariant_linear if self._batch_invariant else scaled_mm
         if self.bias is None:
             return multiply(x, weight, is_gated)

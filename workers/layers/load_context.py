@@ -92,7 +92,7 @@ class LoadContext:
 
         def load(part: MatrixPart, rows: slice, weights: Weights) -> Callable[[], object]:
             # New weights may come unquantized, as a trainer has them.
-            rounds = isinstance(joined.value, Fp8Matrix) and not weights.scale_name(part.layer)
+            rounds = isinstance(joined.stored, Fp8Matrix) and not weights.scale_name(part.layer)
             own = replace(fp8, quantize_on_load=True) if fp8 and rounds else fp8
             joined.check_format(part.layer, matrix := weights.read_matrix(*part, own, four_bit))
             return partial(joined.write, rows, matrix)

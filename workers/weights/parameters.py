@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from outrider.configs.errors import ConfigError
-from outrider.kernels.gemm.linear import prepack
-from outrider.kernels.gemm.matrix import Matrix, dequantize
+from outrider.kernels.gemm.cpu_weights import CpuWeights, prepack
+from outrider.kernels.gemm.matrix import Matrix, QuantizedMatrix, dequantize
 from outrider.workers.weights.source import Weights
 
 # Reads a rank's part of a tensor, and returns the function that writes it where a layer has it.
@@ -63,22 +63,27 @@ class MatrixParameter:
     """The weights of one or more linear layers, joined by rows."""
 
     def __init__(self, value: Matrix) -> None:
-        self.value = value
+        self.stored: Matrix | CpuWeights = value
+
+    @property
+    def value(self) -> Matrix:
+        """Reading it undoes `prepack`."""
+        if isinstance(self.stored, CpuWeights):
+            self.stored = self.stored.unpack()
+        return self.stored
 
     def prepack(self) -> None:
-        """On a CPU this replaces `value`, by a tensor that only `linear` can read."""
-        if isinstance(self.value, Tensor) and not self.value.is_mkldnn:
-            self.value = prepack(self.value)
+        if isinstance(self.stored, Tensor):
+            self.stored = prepack(self.stored)
 
     def check_format(self, name: str, matrix: Matrix) -> None:
-        if not isinstance(self.value, Tensor) and (
-            isinstance(matrix, Tensor) or matrix.format != self.value.format
+        if isinstance(self.stored, QuantizedMatrix) and (
+            isinstance(matrix, Tensor) or matrix.format != self.stored.format
         ):
             raise ConfigError(f"{name} is not quantized as it was when the model was loaded")
 
     def write(self, rows: slice, matrix: Matrix) -> None:
         if isinstance(self.value, Tensor):
-            self.value = self.value.to_dense()  # itself, unless it is prepacked
             self.value[rows] = dequantize(matrix, self.value.dtype)
         else:
             assert not isinstance(matrix, Tensor)
