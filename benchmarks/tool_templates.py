@@ -121,6 +121,8 @@ def problems(folder: Path, template: str) -> list[str]:
         prompt = tokenizer.render_chat(history(calls, "PREAMBLE"), tools=TOOLS)
         if "PREAMBLE" not in prompt or prompt.count("OUTCOME") < len(calls):
             found.append(f"case {number} loses text as history")
+        elif prompt.index("PREAMBLE") > prompt.index("OUTCOME"):
+            found.append(f"case {number} moves text after the result")
     if "edit-file" not in tokenizer.render_chat([USER], tools=TOOLS):
         found.append("the tools are not in the prompt")
     return found

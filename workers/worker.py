@@ -63,7 +63,7 @@ class Worker:
         self.groups = groups
         self.step_timer = StepTimer(self.device)
         self._profiler = TorchProfiler(groups.world.rank, self.device)
-        self.memory_saver = MemorySaver(config, local_world_size)
+        self.memory_saver = MemorySaver(config, groups.world, local_world_size)
         free_bytes = sizing.free_bytes(self.device, local_world_size)
 
         is_first = groups.world.rank == 0

@@ -22,9 +22,17 @@ from outrider.cluster.frontend.tool_prompt import (
 from outrider.cluster.frontend.turn_order import TurnOrder
 from outrider.configs.errors import RequestError
 from outrider.configs.text.chat_template import without_list_changes
-from outrider.configs.text.tool_formats import detect_tool_format, find_tool_format, reads_tools
+from outrider.configs.text.tool_formats import (
+    HARMONY,
+    detect_tool_format,
+    find_tool_format,
+    reads_tools,
+)
 
 Tools = list[dict[str, Any]] | None
+
+# gpt-oss knows three efforts, and its template would show it any word.
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 # Sample inputs, for finding out once how a template treats tools.
 _FUNCTION = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -50,7 +58,11 @@ class ChatTemplate:
         messages, tools = self._adapt(normalize(messages), tools)
         if taken := template_kwargs.keys() & self._reserved:
             raise RequestError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
-        render = partial(self._render, messages, options | dict(template_kwargs))
+        variables = options | dict(template_kwargs)
+        nearest = _HARMONY_EFFORTS.get(str(variables.get("reasoning_effort")))
+        if nearest and detect_tool_format(self._source) is HARMONY:
+            variables["reasoning_effort"] = nearest
+        render = partial(self._render, messages, variables)
         # Only a request like the samples is spared a second rendering, without its tools.
         is_usual = not template_kwargs and any(m["role"] == "user" for m in messages)
         try:

@@ -52,11 +52,16 @@ class ToolHistoryFormat:
         takes_text_apart = render(replace(fmt, content_apart=True).apply(answered)) is not None
         drops_text = not shows(fmt, ["alpha"], "gamma")
         user, call, result = fmt.apply(sample_calls(["alpha"], "gamma"))
+        # Gemma 4's puts the text after the result, and ends the turn that the model should go on.
+        moves_text = (
+            "gamma"
+            in (render([user, call, result | {"content": "delta"}]) or "").partition("delta")[2]
+        )
         return replace(
             fmt,
             one_call_a_message=not shows(fmt, ["alpha", "omega"]),
             content_apart=drops_text and takes_text_apart,
-            drops_content=drops_text and not takes_text_apart,
+            drops_content=moves_text or (drops_text and not takes_text_apart),
             one_preamble=not drops_text and not render([user, call | {"thinking": "a"}, result]),
         )
 
@@ -170,19 +175,23 @@ def render_with_dropped_content(
     render: Callable[[list[Message]], str], messages: list[Message], start_tag: str
 ) -> str:
     """Puts each message's text before its calls, which a secret mark in a name shows the way to."""
-    mark, marked, contents = secrets.token_hex(8), list[Message](), list[str]()
+    marked, contents = list[Message](), dict[str, str]()
     for message in messages:
         if "tool_calls" in message and message["content"]:
-            contents.append(message["content"])
+            contents[mark := secrets.token_hex(8)] = message["content"]
             first, *others = message["tool_calls"]
             function = first["function"] | {"name": mark + first["function"]["name"]}
-            message = message | {"tool_calls": [first | {"function": function}, *others]}
+            calls = [first | {"function": function}, *others]
+            message = message | {"tool_calls": calls, "content": ""}
         marked.append(message)
-    *pieces, last = render(marked).split(mark)
-    for index, content in enumerate(contents if len(contents) == len(pieces) else ()):
-        before, tag, after = pieces[index].rpartition(start_tag)
-        pieces[index] = before + content + tag + after if tag else after
-    return "".join([*pieces, last])
+    rest, pieces = render(marked), []
+    for mark, content in contents.items():
+        if mark in rest:
+            head, _, rest = rest.partition(mark)
+            before, tag, after = head.rpartition(start_tag)
+            pieces += [before, content, tag, after] if tag else [after]
+            rest = rest.replace(mark, "")  # a result may repeat the name
+    return "".join([*pieces, rest])
 
 
 def _short_id(given: Any) -> str:

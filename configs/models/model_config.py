@@ -125,7 +125,7 @@ def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> 
 
 
 def find_family(raw: dict[str, Any], folder: Path) -> str:
-    if raw.get("draft_vocab_size") or raw.get("backbone_hidden_size"):
+    if any(map(raw.get, ("draft_vocab_size", "backbone_hidden_size", "dflash_config"))):
         raise ConfigError(f"{folder} is a draft head: give it as --speculative-draft-model-path")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     if (family := ARCHITECTURES.get(architecture, architecture)) not in FAMILIES:

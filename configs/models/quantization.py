@@ -75,9 +75,13 @@ def parse_quantization(fields: dict[str, Any] | None) -> Quantization:
             return _compressed_tensors(fields)
         case "awq":
             _require(method, fields, bits=(4,), version=("gemm", "GEMM"), zero_point=(True,))
+            _require(method, fields, format=("gemm",))
         case "gptq":
-            _require(method, fields, bits=(4,), desc_act=(False,), dynamic=({},))
-            _require(method, fields, checkpoint_format=("gptq", "gptq_v2"))
+            # `dynamic` has settings for some layers. Mostly it only lists the unquantized ones.
+            for own in (fields, *(fields.get("dynamic") or {}).values()):
+                _require(method, own or {}, bits=(4,), desc_act=(False,))
+            formats = dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2"))
+            _require(method, fields, is_marlin_format=(False,), **formats)
         case _:
             raise _unsupported(method or "unnamed")
     return Quantization(four_bit=FourBitConfig("int4"))
@@ -98,6 +102,7 @@ def _modelopt(fields: dict[str, Any]) -> Quantization:
 def _compressed_tensors(fields: dict[str, Any]) -> Quantization:
     found = Quantization()
     _require("compressed-tensors", fields, transform_config=({},))
+    _require("compressed-tensors sparsity", fields.get("sparsity_config") or {}, format=("dense",))
     for group in (fields.get("config_groups") or {}).values():
         scheme = group.get("weights") or {}
         kind = f"{scheme.get('type')}{scheme.get('num_bits')}"

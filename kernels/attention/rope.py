@@ -51,6 +51,28 @@ def _rope_and_store_torch(
 
 
 @triton.jit
+def _norm_weights(norms: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    query_ptrs, key_ptrs, is_query, inside = norms
+    return tl.where(
+        is_query, tl.load(query_ptrs + offset, inside), tl.load(key_ptrs + offset, inside)
+    )
+
+
+@triton.jit
+def _store_pairs(
+    ptr: tl.tensor,
+    heads: tl.tensor,
+    dims: tl.tensor,
+    gap: tl.tensor,
+    halves: tl.tuple,
+    mask: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    tl.store(ptr + heads * HEAD_DIM + dims, halves[0], mask)
+    tl.store(ptr + heads * HEAD_DIM + dims + gap, halves[1], mask)
+
+
+@triton.jit
 def _rope_and_store_kernel(
     qkv_ptr: tl.tensor,
     qkv_stride: int,
@@ -91,10 +113,10 @@ def _rope_and_store_kernel(
     raw_high = tl.load(src + gap, inside, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
-        weights = tl.where(is_query, query_norm_ptr, key_norm_ptr) + dims
+        norms = (query_norm_ptr + dims, key_norm_ptr + dims, is_query, pairs < HALF)
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
-        low = rms_normalize(low, inverse_rms, tl.load(weights, inside)).to(tl.float32)
-        high = rms_normalize(high, inverse_rms, tl.load(weights + gap, inside)).to(tl.float32)
+        low = rms_normalize(low, inverse_rms, _norm_weights(norms, 0)).to(tl.float32)
+        high = rms_normalize(high, inverse_rms, _norm_weights(norms, gap)).to(tl.float32)
         if NORMS_VALUES:
             raw_low, raw_high = raw_low * inverse_rms, raw_high * inverse_rms
 
@@ -103,14 +125,16 @@ def _rope_and_store_kernel(
     if NUM_ANGLES < HALF:
         cos, sin = tl.where(is_rotated, cos, 1.0), tl.where(is_rotated, sin, 0.0)
     first_head = tl.load(slots_ptr + token) * NUM_KV_HEADS
-    dst = tl.where(
-        is_value,
-        values_ptr + (first_head + heads - NUM_QK_HEADS) * HEAD_DIM,
-        keys_ptr + (first_head + heads - NUM_HEADS) * HEAD_DIM,
-    )
-    dst = tl.where(is_query, out_ptr + (token * NUM_HEADS + heads) * HEAD_DIM, dst) + dims
-    tl.store(dst, tl.where(is_value, raw_low, low * cos - high * sin), inside)
-    tl.store(dst + gap, tl.where(is_value, raw_high, high * cos + low * sin), inside)
+    # Three stores, since AMD's backend before Triton 3.9 cannot select between pointers.
+    halves = (low * cos - high * sin, high * cos + low * sin)
+    _store_pairs(out_ptr, token * NUM_HEADS + heads, dims, gap, halves, inside & is_query, HEAD_DIM)
+    if NUM_KV_HEADS:
+        keys, is_key = first_head + heads - NUM_HEADS, inside & ~is_query & ~is_value
+        _store_pairs(keys_ptr, keys, dims, gap, halves, is_key, HEAD_DIM)
+        values = keys - NUM_KV_HEADS
+        _store_pairs(
+            values_ptr, values, dims, gap, (raw_low, raw_high), inside & is_value, HEAD_DIM
+        )
 
 
 def _rope_and_store_triton(

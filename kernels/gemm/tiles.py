@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from outrider.kernels.dispatch import shared_memory_bytes
+from outrider.kernels.dispatch import has_large_shared_memory, shared_memory_bytes
 from outrider.kernels.gemm.four_bit_tiles import four_bit_products, prefetch_four_bit_rows
 from outrider.kernels.gemm.four_bit_weights import UNIT
 from outrider.kernels.gemm.fp8_split import Activations, combine_terms
@@ -43,6 +44,11 @@ def tile_arguments(
     input_bytes = (1 + is_gated) * block_outputs * weight_bytes + tiling.rows * x.values.itemsize
     stage_bytes = int(tiling.num_splits * block_inputs * input_bytes)
     shared_bytes = shared_memory_bytes(values.device) - _SPARE_SHARED_BYTES
+    if encoding and not (
+        x.values.dtype == torch.bfloat16 and has_large_shared_memory(values.device)
+    ):
+        # The decoded weights may pass through it too.
+        shared_bytes -= tiling.num_splits * tiling.columns * block_inputs * x.values.itemsize
     num_stages = max(min(tiling.max_stages, shared_bytes // stage_bytes), 1)
     return {
         "x_ptr": x.values,

@@ -7,11 +7,13 @@ It is launched for the most tiles that any routing could need, and spare program
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.activation import silu_and_mul
+from outrider.kernels.dispatch import has_large_shared_memory
 from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
 from outrider.kernels.gemm.matrix import Matrix
@@ -98,14 +100,12 @@ def _grouped_gemm_kernel(
     PREFETCH_BYTES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    # With a row for each pair, this is the down projection, and gate-up has waited for the routes.
-    if PAIRS_PER_ROW > 1 or not PREFETCH_BYTES:
-        pdl_wait(USE_PDL)
+    pdl_wait(USE_PDL)
     NUM_OUTPUT_TILES: tl.constexpr = (NUM_OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     tile, output_tile = tl.program_id(0) // NUM_OUTPUT_TILES, tl.program_id(0) % NUM_OUTPUT_TILES
     places = tl.arange(0, BLOCK_TOKENS)
     if lists_ptr is None:
-        expert = tl.load(experts_ptr + tile, volatile=True) - first_expert
+        expert = tl.load(experts_ptr + tile) - first_expert
     else:
         experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
         counts = tl.load(counts_ptr + experts, experts < NUM_EXPERTS, other=0)
@@ -113,7 +113,6 @@ def _grouped_gemm_kernel(
         is_earlier = tl.cumsum(num_tiles) <= tile
         expert = tl.sum(is_earlier.to(tl.int32))
     if (expert < 0) | (expert >= NUM_EXPERTS):
-        pdl_wait(USE_PDL)  # the next kernel waits for this one alone
         return
     if lists_ptr is None:
         pairs, exists = (tile + places).to(tl.int64), places == 0
@@ -149,15 +148,14 @@ def _tiling(x: Activations, is_few: bool) -> GemmTiling:
     return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
 
 
-def _four_bit_tiling(
-    groups: PairGroups, weight: FourBitMatrix, batch_invariant: bool
-) -> GemmTiling:
-    num_tokens = len(groups.experts)
+def _four_bit_tiling(x: Tensor, num_tokens: int, batch_invariant: bool) -> GemmTiling:
     if num_tokens == 1 and not batch_invariant:
         return GemmTiling(8, 32, 512, 4, 4, 2)
     if num_tokens <= _MAX_FEW_TOKENS:
         return GemmTiling(16, 64, 512, 3, 4)
-    return GemmTiling(128, 256, 256, 4, 8)
+    if x.dtype == torch.bfloat16 and has_large_shared_memory(x.device):
+        return GemmTiling(128, 256, 256, 4, 8)
+    return GemmTiling(64, 64, 256, 3, 4)
 
 
 def grouped_gemm(
@@ -176,7 +174,7 @@ def grouped_gemm(
     )
     num_outputs = weight.shape[0] // num_experts // (1 + is_gated)
     if isinstance(weight, FourBitMatrix):
-        activations, tiling = Activations(x), _four_bit_tiling(groups, weight, batch_invariant)
+        activations, tiling = Activations(x), _four_bit_tiling(x, num_tokens, batch_invariant)
     else:
         # With FP8 weights the two ways round differently. In 16 bits, they give the same bits.
         is_few = num_tokens <= _MAX_FEW_TOKENS or (
@@ -196,7 +194,7 @@ def grouped_gemm(
         groups.experts,
         groups.lists,
         groups.counts,
-        *(clamped or (None, None, None)),
+        *(clamped or (None, 0.0, 0.0)),
         num_tokens,
         groups.local.start,
         num_pairs // len(x),

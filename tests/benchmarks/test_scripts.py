@@ -263,7 +263,7 @@ def test_model_configs(load, target, head, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[2:5] == [
         "| a | loads: llama, int4 |",
         "| b | refused: the architecture BertModel is not supported |",
-        "| c | a draft |",
+        "| c | loads: a drafter, EAGLE3 |",
     ]
 
 

@@ -47,6 +47,9 @@ def record_kernels(target, shared_bytes):
         def launch(*arguments, **options):
             kernel = function.run(*arguments, grid=grid, warmup=True, **options)
             compiled[kernel.hash] = kernel
+            given = dict(zip(function.arg_names, arguments, strict=False)) | options
+            for name, kind in kernel.src.signature.items():  # which only a real launch would find
+                assert given.get(name, 0) is not None or kind == "constexpr", f"{name} is None"
 
         return launch
 

@@ -152,7 +152,9 @@ def launch_moe():
         fused_moe(bf16(num_tokens, 2048), routes, experts, base)
     matrices = (four_bit(32 * 5760, 2880, "mxfp4"), four_bit(32 * 2880, 2880, "mxfp4"))
     gpt_oss = Experts(*matrices, 0, ClampedSwiGLU(bf16(32, 5760), 1.7, 7.0), bf16(32, 2880))
-    fused_moe(bf16(8, 2880), Routes(i32(8, 4), f32(8, 4)), gpt_oss, None)
+    for num_tokens, blank_x in ((1, bf16), (8, bf16), (512, bf16), (512, blank(torch.float16))):
+        routes = Routes(i32(num_tokens, 4), f32(num_tokens, 4))
+        fused_moe(blank_x(num_tokens, 2880), routes, gpt_oss, None)
 
 
 def launch_penalties(logits, vocab_size):

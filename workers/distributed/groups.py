@@ -61,6 +61,7 @@ class Group:
         return slice(first + heads.start, first + heads.stop), slice(kv_head, kv_head + 1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """Returns the sum, which may or may not overwrite `x`."""
         if self.adds_in_order and self.size > 2:  # two terms have only one sum
             return self._ordered_all_reduce(x)
         if self.symmetric and self.symmetric.fits(x):

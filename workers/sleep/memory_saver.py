@@ -12,6 +12,7 @@ from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError, RequestError
 from outrider.kernels.dispatch import is_nvidia
 from outrider.workers.control import MEMORY_TAGS, MemoryTag
+from outrider.workers.distributed.groups import Group
 from outrider.workers.kv_cache.sizing import GIB
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 
 class MemorySaver:
-    def __init__(self, config: EngineConfig, local_world_size: int) -> None:
+    def __init__(self, config: EngineConfig, world: Group, local_world_size: int) -> None:
+        self._world, self._device = world, torch.device(config.device)
         self._is_enabled, self._num_local_ranks = (
             config.settings.enable_sleep_mode,
             local_world_size,
@@ -27,7 +29,7 @@ class MemorySaver:
         self._memories: dict[MemoryTag, VirtualMemory] = {}
         self.released: set[MemoryTag] = set()
         if self._is_enabled and config.device == "cuda":
-            if not is_nvidia(torch.device("cuda")):
+            if not is_nvidia(self._device):
                 raise ConfigError("--enable-sleep-mode needs an NVIDIA GPU")
             from outrider.workers.sleep import virtual_memory  # only CUDA's torch has its imports
 
@@ -54,7 +56,8 @@ class MemorySaver:
         self._require_flag()
         memories = [self._memories[tag] for tag in tags if self._memories]
         needed = sum(memory.host_bytes_to_unmap for memory in memories) * self._num_local_ranks
-        if needed > psutil.virtual_memory().available:
+        # All ranks look before any copies, and then all release or none.
+        if not self._world.minimum(int(needed <= psutil.virtual_memory().available), self._device):
             raise RequestError(f"the weights need {needed / GIB:.1f} GiB of free host memory")
         self.released.update(tags)
         for memory in memories:

@@ -174,7 +174,7 @@ class Trainer:
             # The choice comes from the whole batch, so that it is the same for any number of ranks.
             loss = summed_loss(_guess(self._head, batch, choice=num_tokens), batch) / num_tokens
             loss.backward()
-        norm = self._world.all_reduce(self._gradients).norm()
+        norm = self._gradients.copy_(self._world.all_reduce(self._gradients)).norm()
         self._gradients.div_(norm.clamp(min=1)).nan_to_num_(0)  # one bad text must not ruin it
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate

@@ -46,7 +46,7 @@ class FourBitLayer:
             return _checked(self.unpack(parts), self.shape)
         except torch.OutOfMemoryError:
             raise
-        except (IndexError, KeyError, RuntimeError, ValueError) as error:
+        except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
             found = ", ".join(f"{name} {list(x.shape)}" for name, x in parts.items())
             raise ConfigError(f"{self.name} is in no 4-bit format ({error}): {found}") from None
 
@@ -55,26 +55,34 @@ def merge_4_bit_layers(
     tensors: dict[str, Any], quantization: dict[str, Any], device: torch.device
 ) -> None:
     """Replaces each such layer's tensors by its `weight`. `quantization` is from config.json."""
-    is_gptq_v2 = "gptq_v2" in (quantization.get("checkpoint_format"), quantization.get("format"))
     names = (name.rpartition(".") for name in tensors)
     for layer in {layer for layer, _, part in names if part in _MARKERS}:
         parts = {p: tensors.pop(f"{layer}.{p}") for p in _PARTS if f"{layer}.{p}" in tensors}
         try:
-            shape, unpack = _find_format(parts, is_gptq_v2)
+            shape, unpack = _find_format(parts, quantization)
         except (KeyError, ValueError):
             raise ConfigError(f"{layer} has only the tensors {', '.join(parts)}") from None
         tensors[f"{layer}.weight"] = FourBitLayer(layer, parts, shape, unpack, device)
 
 
 def _find_format(
-    parts: dict[str, Any], is_gptq_v2: bool
+    parts: dict[str, Any], quantization: dict[str, Any]
 ) -> tuple[tuple[int, int], Callable[[Parts], Codes]]:
     if "qweight" in parts:
         (height, width), (_, num_outputs) = shape_of(parts["qweight"]), shape_of(parts["scales"])
         if width == num_outputs:
-            return (num_outputs, 8 * height), partial(_gptq, is_gptq_v2)
+            is_v2 = "gptq_v2" in map(quantization.get, ("checkpoint_format", "format"))
+            return (num_outputs, 8 * height), partial(_gptq, is_v2)
         return (num_outputs, height), _awq
     if "weight_shape" in parts:
+        schemes = (
+            each.get("weights") or {} for each in (quantization.get("config_groups") or {}).values()
+        )
+        is_symmetric = {
+            each.get("symmetric", True) for each in schemes if each.get("type") == "int"
+        }
+        if is_symmetric == {False} and "weight_zero_point" not in parts:
+            raise KeyError("weight_zero_point")
         num_outputs, num_inputs = parts["weight_shape"][...].tolist()
         return (num_outputs, num_inputs), _compressed_int4
     codes = parts["weight" if "weight_scale_2" in parts else "weight_packed"]
@@ -103,8 +111,10 @@ def _fp4(parts: Parts) -> Codes:
 def _compressed_int4(parts: Parts) -> Codes:
     (num_outputs, num_inputs), scales = parts["weight_shape"].tolist(), parts["weight_scale"]
     zeros = torch.full_like(scales, _INT4_ZERO, dtype=torch.uint8)
-    if "weight_zero_point" in parts:
-        zeros = _nibbles(parts["weight_zero_point"].T).T[:num_outputs]
+    if (packed := parts.get("weight_zero_point")) is not None:
+        if packed.dtype != torch.int32 or len(packed) != -(-num_outputs // 8):
+            raise ValueError("its zero points are not packed")
+        zeros = _nibbles(packed.T).T[:num_outputs]
     return Codes(_nibbles(parts["weight_packed"])[:, :num_inputs], scales, "int4", zeros)
 
 

@@ -41,6 +41,8 @@ def harmony_messages(
                 emit(kind, "\n\n")
             kinds.add(kind)
             sink = partial(emit, kind)
+            if recipient:  # a tool that was not offered: its call stays text, with its name
+                sink(f"to={recipient} ")
         if not (yield from scanner.until(_END, sink, untrimmed)):
             return
 

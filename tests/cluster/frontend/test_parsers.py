@@ -339,7 +339,8 @@ def test_harmonys_calls(header):
     before = f"{ANALYSIS}So{NEXT}{ANALYSIS}yes{NEXT}<|channel|>commentary<|message|>Wait{NEXT}"
     assert parse_every_way(call, "gpt-oss", tags=tags) == ("", "", CALLS[:1])
     assert parse_every_way(before + call, "gpt-oss", tags=tags) == ("So\n\nyes", "Wait", CALLS[:1])
-    assert parse_every_way(call.replace("weather", "other"), "gpt-oss", tags=tags)[2] == []
+    *texts, calls = parse_every_way(call.replace("weather", "other"), "gpt-oss", tags=tags)
+    assert ("".join(texts), calls) == (f"to=other {FIRST}", [])
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,29 @@ def test_a_template_that_keeps_a_queue(target):
 def test_text_joins_the_reasoning_where_only_one_may_come_before_a_call(target):
     source = template("m.tool_calls", "m.content and m.thinking", "m.content or m.thinking")
     assert render(target, source, answer(call("f"), content="A", reasoning="R")) == "[fR\n\nA]"
+
+
+def test_text_stays_before_its_call_where_the_template_would_put_it_after_the_result(target):
+    source = (
+        "{{ tools[:0] | join if tools }}{% for m in messages if m.role != 'tool' %}["
+        "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{}<tool_call|>"
+        "{{ c.function.name }}={% endfor %}"
+        "{{ messages[-1].content if m.tool_calls }}{{ m.content }}"
+        "{{ ']' if m.content }}{% endfor %}"
+    )
+    rendered = render(target, source, answer(call("f"), content="Let me look."), result("f"))
+    assert rendered == "[Let me look.<|tool_call>call:f{}<tool_call|>f=F"
+
+
+@pytest.mark.parametrize(
+    ("given", "known"), [("none", "low"), ("medium", "medium"), ("max", "high")]
+)
+def test_gpt_oss_gets_an_effort_that_it_knows(target, given, known):
+    def effort(source):
+        tokenizer = Tokenizer(target, False, source + "{{ reasoning_effort }}")
+        return tokenizer.render_chat([USER], template_kwargs={"reasoning_effort": given})
+
+    assert (effort("{# <|channel|>commentary to=functions. <|call|> #}"), effort("")) == (
+        known,
+        given,
+    )

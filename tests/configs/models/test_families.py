@@ -33,7 +33,17 @@ def test_other_recurrent_models_are_refused_by_name(name, tmp_path):
             {"quantization_config": {"quant_method": "gptq", "desc_act": True}},
             "desc_act",
         ),
-        ("Qwen3Moe", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+        *(
+            ("Qwen3Moe", {"quantization_config": {"quant_method": method, key: value}}, cause)
+            for method, key, value, cause in [
+                ("awq", "version", "gemv", "gemv"),
+                ("awq", "format", "gemv", "gemv"),
+                ("gptq", "format", "marlin", "marlin"),
+                ("gptq", "is_marlin_format", True, "marlin"),
+                ("gptq", "dynamic", {"+:.*mlp.*": {"bits": 8}}, "with bits 8"),
+                ("compressed-tensors", "sparsity_config", {"format": "sparse-bitmask"}, "sparse"),
+            ]
+        ),
         (
             "Qwen3Moe",
             {"quantization_config": {"quant_method": "compressed-tensors"} | INT4},
@@ -134,3 +144,10 @@ def test_fields_that_only_other_families_read_may_hold_anything(families, tmp_pa
     names = ("shared_expert_intermediate_size", "conv_kernel", "n_groups", "rotary_dim")
     edited = tiny.edited_copy(families["Qwen3Moe"], tmp_path, **dict.fromkeys(names, value))
     assert read_model_config(edited) == read_model_config(families["Qwen3Moe"])
+
+
+def test_gptqs_list_of_unquantized_layers_is_left_to_the_tensors(target, tmp_path):
+    fields = {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}, "lm_head": {}}}
+    assert read_model_config(
+        tiny.edited_copy(target, tmp_path, quantization_config=fields)
+    ).four_bit

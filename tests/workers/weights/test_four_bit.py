@@ -169,6 +169,7 @@ def test_layouts_by_hand_for_the_libraries_that_may_be_absent(target, tmp_path):
         ({"scales": None}, "has only the tensors qweight, qzeros"),
         ({"qzeros": None}, "no 4-bit format"),
         ({"g_idx": torch.arange(8).flip(0)}, "desc_act"),
+        ({"scales": torch.ones(0, 8)}, "no 4-bit format"),
     ],
 )
 def test_a_layer_that_is_not_whole_is_named(target, tmp_path, parts, cause):
@@ -176,3 +177,16 @@ def test_a_layer_that_is_not_whole_is_named(target, tmp_path, parts, cause):
     given = {name: x for name, x in (whole | parts).items() if x is not None}
     with pytest.raises(ConfigError, match=f"^x .*{cause}"):
         read_layer(target, tmp_path, (8, 8), **given)
+
+
+@pytest.mark.parametrize("zeros", [None, torch.zeros(8, 1, dtype=torch.int8)])
+def test_missing_or_unpacked_zero_points_are_not_guessed(target, tmp_path, zeros):
+    groups = {"0": {"weights": {"type": "int", "num_bits": 4, "symmetric": False}}}
+    fields = four_bit.FORMATS["int4"][0] | {"config_groups": groups}
+    source = tiny.edited_copy(target, tmp_path / "source", quantization_config=fields)
+    parts = {"weight_packed": words(1).expand(8, 1), "weight_shape": torch.tensor([8, 8])}
+    parts |= {"weight_scale": torch.ones(8, 1)} | (
+        {} if zeros is None else {"weight_zero_point": zeros}
+    )
+    with pytest.raises(ConfigError, match=r"^x .*(only the tensors|not packed)"):
+        read_layer(source, tmp_path / "model", (8, 8), **parts)
