@@ -1,6 +1,6 @@
 """Says for each model in a folder whether Outrider reads its config.json, or what it lacks.
 
-python benchmarks/model_configs.py FOLDER
+From the repository root: python benchmarks/model_configs.py FOLDER
 
 Each subfolder that has a config.json is a model or a drafter. No weights are needed.
 """
@@ -21,7 +21,7 @@ from outrider.configs.models.model_config import (
 from outrider.configs.settings import Settings
 from outrider.configs.speculative.resolve import find_draft
 
-LLAMA = Path(__file__).parents[1] / "configs" / "shapes" / "llama-3.1-70b"
+LLAMA = Path("configs/shapes/llama-3.1-70b")
 
 
 def refusal(error: ConfigError, folder: Path) -> str:
