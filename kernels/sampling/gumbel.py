@@ -18,9 +18,9 @@ _LARGEST_UNIFORM = tl.constexpr(1 - 2**-24)
 
 def _fmix32_torch(x: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finalizer, on int32 for want of unsigned shifts."""
-    x = (x ^ (x >> 16 & 0xFFFF)) * (0x85EBCA6B - 2**32)
-    x = (x ^ (x >> 13 & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
-    return x ^ (x >> 16 & 0xFFFF)
+    x = (x >> 16).bitwise_and_(0xFFFF).bitwise_xor_(x).mul_(0x85EBCA6B - 2**32)
+    x = (x >> 13).bitwise_and_(0x7FFFF).bitwise_xor_(x).mul_(0xC2B2AE35 - 2**32)
+    return (x >> 16).bitwise_and_(0xFFFF).bitwise_xor_(x)
 
 
 def gumbel_torch(

@@ -19,6 +19,7 @@ from outrider.kernels.sampling.topk_topp import SamplingTable
 from outrider.kernels.topk_keys import NO_KEY, largest_keys, pack_key, unpack_key
 
 _BLOCK = 2048
+_CACHED_SCORES = 2**17  # a CPU makes so much noise at a time, which stays in its cache
 
 
 class TopTokens(NamedTuple):
@@ -39,18 +40,20 @@ def _best_tokens_torch(
     vocabulary: Tensor | None = None,  # [vocab_size] int32: token ids of a shard or a draft head
 ) -> TopTokens:
     tokens = torch.arange(logits.shape[1], dtype=torch.int32) if vocabulary is None else vocabulary
-    scores, temperatures = logits.float(), table.temperatures[rows, None]
+    scores, temperatures = logits.to(torch.float32, copy=True), table.temperatures[rows, None]
     if temperatures.any():
         if cutoffs is not None:
-            scores = scores.masked_fill(scores < cutoffs[:, None], -torch.inf)
-        noise = gumbel_torch(table.seeds[rows, None], positions[:, None], tokens)
-        scores = scores + temperatures * noise
+            scores.masked_fill_(scores < cutoffs[:, None], -torch.inf)
+        sampled = temperatures[:, 0].nonzero()[:, 0]
+        for nodes in sampled.split(max(_CACHED_SCORES // len(tokens), 1)):
+            noise = gumbel_torch(table.seeds[rows[nodes], None], positions[nodes, None], tokens)
+            scores.index_add_(0, nodes, temperatures[nodes] * noise)
 
-    # Unlike topk, argmax breaks ties towards the lower index.
+    # Unlike topk, max breaks ties towards the lower index.
     remaining = scores.nan_to_num(nan=torch.finfo(torch.float32).min)
     columns = []
     for _ in range(count):
-        columns.append(remaining.argmax(1, keepdim=True))
+        columns.append(remaining.max(1, keepdim=True).indices)
         remaining.scatter_(1, columns[-1], -torch.inf)
     best = torch.cat(columns, dim=1)
     return TopTokens(tokens[best], scores.log_softmax(1).gather(1, best), scores.gather(1, best))
