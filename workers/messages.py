@@ -182,8 +182,12 @@ class StepSize:
         return self.num_trees + self.num_chunks
 
     @property
+    def num_nodes(self) -> int:
+        return self.num_trees * self.shape.size
+
+    @property
     def num_tokens(self) -> int:
-        return self.num_trees * self.shape.size + self.num_chunk_tokens
+        return self.num_nodes + self.num_chunk_tokens
 
     @property
     def num_entries(self) -> int:
@@ -238,6 +242,7 @@ class StepResult(Struct, frozen=True, array_like=True):
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)  # by row
     compiled_grammars: tuple[str, ...] = ()  # request ids
+    tree_sizes: list[int] = field(default_factory=list)  # under a node budget
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Worker:
         config, target, max_rows = self._config, self._target, self._config.max_running_requests
         kinds = config.cache_kinds if target else (CacheKind.FULL,)
         page_sizes = {kind: config.page_size_of(kind) for kind in kinds}
-        tree_size = config.tree_shapes.largest.size
+        tree_size = config.tree_shapes.width
         self._requests = RequestTable(
             max_rows, _num_positions(config), page_sizes, tree_size, self.device
         )
@@ -278,9 +278,9 @@ class Worker:
             self._catch_up_drafter(plan.catch_ups)
         if self._channel:
             self._channel.before_step(size, rows)
-        if plan.shape.size > self._drafted_size:
+        if plan.shape.width > self._drafted_size:
             self._requests.pad_trees_from(self._drafted_size)
-        self._drafted_size = plan.shape.size
+        self._drafted_size = plan.shape.width
         if plan.undrafted_rows:
             self._requests.cut_to_roots(plan.undrafted_rows)
 

@@ -65,7 +65,9 @@ class Scheduler:
         """With no request running, that of one which is about to start."""
         num_tokens = sum([request.length_bound for request in self.running.values()])
         num_stored = self.kv_cache.counts(CacheKind.FULL).held * self.config.page_size
-        return Load(max(len(self.running), 1), num_tokens, num_stored)
+        return Load(
+            max(len(self.running), 1), num_tokens, num_stored, self._features.host_sampling > 0
+        )
 
     def counts(self) -> SchedulerStats:
         steps = (self._num_verify_steps, self._num_verified_tokens)
@@ -147,12 +149,15 @@ class Scheduler:
             self.waiting.extend(self._grammar_queue.pop_compiled(result.compiled_grammars))
         if result.failures or result.logprobs:
             outputs = self._commit_logprobs_and_failures(batch, result)
-        for request, accepted in zip(batch.decodes, result.accepted_tokens, strict=True):
+        sizes = result.tree_sizes or [batch.shape.size] * len(batch.decodes)
+        for request, accepted, size in zip(
+            batch.decodes, result.accepted_tokens, sizes, strict=True
+        ):
             if not request.has_ended:
                 request.length_bound -= max_accept_length - len(accepted)
                 request.sequence.num_verify_steps += 1
                 self._num_verify_steps += 1
-                num_drafts = (batch.shape.size - 1) * request.sequence.request.speculates
+                num_drafts = (size - 1) * request.sequence.request.speculates
                 outputs.append(self._commit_tokens(request, accepted, num_drafts))
                 self._num_verified_tokens += len(outputs[-1].tokens)
         prefills = zip(batch.prefills.items(), result.chunk_tokens, strict=True)

@@ -45,6 +45,9 @@ class SpeculativeSettings(FlagGroup):
     speculative_num_draft_tokens: int | None = Field(
         None, ge=1, description="tree nodes verified per step, including the root"
     )
+    speculative_node_budget: bool = Field(
+        False, description="let self-tuning give a step's nodes to the requests that gain most"
+    )
     speculative_draft_placement: Literal["colocated", "dedicated"] = Field(
         "colocated", description="run the draft model on the target's ranks, or on its own"
     )

@@ -37,6 +37,7 @@ _DRAFT_OVERRIDES = (
     "speculative_token_map",
     "speculative_draft_rope_theta",
     "speculative_draft_window_size",
+    "speculative_node_budget",
 )
 _METADATA = ["*.json"]
 _PLUGIN_FILES = [*_METADATA, "*.safetensors", "pytorch_model*.bin"]

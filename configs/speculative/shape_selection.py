@@ -10,6 +10,7 @@ from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.tree_shape import (
     BLOCK_SHAPES,
+    BUDGET_SHAPES,
     MAX_TREE_SLOTS,
     NGRAM_SHAPES,
     NO_SPECULATION,
@@ -41,6 +42,13 @@ def choose_tree_shapes(
     else:
         is_fixed = settings.shape_flags != (None, None, None)
         fixed = fixed_shape(settings, is_ngram, max_depth) if is_fixed else None
+    if settings.speculative_node_budget:
+        if fixed or model.recurrent or settings.speculative_draft_placement == "dedicated":
+            raise ConfigError(
+                "--speculative-node-budget is not supported with a fixed tree shape, "
+                "recurrent layers or a dedicated draft, whose trees all have one size"
+            )
+        shapes += BUDGET_SHAPES
     if fixed:
         if fixed.depth > max_depth:
             raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
@@ -65,6 +73,11 @@ def for_drafter(
     shape: TreeShape, settings: Settings, model: ModelConfig, draft: Draft | None
 ) -> TreeShape:
     """Fits a shape to the drafter, with room for its block and the n-gram branch if it has them."""
+    if shape.max_size:
+        widest = for_drafter(
+            TreeShape(shape.depth, shape.topk, shape.max_size), settings, model, draft
+        )
+        return replace(widest, size=shape.size, max_size=widest.size)
     if draft and isinstance(block := draft.config, BlockConfig):
         shape = _cut(shape, block.num_guesses, block.block_size)
     else:

@@ -18,6 +18,7 @@ class TreeShape:
     size: int  # includes the root
     ngram_depth: int = 0  # the longest n-gram branch, which competes for the same `size` nodes
     block_size: int = 0  # of a block drafter, whose levels take no KV slots
+    max_size: int = 0  # under a node budget, the most that one tree gets. `size` is then the mean
 
     @classmethod
     def fit(cls, depth: int, topk: int, size: int, block_size: int = 0) -> "TreeShape":
@@ -43,6 +44,11 @@ class TreeShape:
         return shape
 
     @property
+    def width(self) -> int:
+        """The nodes that are drafted and stored for each request."""
+        return self.max_size or self.size
+
+    @property
     def max_accept_length(self) -> int:
         """The most tokens that one step commits."""
         return max(self.depth, self.ngram_depth) + 1
@@ -60,10 +66,11 @@ class TreeShape:
     @property
     def lookahead(self) -> int:
         """KV slots that one step may write past the length it starts from."""
-        return max(self.size, self.max_accept_length + (self.depth > 0) + self.num_draft_slots)
+        return max(self.width, self.max_accept_length + (self.depth > 0) + self.num_draft_slots)
 
     def __str__(self) -> str:
-        return f"({self.depth},{self.topk},{self.size})"
+        most = f" of {self.max_size}" if self.max_size else ""
+        return f"({self.depth},{self.topk},{self.size}{most})"
 
 
 NO_SPECULATION = TreeShape(depth=0, topk=0, size=1)
@@ -92,6 +99,8 @@ BLOCK_SHAPES = (
     TreeShape(15, 6, 32),
     TreeShape(15, 8, 64),
 )
+# With a node budget, self-tuning has these too, for any drafter.
+BUDGET_SHAPES = (TreeShape(3, 1, 2, max_size=4), TreeShape(5, 2, 4, max_size=12))
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,10 @@ class TreeShapeSet:
     @property
     def largest(self) -> TreeShape:
         return max(self.max_rows, key=lambda shape: shape.size)
+
+    @property
+    def width(self) -> int:
+        return max(shape.width for shape in self.max_rows)
 
     @property
     def lookahead(self) -> int:

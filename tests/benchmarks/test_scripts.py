@@ -158,6 +158,13 @@ def test_long_context(load, shape, capsys):
     assert re.search(r"2 x \(150 shared.*\nprefill of 200", capsys.readouterr().out)
 
 
+def test_node_budget(load, target, head, capsys):
+    script = load("node_budget", MEAN_TOKENS=8)
+    script.FLAGS |= SMALL | {"model_path": target, "speculative_draft_model_path": head}
+    script.run(4)
+    assert len(re.findall(r"\d\.\d+ \|$", capsys.readouterr().out, re.M)) == len(script.TRAFFIC)
+
+
 def test_prefill(load, shape, capsys):
     load("prefill").run(shape, 70)
     assert "70 tokens" in capsys.readouterr().out

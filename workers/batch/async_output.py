@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from outrider.workers.batch.step_output import packed_sizes
 from outrider.workers.messages import StepPlan, StepResult, StepSize, TokenLogprobs
 
 _NAN_FAILURE = (
@@ -64,4 +65,9 @@ class LaunchedStep:
             counts = self.nan_counts.wait().tolist()
             rows = plan.tree_rows + [chunk.row for chunk in plan.chunks]
             failures = failures | {row: _NAN_FAILURE for row in rows if counts[row]}
-        return StepResult(plan.step, *self.tokens(), logprobs, failures, self.compiled)
+        sizes = []
+        if plan.shape.max_size:
+            sizes = self.output.wait()[sum(packed_sizes(self.size)) :][
+                : len(plan.tree_rows)
+            ].tolist()
+        return StepResult(plan.step, *self.tokens(), logprobs, failures, self.compiled, sizes)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider.kernels.attention.metadata import AttentionMetadata, HostLengths, PageTable
 from outrider.workers.batch.forward_batch import ForwardBatch, even_cu_seqlens
+from outrider.workers.batch.node_budget import VerifiedNodes
 from outrider.workers.batch.request_table import RequestTable
 from outrider.workers.messages import Chunk, StepSize
 
@@ -57,7 +58,12 @@ class InputBatch:
         return self.chunk_tokens.index_select(0, self.chunk_starts[:-1])
 
     def forward_batch(
-        self, table: PageTable, lengths: Tensor, num_each: int, ancestors: Tensor | None = None
+        self,
+        table: PageTable,
+        lengths: Tensor,
+        num_each: int,
+        ancestors: Tensor | None = None,
+        nodes: VerifiedNodes | None = None,  # with these, `num_each` is only the mean
     ) -> ForwardBatch:
         """Lays out `num_each` tokens for each row that has a tree, and then the prefill chunks."""
         size, rows, offset = self.size, self.tree_rows, self.size.num_trees * num_each
@@ -67,11 +73,11 @@ class InputBatch:
             starts, prefixes = self.on_host.chunk_starts + offset, self.on_host.chunk_prefix_lengths
             host = HostLengths(starts.tolist(), prefixes.tolist())
         chunks = (self.chunk_rows, cu_seqlens, self.chunk_prefix_lengths, size.longest_chunk)
+        tree_starts = nodes.cu_seqlens if nodes else even_cu_seqlens(rows, num_each)
+        most = size.shape.width if nodes else num_each
         return ForwardBatch.locate(
             offset + size.num_chunk_tokens,
-            AttentionMetadata(
-                table, rows, even_cu_seqlens(rows, num_each), lengths, num_each, ancestors
-            ),
+            AttentionMetadata(table, rows, tree_starts, lengths, most, ancestors),
             AttentionMetadata(table, *chunks, host=host),
         )
 

@@ -11,6 +11,7 @@ from outrider.kernels.attention.metadata import PageTable
 from outrider.kernels.sampling.topk_topp import SamplingTable
 from outrider.kernels.speculative.ngram import Predictions
 from outrider.kernels.speculative.tree import Tree
+from outrider.workers.batch.node_budget import NodeBudget
 from outrider.workers.messages import (
     MAX_PREDICTION,
     PREDICTION_LEAD,
@@ -62,6 +63,7 @@ class RequestTable:
             ancestors=column(1, torch.int64, tree_size),
         )
         self.pad_trees_from(1)
+        self.node_budget = NodeBudget(num_rows, tree_size, device)
         max_size = PREDICTION_LEAD + min(num_positions, MAX_PREDICTION) if tree_size > 1 else 0
         self.predictions = Predictions(
             tokens=column(0, torch.int32, max_size),
@@ -74,6 +76,7 @@ class RequestTable:
         if not requests:
             return
         rows = self.upload([request.row for request in requests], torch.int64)
+        self.node_budget.reset(rows)
         params = (request.sampling for request in requests)
         fields = ((p.seed, p.temperature, p.top_k, p.top_p, p.min_p) for p in params)
         for column, values in zip(self.sampling, zip(*fields, strict=True), strict=True):

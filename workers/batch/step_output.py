@@ -28,7 +28,7 @@ class Logits(NamedTuple):
 
 
 def packed_sizes(size: StepSize) -> list[int]:
-    """The lengths of the three parts of a packed `StepOutput`."""
+    """The lengths of the three parts of a packed `StepOutput` that has no tree sizes."""
     return [size.num_trees, size.num_trees * size.shape.max_accept_length, size.num_chunks]
 
 
@@ -41,9 +41,11 @@ class StepOutput:
     accept_lengths: Tensor  # [num_trees]
     accepted_tokens: Tensor  # [num_trees, max_accept_length]
     after_chunks: Tensor  # [num_chunks]: the token after each, given or sampled
+    tree_sizes: Tensor | None = None  # [num_trees], under a node budget
 
     def pack(self) -> Tensor:
-        return torch.cat([self.accept_lengths, self.accepted_tokens.flatten(), self.after_chunks])
+        parts = [self.accept_lengths, self.accepted_tokens.flatten(), self.after_chunks]
+        return torch.cat(parts if self.tree_sizes is None else [*parts, self.tree_sizes])
 
     @classmethod
     def unpack(cls, packed: Tensor, inputs: InputBatch, old_lengths: Tensor) -> "StepOutput":

@@ -25,8 +25,11 @@ class CacheView(Protocol):
     def layer(self, index: int) -> Any:
         """What the group's layer at `index` reads and writes."""
 
-    def commit(self, accepted: Accepted) -> None:
-        """Keeps each tree's accepted path, and forgets its other nodes."""
+    def commit(self, accepted: Accepted, node_indices: Tensor | None) -> None:
+        """Keeps each tree's accepted path, and forgets its other nodes.
+
+        If the trees differ in size, `node_indices` says where each node is in the batch.
+        """
 
 
 CacheViews = Mapping[CacheKind, CacheView]

@@ -21,7 +21,10 @@ class KVView:
     def layer(self, index: int) -> Tensor:
         return self.kv[index]
 
-    def commit(self, accepted: Accepted) -> None:
+    def commit(self, accepted: Accepted, node_indices: Tensor | None = None) -> None:
+        if node_indices is not None:
+            compact(self.kv, self.forward_batch.slots[node_indices], accepted)
+            return
         num_trees, tree_size = len(accepted.lengths), self.forward_batch.parts[0].max_queries
         slots = self.forward_batch.slots[: num_trees * tree_size].view(num_trees, tree_size)
         compact(self.kv, slots, accepted)

@@ -42,8 +42,9 @@ class StateView:
         )
         return LayerStates(self.pool.conv[index], self.pool.states[index], own)
 
-    def commit(self, accepted: Accepted) -> None:
+    def commit(self, accepted: Accepted, node_indices: Tensor | None = None) -> None:
         assert self.records
+        assert node_indices is None
         trees = self.forward_batch.parts[0]
         commit_conv(self.pool.conv, self.records.conv_inputs, trees, accepted)
         commit_states(self.pool.states, self.records.updates, trees, accepted)

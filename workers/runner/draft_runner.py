@@ -57,7 +57,9 @@ class DraftRunner:
         candidates = self.drafter.propose(progress, roots, shape, self.kv)
         if shape.ngram_depth:
             candidates = add_ngram_branch(candidates, roots, shape)
-        return select(roots.tokens, candidates, shape.size)
+        if shape.max_size:
+            self.requests.node_budget.store_scores(inputs.rows, candidates, shape.width)
+        return select(roots.tokens, candidates, shape.width)
 
     def by_page(self) -> list[tuple[Tensor, int]]:
         """Its part of each full-attention page, as `CachePool.by_page` gives the target's."""

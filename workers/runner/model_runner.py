@@ -15,6 +15,7 @@ from outrider.kernels.speculative.accept import accept
 from outrider.kernels.speculative.tree import Tree
 from outrider.workers.batch.forward_batch import ForwardBatch
 from outrider.workers.batch.input_batch import TO_BE_SAMPLED, InputBatch, concat, pack_dummy
+from outrider.workers.batch.node_budget import VerifiedNodes
 from outrider.workers.batch.request_table import RequestTable
 from outrider.workers.batch.step_output import FinishedStep, Logits, StepOutput, path_indices
 from outrider.workers.distributed.draft_channel import FeatureBuffer, pack_trees
@@ -32,6 +33,7 @@ class TargetOutput:
     """The target's forward pass over the trees and chunks, and what the later stages need of it."""
 
     trees: Tree
+    nodes: VerifiedNodes | None  # under a node budget
     lengths: Tensor  # [num_trees], before this step
     forward_batch: ForwardBatch
     caches: CacheViews
@@ -58,34 +60,38 @@ class ModelRunner:
         """Returns the packed `StepOutput`."""
         return self.finish(inputs, self.verify(inputs)).packed
 
-    def verify(self, inputs: InputBatch) -> TargetOutput:
-        """Runs the target, as far as its logits."""
-        requests, tree_rows, tree_size = self.requests, inputs.tree_rows, inputs.size.shape.size
-        trees = Tree(*(x[:, :tree_size].index_select(0, tree_rows) for x in requests.trees))
-        lengths = requests.lengths.index_select(0, tree_rows)
-        ancestors = trees.ancestors.flatten()
-        batch = inputs.forward_batch(requests.page_table, lengths, tree_size, ancestors)
-        tokens = concat(trees.tokens.flatten(), inputs.chunk_tokens)
+    def verify(self, inputs: InputBatch, is_even: bool = False) -> TargetOutput:
+        """Runs the target, as far as its logits. With `is_even`, all trees have one size."""
+        requests, tree_rows, shape = self.requests, inputs.tree_rows, inputs.size.shape
+        trees = Tree(*(x[:, : shape.width].index_select(0, tree_rows) for x in requests.trees))
+        nodes = None
+        if shape.max_size:
+            nodes = requests.node_budget.choose(tree_rows, trees, shape.size, is_even)
+            trees = nodes.cut(trees)
+        flatten = nodes.gather if nodes else torch.flatten
+        lengths, ancestors = requests.lengths.index_select(0, tree_rows), flatten(trees.ancestors)
+        batch = inputs.forward_batch(requests.page_table, lengths, shape.size, ancestors, nodes)
+        tokens = concat(flatten(trees.tokens), inputs.chunk_tokens)
         caches = {kind: pool.view(batch) for kind, pool in self.pools.items()}
         hidden, states = self.target(tokens, caches, self.aux_layers + self.returned_layers)
         aux_hidden_states, returned = states[: len(self.aux_layers)], states[len(self.aux_layers) :]
 
-        num_nodes = trees.tokens.numel()
+        num_nodes = len(ancestors)
         to_sample, positions = (
             concat(x[:num_nodes], x[num_nodes:].index_select(0, inputs.chunk_ends))
             for x in (hidden, batch.positions)
         )
-        node_rows = tree_rows[:, None].expand_as(trees.tokens).flatten().contiguous()
+        node_rows = flatten(tree_rows[:, None].expand_as(trees.tokens)).contiguous()
         values, rows = self.target.lm_head.logits(to_sample), concat(node_rows, inputs.chunk_rows)
         routed = self.target.routed_experts
         extras = (torch.cat(returned, 1) if returned else None, routed.take() if routed else None)
         logits = Logits(values, positions + 1, hidden, *extras)
-        return TargetOutput(trees, lengths, batch, caches, aux_hidden_states, logits, rows)
+        return TargetOutput(trees, nodes, lengths, batch, caches, aux_hidden_states, logits, rows)
 
     def finish(self, inputs: InputBatch, verified: TargetOutput) -> FinishedStep:
         """Samples and accepts, then drafts the next trees or leaves that to a dedicated draft."""
         if self.nan_check:
-            self.nan_check.count(inputs, verified.logits)
+            self.nan_check.count(inputs, verified.logits, verified.nodes)
         output, paths = self._sample_and_accept(inputs, verified)
         trees = None
         if self.feature_buffer:
@@ -105,21 +111,23 @@ class ModelRunner:
         table, filters = self.requests.sampling, inputs.size.filters
         sampled = sample(lm_head, logits, verified.rows, positions, table, 1, filters).tokens
 
-        trees, num_nodes, shape = verified.trees, verified.trees.tokens.numel(), inputs.size.shape
-        at_nodes, longest = sampled[:num_nodes].view_as(trees.tokens), shape.max_accept_length
+        trees, nodes, shape = verified.trees, verified.nodes, inputs.size.shape
+        num_nodes, longest = inputs.size.num_nodes, shape.max_accept_length
+        at_nodes = sampled[nodes.indices, 0] if nodes else sampled[:num_nodes].view_as(trees.tokens)
         if mean := self.simulated_accept_length:
             accepted = simulate_accept(at_nodes, trees, longest, verified.lengths, mean)
         else:
             accepted = accept(at_nodes, trees, longest)
         if shape.depth > 0 and num_nodes:  # a lone root is always accepted, so it is in place
             for cache in verified.caches.values():
-                cache.commit(accepted)
+                cache.commit(accepted, nodes.indices if nodes else None)
+        if nodes:
+            self.requests.node_budget.calibrate(inputs.tree_rows, trees, accepted.lengths)
 
         given = inputs.chunk_next_tokens.index_select(0, inputs.chunk_ends)
         after_chunks = torch.where(given == TO_BE_SAMPLED, sampled[num_nodes:, 0], given)
-        output = StepOutput(
-            inputs, verified.lengths, accepted.lengths, accepted.tokens, after_chunks
-        )
+        tokens = (accepted.lengths, accepted.tokens, after_chunks)
+        output = StepOutput(inputs, verified.lengths, *tokens, nodes.counts if nodes else None)
         return output, accepted.nodes
 
 
@@ -130,8 +138,11 @@ def _features(inputs: InputBatch, verified: TargetOutput, paths: Tensor) -> Tens
     features = torch.cat(verified.aux_hidden_states, dim=1)
     if inputs.size.shape.depth == 0:  # a lone root is its own path
         return features
-    on_paths = features.index_select(0, path_indices(inputs, paths))
-    return concat(on_paths, features[verified.trees.tokens.numel() :])
+    if nodes := verified.nodes:
+        indices = nodes.indices.gather(1, paths.long()).flatten()
+    else:
+        indices = path_indices(inputs, paths)
+    return concat(features.index_select(0, indices), features[inputs.size.num_nodes :])
 
 
 @dataclass(frozen=True)

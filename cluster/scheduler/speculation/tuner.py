@@ -8,9 +8,11 @@ steps with the smallest tree, keeps the hit rate up to date.
 """
 
 import heapq
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +38,8 @@ _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
 _PROBE_SHARE = 0.01  # of the time, while speculation is off
 _MAX_BACKOFF = 4  # that share halves with each probe that changes nothing, down to this fraction
 _CATCH_UP_STEPS = 4  # about what a drafter's catch-up costs, in plain steps: no graph holds it
+_SPREAD = 1.5  # of the hit rate between trees, in log-odds
+_MIN_BUDGET_ROWS = 4  # fewer have too little to trade
 _HOST_STEPS = 15  # the host's time is the median of so many
 
 
@@ -45,22 +49,37 @@ class Load(NamedTuple):
     num_rows: int
     num_tokens: int = 0  # in their contexts
     num_stored_tokens: int = 0  # the same, with a shared prefix counted once
+    needs_even_trees: bool = False  # as penalties, grammars and logprobs do
 
 
 def expected_accept_length(shape: TreeShape, hit_rate: float) -> float:
-    """Tokens a step from the best tree of this shape, if every node had the same odds."""
+    """Tokens a step from the best tree of this shape, if every node had the same odds.
+
+    A node budget gains where they differ, so its gain is that of trees with several hit rates.
+    """
+    length = sum(_node_chances(shape, hit_rate)[: shape.size])
+    if not shape.max_size:
+        return length
+    raised = (hit_rate * math.exp(sign * _SPREAD) for sign in (-1, 0, 1))
+    trees = [_node_chances(shape, each / (each + 1 - hit_rate)) for each in raised]
+    best = heapq.nlargest(len(trees) * shape.size, chain(*trees))
+    return length * sum(best) / sum(sum(tree[: shape.size]) for tree in trees)
+
+
+def _node_chances(shape: TreeShape, hit_rate: float) -> list[float]:
+    """That each of the best nodes is accepted, from the root on."""
     odds, missed = [], 1.0
     for rank in range(shape.topk):
         # Each further guess is right in a smaller share of the cases that are left.
         odds.append(missed * hit_rate / (1 + rank) ** 0.8)
         missed -= odds[-1]
-    total, heap = 0.0, [(-1.0, 0)]
-    for _ in range(shape.size):
+    chances, heap = [], [(-1.0, 0)]
+    for _ in range(shape.width):
         minus_chance, depth = heapq.heappop(heap)
-        total -= minus_chance
+        chances.append(-minus_chance)
         for child in odds if depth < shape.depth else ():
             heapq.heappush(heap, (minus_chance * child, depth + 1))
-    return total
+    return chances
 
 
 class TreeShapeTuner:
@@ -78,7 +97,7 @@ class TreeShapeTuner:
         max_rows = tree_shapes.max_rows
         self._probe_shape = list(max_rows)[1]
         # By shape, then by hit rate and by batch size. Lists are quicker to index than arrays.
-        self._lengths = {s: [expected_accept_length(s, r) for r in _HIT_RATES] for s in max_rows}
+        self._lengths = {s: _lengths_by_hit_rate(s) for s in max_rows}
         self._seconds = {s: _cost_by_rows(costs, s, max_rows[s]) for s in max_rows}
         self._slopes = {c.shape: (c.arithmetic_seconds, c.read_seconds) for c in costs}
         self._host_seconds = deque([0.0] * _HOST_STEPS, _HOST_STEPS)
@@ -93,11 +112,12 @@ class TreeShapeTuner:
         if self._tree_shapes.is_fixed:
             return self.shape
         rate = round(self.hit_rate * (len(_HIT_RATES) - 1))
+        can_share = load.num_rows >= _MIN_BUDGET_ROWS and not load.needs_even_trees
         host_seconds = statistics.median(self._host_seconds)
         speeds = {
             shape: self._lengths[shape][rate] / max(self._device_seconds(shape, load), host_seconds)
             for shape, max_rows in self._tree_shapes.max_rows.items()
-            if load.num_rows <= max_rows
+            if load.num_rows <= max_rows and (can_share or not shape.max_size)
         }
         if self.shape in speeds:
             speeds[self.shape] *= _SWITCH_GAIN
@@ -168,6 +188,11 @@ class TreeShapeTuner:
             if self._probe_budget >= num_steps * (probe[num_rows] - plain[num_rows]):
                 self._probe_budget, self._probe_steps_left = 0.0, self._probe_steps
                 self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
+
+
+def _lengths_by_hit_rate(shape: TreeShape) -> list[float]:
+    """They never fall, so that a length gives a hit rate back."""
+    return list(accumulate((expected_accept_length(shape, rate) for rate in _HIT_RATES), max))
 
 
 def _cost_by_rows(costs: Sequence[StepCost], shape: TreeShape, max_rows: int) -> list[float]:

@@ -140,3 +140,11 @@ def test_a_tree_fills_the_time_that_the_host_takes_but_not_one_pause():
     for _ in range(10):
         tuner.observe_host(seconds(TreeShape(3, 1, 4), 256))
     assert tuner.choose(Load(256)) == TreeShape(3, 1, 4)
+
+
+def test_a_node_budget_is_chosen_only_where_requests_can_trade():
+    even, shared = TreeShape(3, 1, 2), TreeShape(3, 1, 2, max_size=4)
+    shapes = TreeShapeSet(dict.fromkeys((NO_SPECULATION, even, shared), 8))
+    tuner = TreeShapeTuner(shapes, [StepCost(shape, 1, 1.0) for shape in shapes.max_rows])
+    loads = (Load(8), Load(1), Load(8, needs_even_trees=True))
+    assert [tuner.choose(load) for load in loads] == [shared, even, even]
