@@ -108,7 +108,8 @@ FAMILIES = {
         "num_local_experts": 7,
         "num_experts_per_tok": 2,
         "intermediate_size": 32,
-        "swiglu_limit": 2.0,
+        # Low, so that it matters. Older versions of transformers have 7 as a constant.
+        "swiglu_limit": 2.0 if hasattr(transformers.GptOssConfig(), "swiglu_alpha") else 7.0,
         "rope_parameters": _YARN | {"original_max_position_embeddings": 64, "truncate": False},
     },
 }

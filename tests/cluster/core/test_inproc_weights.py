@@ -72,10 +72,11 @@ def test_a_bad_update_changes_nothing(target, families, tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             engine.update_weights_from_tensor(new | change, weight_version="bad")
+    odd = tiny.edited_copy(target, tmp_path / "odd", quantization_config="x")
     for folder, cause in [
         (tmp_path / "nowhere", "not a folder with a config.json"),
         ("x" * 300, "the weights cannot be read"),
-        (tiny.edited_copy(target, tmp_path / "odd", quantization_config="x"), "cannot be read"),
+        (odd, "cannot be read|config.json is not valid"),  # by transformers' version
         (families["Glm4Moe"], "is another model"),
         (tiny.edited_copy(target, tmp_path / "eps", rms_norm_eps=0.1), "rms_norm_eps differs"),
         (tiny.edited_copy(target, tmp_path / "cut", {last: None}), "lacks the tensor norm.weight"),

@@ -50,10 +50,11 @@ def test_a_fault_on_one_rank_sends_all_back_to_the_process_group():
     run_on_ranks(2, check_every_fault)
 
 
-def check_alone(rank):
+def check_alone(rank, folder):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.cuda.set_device(device := torch.device("cuda", 0))
-    all_reduce = symmetric_memory.checked_all_reduce(dist.new_group(backend="nccl"), device)
+    dist.init_process_group("nccl", f"file://{folder}/rendezvous", rank=rank, world_size=1)
+    all_reduce = symmetric_memory.checked_all_reduce(dist.group.WORLD, device)
     assert not isinstance(all_reduce, str), all_reduce
     x = torch.zeros(8, 512, dtype=torch.bfloat16, device=device)
     graph, total = GraphPool().capture(lambda: all_reduce(x))
@@ -62,7 +63,6 @@ def check_alone(rank):
     assert total.equal(x)
 
 
-@SAME_PROCESS
 @pytest.mark.gpu
-def test_torchs_kernel_runs_in_a_graph():
-    run_on_ranks(1, check_alone)
+def test_torchs_kernel_runs_in_a_graph(tmp_path):
+    torch.multiprocessing.spawn(check_alone, (tmp_path,))

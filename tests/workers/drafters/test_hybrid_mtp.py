@@ -130,5 +130,5 @@ def test_an_lm_head_in_fp8_drafts_about_as_well(models, monkeypatch):
         )
 
     rounded = accept_length()
-    monkeypatch.setattr("outrider.workers.drafters.mtp.supports_fp8", lambda _: False)
+    monkeypatch.setattr("outrider.workers.drafters.checkpoint.supports_fp8", lambda _: False)
     assert rounded > 0.9 * accept_length() > 1.2

@@ -93,12 +93,12 @@ def five_rows(worker):
 def test_a_padded_graph_touches_only_its_rows_and_never_syncs(target, head):
     worker = worker_of(make_engine(target, head))
     eager = worker_of(make_engine(target, head, disable_cuda_graph=True))
-    worker.graphs.smallest_for = lambda *_: StepSize(SHAPE, 8)
     pools = (worker.runner.pools[CacheKind.FULL].kv, worker.runner.draft_runner.kv)
     with torch.inference_mode():
         for pool in pools:
             pool.normal_()
     plan = five_rows(worker)
+    worker.graphs.smallest_for = lambda *_: StepSize(SHAPE, 8)
     before = [pool.clone() for pool in pools]
 
     torch.cuda.set_sync_debug_mode("error")
