@@ -90,8 +90,7 @@ class EngineCore:
 
     def commit(self) -> list[EngineCoreOutput]:
         """Like `step`, but starts no other."""
-        # On a CPU a launch is the step itself, and the tuner has that cost already.
-        host_seconds = time.thread_time() - self._busy_since if self._config.device == "cuda" else 0
+        host_seconds = time.thread_time() - self._busy_since
         results = self.executor.results()
         self._busy_since = time.thread_time()
         if self.training:
@@ -114,7 +113,9 @@ class EngineCore:
         if self.training and not self.coordinator.in_flight:
             self.training.start_serving()
         while not self._is_held and (plans := self.coordinator.schedule()):
+            start = time.thread_time()
             self.executor.launch(plans)
+            self._busy_since += time.thread_time() - start  # it may run the step, or wait for one
             for plan in plans:
                 started += [*plan.new_grammars, *(request.id for request in plan.new_requests)]
         return started

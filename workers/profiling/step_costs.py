@@ -118,14 +118,14 @@ def _time_step(
 ) -> float:
     """Seconds to advance every row once. No row has pages yet, so all goes to the scratch page."""
     rows, is_dedicated = list(range(num_rows)), config.topology.has_dedicated_draft
-    # Equal tokens would all choose the same experts. Every rank draws the same ones.
     requests, generator = worker.runner.requests, torch.Generator(worker.device).manual_seed(0)
     # With a dedicated draft, one half of the batch is drafted while the other is verified.
     batches = [rows[::2], rows[1::2]] if is_dedicated and shape.depth and num_rows > 1 else [rows]
 
     def launch() -> None:
         requests.lengths.fill_(length)
-        requests.trees.tokens.random_(config.model.vocab_size, generator=generator)
+        if config.model.moe:  # equal tokens would choose the same experts. All ranks draw alike
+            requests.trees.tokens.random_(config.model.vocab_size, generator=generator)
         for batch in batches:
             worker.launch(StepPlan(0, shape, [], {}, batch, [], filters=Filters.NONE))
 
