@@ -46,16 +46,3 @@ def pdl_trigger_and_wait(USE_PDL: tl.constexpr) -> None:
     """Opens a kernel that has nothing to do before its inputs are ready."""
     pdl_trigger(USE_PDL)
     pdl_wait(USE_PDL)
-
-
-@triton.jit
-def prefetch_to_l2(pointers: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Starts reading weights before `pdl_wait`. Addresses and sizes are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [pointers.to(tl.int64), num_bytes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )

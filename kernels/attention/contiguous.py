@@ -129,6 +129,8 @@ def _tiling(head_dim: int, has_rotary: bool) -> tuple[int, int, int, int]:
     """Returns a tile's queries and keys, the stages and the warps. Tuned on an H100."""
     if head_dim > 128:
         return 128, 64, 2, 8
+    if head_dim <= 64 and not has_rotary:
+        return 64, 64, 3, 4
     return (256, 64, 3, 8) if has_rotary else (128, 64, 2, 4)
 
 

@@ -191,6 +191,9 @@ def _tiling(queries: Tensor, num_pairs: int, num_seq_heads: int) -> AttentionTil
         return max(min(num_programs // num_tiles, MAX_SPLITS), 1)
 
     is_large = has_large_shared_memory(queries.device)
+    if 256 < head_dim <= 512 and is_large and queries.itemsize == 2:
+        pairs, keys, num_stages = (16, 16, 5) if num_pairs <= 16 else (32, 32, 2)
+        return AttentionTiling(pairs, keys, num_stages, 4, splits(pairs, _PROGRAMS_TO_FILL_GPU))
     if queries.dtype == torch.float32 or head_dim > (256 if is_large else 128):
         return AttentionTiling(16, 32, 1, 4, splits(16, _PROGRAMS_TO_FILL_GPU))  # or it would spill
     if head_dim > 128:
@@ -222,7 +225,10 @@ def _launch(
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     num_pairs = metadata.max_queries * group
     tiling = _tiling(queries, num_pairs, len(metadata) * num_kv_heads)
-    if kv.itemsize == 1 and tiling.pairs == 16 and head_dim <= 128:  # as many bytes in flight
+    has_short_keys = (kv.itemsize == 1 and head_dim <= 128) or (
+        kv.itemsize == 2 and head_dim <= 64 <= num_heads
+    )
+    if has_short_keys and tiling.pairs == 16:  # as many bytes in flight
         tiling = tiling._replace(keys=2 * tiling.keys)
     num_tiles, num_splits = triton.cdiv(num_pairs, tiling.pairs), tiling.num_splits
 

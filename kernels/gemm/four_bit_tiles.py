@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 
 from outrider.kernels.gemm.four_bit_decode import load_four_bit_tile
-from outrider.kernels.gemm.four_bit_weights import row_words
-from outrider.kernels.pdl import prefetch_to_l2
 
 
 @triton.jit
@@ -28,33 +26,6 @@ def _weight_rows(
 @triton.jit
 def _repeat(x: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return x[None, :].broadcast_to(COUNT, x.numel).reshape(COUNT * x.numel)
-
-
-@triton.jit
-def prefetch_four_bit_rows(
-    values_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    outputs: tl.tensor,
-    NUM_OUTPUTS: tl.constexpr,
-    NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ENCODING: tl.constexpr,
-    IS_GATED: tl.constexpr,
-    NUM_BYTES: tl.constexpr,  # of each row's values
-) -> None:
-    VALUE_WORDS: tl.constexpr = row_words(NUM_INPUTS, GROUP, ENCODING)[0]
-    SCALE_WORDS: tl.constexpr = row_words(NUM_INPUTS, GROUP, ENCODING)[1]
-    rows = _weight_rows(outputs, NUM_OUTPUTS, IS_GATED)
-    # A piece for each thread, or several would ask for the same one. The last has the scales.
-    NUM_PIECES: tl.constexpr = max(tl.extra.cuda.num_threads() // rows.numel, 2)
-    PIECE_BYTES: tl.constexpr = NUM_BYTES // (NUM_PIECES - 1) // 16 * 16
-    pieces = tl.arange(0, NUM_PIECES * rows.numel) // rows.numel
-    rows, has_values = _repeat(rows, NUM_PIECES), pieces < NUM_PIECES - 1
-    values = (values_ptr + rows * VALUE_WORDS + pieces * (PIECE_BYTES // 2)).to(tl.int64)
-    scales = (scales_ptr + rows * SCALE_WORDS).to(tl.int64)
-    prefetch_to_l2(
-        tl.where(has_values, values, scales), tl.where(has_values, PIECE_BYTES, 4 * SCALE_WORDS)
-    )
 
 
 @triton.jit

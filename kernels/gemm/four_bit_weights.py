@@ -82,7 +82,6 @@ class Codes(NamedTuple):
             shift, base = scale_byte_format(self.encoding)
             scales = (raised.view(torch.int16) - base >> shift).byte()
             row_scales = self.row_scales * 2.0**8
-        # Whole rows of 16 bytes can be prefetched.
         scales = _pad_columns(scales.contiguous().view(torch.uint8), 16).view(torch.int32)
         units = _pad_columns(codes, UNIT).unflatten(1, (-1, 4, 4, 4, 2))  # r, i, t, e
         a, b, c, d = units.permute(3, 0, 1, 4, 2, 5)

@@ -73,12 +73,12 @@ def _matvec_kernel(
     rows = tl.minimum(first_output + places // ROWS_PER_OUTPUT, NUM_OUTPUTS - 1).to(tl.int64)
     rows += places % ROWS_PER_OUTPUT * NUM_OUTPUTS  # each gate's row, and then its up projection's
     choice = tl.program_id(1)
+    if HAS_ROW_EACH:
+        x_ptr += choice * NUM_INPUTS
     if experts_ptr is not None:
         # The router writes the expert ids just before gate-up, which must wait for them. The down
         # projection need not: it starts only after gate-up's wait.
-        if HAS_ROW_EACH:
-            x_ptr += choice * NUM_INPUTS
-        else:
+        if not HAS_ROW_EACH:
             pdl_wait(USE_PDL)
         expert = tl.load(experts_ptr + choice, volatile=True) - first_expert
         if (expert < 0) | (expert >= NUM_EXPERTS):
@@ -132,18 +132,18 @@ def _tiling(num_rows: int, row_bytes: int) -> tuple[int, int, int]:
 
 
 def matvec(
-    x: Tensor,  # [1, num_inputs]; for the experts' down projection, [top_k, num_inputs]
+    x: Tensor,  # [num_tokens, num_inputs]; for the experts' down projection, a row for each choice
     weight: Matrix,  # [num_outputs, num_inputs], not 4-bit; if gated, the gate's rows, then up's
     is_gated: bool = False,
     dtype: torch.dtype | None = None,  # of the result, if not x's
     chosen: ChosenExperts | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Returns [1, num_outputs], or [top_k, num_outputs] with only local experts' rows written."""
+    """Returns a row for each token, or for each choice with only local experts' rows written."""
     values, scales, block, *_ = for_kernels(weight)
-    experts, local, has_row_each = chosen or (None, range(1), False)
+    experts, local, has_row_each = chosen or (None, range(1), len(x) > 1)
     num_rows, num_inputs = len(values) // len(local), values.shape[1]
-    num_choices = 1 if experts is None else len(experts)
+    num_choices = len(x) if experts is None else len(experts)
     out = x.new_empty(num_choices, num_rows // (1 + is_gated), dtype=dtype)
     row_bytes = num_inputs * values.itemsize
     block_rows, block_bytes, num_warps = _tiling(num_choices * num_rows, row_bytes)

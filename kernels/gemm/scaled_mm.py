@@ -12,21 +12,22 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.activation import silu_and_mul, silu_mul
-from outrider.kernels.dispatch import Op
+from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.gemm.four_bit_decode import unpack
 from outrider.kernels.gemm.four_bit_weights import FourBitMatrix
 from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
 from outrider.kernels.gemm.fp8_weights import Fp8Matrix
+from outrider.kernels.gemm.int4_matvec import fits_int4_matvec, int4_matvec
 from outrider.kernels.gemm.linear import linear
 from outrider.kernels.gemm.matrix import Matrix, dequantize, for_kernels
 from outrider.kernels.gemm.matvec import matvec
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
 from outrider.kernels.gemm.w8a8 import fits_w8a8_gemm, w8a8_gemm
-from outrider.kernels.pdl import pdl_options
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 96
 _MAX_TWO_TERM_TOKENS = 64
-_PREFETCH_BYTES = 12 * 2**20
+_MAX_REREAD_BYTES = 8 * 2**20
 _MAX_PACKED_TOKENS = 256  # up to here, a copy of the weights costs more than multiplying by it
 
 
@@ -60,9 +61,10 @@ def _scaled_mm_kernel(
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
     NUM_SPLITS: tl.constexpr,
-    PREFETCH_BYTES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    pdl_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     # Tokens vary fastest, so that the programs that share weights find them in the L2 cache.
     tokens = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
     outputs = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)).to(tl.int64)
@@ -70,7 +72,7 @@ def _scaled_mm_kernel(
         x_ptr, x_scales_ptr, tl.where(tokens < num_tokens, tokens, -1),
         weight_ptr, scales_ptr, row_scales_ptr, tl.minimum(outputs, NUM_OUTPUTS - 1),
         NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
-        SCALE_STAGES, NUM_SPLITS, PREFETCH_BYTES, USE_PDL,
+        SCALE_STAGES, NUM_SPLITS,
     )  # fmt: skip
     if IS_GATED:  # rounded first, as in `linear` and in transformers
         out = silu_and_mul(out.to(out_ptr.dtype.element_ty), ups.to(out_ptr.dtype.element_ty))
@@ -100,14 +102,25 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
 
 
 def _four_bit_tiling(x: Tensor, weight: FourBitMatrix, batch_invariant: bool) -> GemmTiling:
-    num_outputs, num_inputs = weight.shape
-    rows = min(max(triton.next_power_of_2(len(x)), 16), 64)
-    prefetch_bytes = min(_PREFETCH_BYTES // num_outputs, num_inputs // 2) // 256 * 256
-    if batch_invariant or rows > 16 or num_outputs > 8192:
-        return GemmTiling(rows, 64, 512 if rows <= 16 else 256, 4, 4, 1, prefetch_bytes)
-    return GemmTiling(
-        4 if len(x) <= 4 else 8 if len(x) <= 8 else rows, 16, 512, 4, 4, 4, prefetch_bytes
-    )
+    """Tuned on an H100, for an 8B model. A tile needs 16 rows of x, counting each split's."""
+    num_outputs, rows = weight.shape[0], min(max(triton.next_power_of_2(len(x)), 4), 64)
+    if rows == 64:
+        return GemmTiling(rows, 128 if num_outputs > 8192 else 64, 256, 4, 4)
+    if batch_invariant or num_outputs > 8192:
+        return GemmTiling(
+            max(rows, 16), 128 if rows == 32 and num_outputs > 8192 else 64, 512, 3, 4
+        )
+    is_one_wave = num_outputs <= 4096  # of 32 rows, so each program has an SM's shared memory
+    if rows >= 16:
+        return GemmTiling(rows, 32, 512, 5 if is_one_wave else 3, 4, 2)
+    if (
+        rows == 8
+        and is_one_wave
+        and x.dtype == torch.bfloat16
+        and has_large_shared_memory(x.device)
+    ):
+        return GemmTiling(rows, 32, 512, 5, 8, 4)
+    return GemmTiling(rows, 16, 512, 3, 4, 4)
 
 
 def tiled_gemm(
@@ -134,11 +147,15 @@ def _scaled_mm_triton(
     x: Tensor, weight: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
     if isinstance(weight, FourBitMatrix):
+        if fits_int4_matvec(x, weight):
+            return int4_matvec(x, weight, is_gated, dtype or x.dtype)
         if len(x) <= _MAX_PACKED_TOKENS or dtype:
             return tiled_gemm(Activations(x), weight, is_gated, dtype or x.dtype)
         unpack.kernel(unpacked := x.new_empty(weight.shape), weight)
         return linear.kernel(x, unpacked, None, is_gated)
-    if len(x) == 1:
+    # A router has too few rows for tiles to fill the GPU, so each token reads it from the cache.
+    is_router = dtype == torch.float32 and len(x) * weight.nbytes <= _MAX_REREAD_BYTES
+    if len(x) == 1 or (is_router and len(x) <= _MAX_TWO_TERM_TOKENS):
         return matvec(x, weight, is_gated, dtype)
     is_large = len(x) > _MAX_TWO_TERM_TOKENS
     if is_large and dtype is None and isinstance(weight, Fp8Matrix) and fits_w8a8_gemm(x, weight):

@@ -7,11 +7,10 @@ import triton
 import triton.language as tl
 
 from outrider.kernels.dispatch import has_large_shared_memory, shared_memory_bytes
-from outrider.kernels.gemm.four_bit_tiles import four_bit_products, prefetch_four_bit_rows
+from outrider.kernels.gemm.four_bit_tiles import four_bit_products
 from outrider.kernels.gemm.four_bit_weights import UNIT
 from outrider.kernels.gemm.fp8_split import Activations, combine_terms
 from outrider.kernels.gemm.matrix import Matrix, for_kernels
-from outrider.kernels.pdl import pdl_trigger, pdl_wait
 
 _SPARE_SHARED_BYTES = 11 * 1024  # for what a kernel needs besides its pipeline
 
@@ -22,9 +21,7 @@ class GemmTiling(NamedTuple):
     row_bytes: int  # of x, loaded at a time
     max_stages: int
     num_warps: int
-    # For 4-bit weights, as four_bit_tiles.py explains.
-    num_splits: int = 1
-    prefetch_bytes: int = 0  # of each row of the weights
+    num_splits: int = 1  # for 4-bit weights, as four_bit_tiles.py explains
 
 
 def tile_arguments(
@@ -67,7 +64,6 @@ def tile_arguments(
         # Blocks' scales join the pipeline only where a thread has few of them to copy.
         "SCALE_STAGES": num_stages if encoding or (block and tiling.columns <= 64) else None,
         "NUM_SPLITS": tiling.num_splits,
-        "PREFETCH_BYTES": tiling.prefetch_bytes,
         "num_stages": num_stages,
         "num_warps": tiling.num_warps,
     }
@@ -147,17 +143,8 @@ def multiply_tile(
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
     NUM_SPLITS: tl.constexpr,
-    PREFETCH_BYTES: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ) -> tl.tuple:
-    """Waits for x. Returns the tile, and the up projection's if gated: [tokens, outputs] each."""
-    if USE_PDL and PREFETCH_BYTES:
-        prefetch_four_bit_rows(
-            weight_ptr, scales_ptr, outputs,
-            NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, PREFETCH_BYTES,
-        )  # fmt: skip
-    pdl_wait(USE_PDL)
-    pdl_trigger(USE_PDL)
+    """Returns the tile, and the up projection's if gated: [tokens, outputs] each."""
     rows = outputs[None, :]
     if ENCODING is None:
         x_rows = tokens if NUM_TERMS == 1 else tl.interleave(2 * tokens, 2 * tokens + 1)

@@ -19,7 +19,7 @@ from outrider.kernels.gemm.fp8_split import Activations, prepare_activations
 from outrider.kernels.gemm.matrix import Matrix
 from outrider.kernels.gemm.tiles import GemmTiling, multiply_tile, tile_arguments
 from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU, clamped_swiglu
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait, pdl_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_trigger_and_wait, pdl_wait
 
 _MAX_FEW_TOKENS = 256  # up to here, reading the experts takes longer than multiplying
 _BLOCK = 512
@@ -97,10 +97,10 @@ def _grouped_gemm_kernel(
     BLOCK_INPUTS: tl.constexpr,
     SCALE_STAGES: tl.constexpr,
     NUM_SPLITS: tl.constexpr,
-    PREFETCH_BYTES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     NUM_OUTPUT_TILES: tl.constexpr = (NUM_OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     tile, output_tile = tl.program_id(0) // NUM_OUTPUT_TILES, tl.program_id(0) % NUM_OUTPUT_TILES
     places = tl.arange(0, BLOCK_TOKENS)
@@ -128,7 +128,7 @@ def _grouped_gemm_kernel(
         x_ptr, x_scales_ptr, tl.where(exists, pairs // PAIRS_PER_ROW, -1),
         weight_ptr, scales_ptr, row_scales_ptr, rows,
         NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
-        SCALE_STAGES, NUM_SPLITS, PREFETCH_BYTES, USE_PDL,
+        SCALE_STAGES, NUM_SPLITS,
     )  # fmt: skip
     if biases_ptr is not None:
         biases = biases_ptr + rows[None, :]
@@ -148,13 +148,17 @@ def _tiling(x: Activations, is_few: bool) -> GemmTiling:
     return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
 
 
-def _four_bit_tiling(x: Tensor, num_tokens: int, batch_invariant: bool) -> GemmTiling:
-    if num_tokens == 1 and not batch_invariant:
-        return GemmTiling(8, 32, 512, 4, 4, 2)
+def _four_bit_tiling(
+    x: Tensor, num_tokens: int, num_rows: int, batch_invariant: bool
+) -> GemmTiling:
+    """`num_rows` are those of one token's experts. Tuned on an H100, for gpt-oss."""
+    if num_tokens == 1:
+        is_split = num_rows < 2**14 and not batch_invariant
+        return GemmTiling(8, 32, 256, 4, 4, 2) if is_split else GemmTiling(16, 64, 256, 4, 4)
     if num_tokens <= _MAX_FEW_TOKENS:
         return GemmTiling(16, 64, 512, 3, 4)
     if x.dtype == torch.bfloat16 and has_large_shared_memory(x.device):
-        return GemmTiling(128, 256, 256, 4, 8)
+        return GemmTiling(128, 128, 256, 3, 4)
     return GemmTiling(64, 64, 256, 3, 4)
 
 
@@ -174,7 +178,11 @@ def grouped_gemm(
     )
     num_outputs = weight.shape[0] // num_experts // (1 + is_gated)
     if isinstance(weight, FourBitMatrix):
-        activations, tiling = Activations(x), _four_bit_tiling(x, num_tokens, batch_invariant)
+        num_rows = weight.shape[0] // num_experts * groups.experts.shape[1]
+        activations, tiling = (
+            Activations(x),
+            _four_bit_tiling(x, num_tokens, num_rows, batch_invariant),
+        )
     else:
         # With FP8 weights the two ways round differently. In 16 bits, they give the same bits.
         is_few = num_tokens <= _MAX_FEW_TOKENS or (

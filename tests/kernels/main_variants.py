@@ -135,7 +135,13 @@ def launch_gemms():
         linear(bf16(num_tokens, 4096), bf16(6144, 4096), None, is_gated)
     for num_tokens, block, is_gated in ((1, 128, False), (8, 128, True), (512, None, False)):
         scaled_mm(bf16(num_tokens, 4096), fp8(6144, 4096, block), is_gated)
-    for num_tokens, encoding in ((1, "int4"), (64, "nvfp4"), (512, "int4")):
+    for num_tokens, encoding in (
+        (1, "int4"),
+        (8, "int4"),
+        (32, "mxfp4"),
+        (64, "nvfp4"),
+        (512, "int4"),
+    ):
         scaled_mm(bf16(num_tokens, 4096), four_bit(6144, 4096, encoding), num_tokens == 1)
 
 

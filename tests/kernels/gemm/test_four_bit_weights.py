@@ -58,11 +58,17 @@ def test_rows_of_several_tiles(dtype, encoding, group, num_inputs):
     assert_twins_agree(scaled_mm, torch.randn(3, num_inputs).to(dtype), weight)
 
 
+@pairwise(("dtype", "num_inputs", "is_gated"), product(DTYPES, [128, 1280, 4736], [False, True]))
+def test_one_token_with_int4_in_groups_of_128(dtype, num_inputs, is_gated):
+    weight = random_codes(22, num_inputs, "int4", group=128).pack(ALL)
+    assert_twins_agree(scaled_mm, torch.randn(1, num_inputs).to(dtype), weight, is_gated)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("num_tokens", [1, 8, 16, 40])
-@pytest.mark.parametrize("num_outputs", [4096, 28672])
+@pytest.mark.parametrize("num_tokens", [1, 8, 16, 32, 40])
+@pytest.mark.parametrize("num_outputs", [4096, 6144, 28672])
 def test_matrices_of_real_sizes(encoding, num_tokens, num_outputs):
     weight = random_codes(num_outputs, 2176, encoding, group=32).pack(ALL)
     x = torch.randn(num_tokens, 2176).bfloat16()
-    assert_twins_agree(scaled_mm, x, weight, num_outputs > 4096)
+    assert_twins_agree(scaled_mm, x, weight, num_outputs > 8192)
