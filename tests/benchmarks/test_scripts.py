@@ -220,6 +220,13 @@ def test_serving(load, shape, capsys):
     assert "tokens/s" in printed
 
 
+def test_sleep(load, target, capsys):
+    script = load("sleep")
+    script.FLAGS |= SMALL
+    script.run(target)
+    assert capsys.readouterr().out.count("answer: True") == 2
+
+
 def test_spec_bench(load, target, head, questions, tmp_path, capsys):
     eagle = DIALECTS["eagle"].save(tmp_path / "eagle")
     torch.save(list(range(100)), eagle / "frequent.pt")

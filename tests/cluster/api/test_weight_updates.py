@@ -240,9 +240,9 @@ def test_bad_calls_are_refused_and_change_nothing(live, target, tmp_path):
 
 def test_the_routes_need_the_flag_and_the_admin_key(live, scripted):
     paths = live.call("/openapi.json")[1]["paths"]
-    words = ("weight", "pause", "resume", "continue")
+    words = ("weight", "pause", "resume", "continue", "release", "sleep", "wake")
     posts = [p for p in paths if "post" in paths[p] and any(word in p for word in words)]
-    assert len(posts) == 11
+    assert len(posts) == 15
     for path in [*posts, "/update_weights_from_tensor"]:
         assert live.call(path, {})[0] == 401, path
         assert "--enable-weight-updates" in scripted.http.post(path).json()["error"]["message"]

@@ -61,6 +61,7 @@ def check_alone(rank, folder):
     x.normal_()
     graph.replay()
     assert total.equal(x)
+    dist.destroy_process_group()
 
 
 @pytest.mark.gpu
