@@ -68,9 +68,8 @@ class Codes(NamedTuple):
         groups = torch.arange(start, stop, group, device=self.codes.device) // whole
         codes, scales, row_scales = self.codes[:, columns], self.scales[:, groups], None
         if self.zeros is not None:
-            rounded = (
-                scales.float().view(torch.int32) + 16 & ~ZERO_BITS.value
-            )  # 16-bit ones exactly
+            # A 16-bit scale has these bits free, and a float32 one is rounded to free them.
+            rounded = scales.float().view(torch.int32) + 16 & ~ZERO_BITS.value
             scales = rounded | self.zeros[:, groups]
         elif self.row_scales is None:
             largest = scales.amax(1, keepdim=True)

@@ -67,9 +67,8 @@ def _int4_matvec_kernel(
     BLOCK_OUTPUTS: tl.constexpr = BLOCK_ROWS // ROWS_PER_OUTPUT
     first_output, places = tl.program_id(0) * BLOCK_OUTPUTS, tl.arange(0, BLOCK_ROWS)
     rows = tl.minimum(first_output + places // ROWS_PER_OUTPUT, NUM_OUTPUTS - 1).to(tl.int64)
-    rows = (rows + places % ROWS_PER_OUTPUT * NUM_OUTPUTS)[
-        :, None
-    ]  # each gate's, and then its up's
+    # Each gate's row, and then its up projection's.
+    rows = (rows + places % ROWS_PER_OUTPUT * NUM_OUTPUTS)[:, None]
     next_tile = _load_words(values_ptr, scales_ptr, rows, 0, NUM_WORDS, SCALE_WORDS, BLOCK_WORDS)
     pdl_wait(USE_PDL)
     pdl_trigger(USE_PDL)
@@ -82,14 +81,9 @@ def _int4_matvec_kernel(
         words, scales = next_tile
         if start + BLOCK_WORDS < NUM_WORDS:
             next_tile = _load_words(
-                values_ptr,
-                scales_ptr,
-                rows,
-                start + BLOCK_WORDS,
-                NUM_WORDS,
-                SCALE_WORDS,
-                BLOCK_WORDS,
-            )
+                values_ptr, scales_ptr, rows, start + BLOCK_WORDS,
+                NUM_WORDS, SCALE_WORDS, BLOCK_WORDS,
+            )  # fmt: skip
         inside = (4 * vectors < NUM_WORDS - start)[:, None]
         sums, x_sums = tl.zeros(totals.shape, tl.float32), tl.zeros(vectors.shape, tl.float32)
         for word in tl.static_range(4):

@@ -22,10 +22,8 @@ if TYPE_CHECKING:
 class MemorySaver:
     def __init__(self, config: EngineConfig, world: Group, local_world_size: int) -> None:
         self._world, self._device = world, torch.device(config.device)
-        self._is_enabled, self._num_local_ranks = (
-            config.settings.enable_sleep_mode,
-            local_world_size,
-        )
+        self._is_enabled = config.settings.enable_sleep_mode
+        self._num_local_ranks = local_world_size
         self._memories: dict[MemoryTag, VirtualMemory] = {}
         self.released: set[MemoryTag] = set()
         if self._is_enabled and config.device == "cuda":
