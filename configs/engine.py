@@ -136,7 +136,9 @@ class EngineConfig:
     @property
     def online_training_limits(self) -> tuple[int, int]:
         """The most output tokens in a training batch, and the most tokens in all."""
-        default = 1024 if self.device == "cuda" else 256
+        # A small model's step takes as long as its launches, so a larger batch is nearly free.
+        is_small = self.model.hidden_size * self.model.vocab_size <= 2**26
+        default = (4096 if is_small else 1024) if self.device == "cuda" else 256
         num_output = self.settings.speculative_online_training_batch_tokens or default
         length = min(4 * num_output, self.context_length)
         return min(num_output, length // 2), length
