@@ -139,7 +139,6 @@ class StartTraining(Struct, frozen=True, tag=True):
     """Fits the drafter in training to the traffic, before its first step."""
 
     texts: list[TrainingSample]
-    common_tokens: list[int]  # the most frequent first
 
 
 class TrainDraft(Struct, frozen=True, tag=True):

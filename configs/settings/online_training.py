@@ -26,7 +26,7 @@ class OnlineTrainingSettings(FlagGroup):
         None,
         ge=32,
         le=16384,
-        description="output tokens in a training step (default: 1024; 256 on a CPU)",
+        description="output tokens in a training step (default: 256 to 4096, by model and device)",
     )
 
     @field_validator("speculative_online_training_dir")

@@ -4,6 +4,7 @@ The ranks of an attention group split each batch and add their gradients, as in 
 target that serves also labels the texts, so the labels follow its weight updates.
 """
 
+import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ from outrider.workers.training.eagle3 import TrainableHead, vocabulary_maps
 from outrider.workers.training.online_dir import OnlineTrainingDir
 from outrider.workers.training.target import FrozenTarget
 from outrider.workers.training.trainer import Trainer
+from outrider.workers.training.vocabulary import TokenCounts
 from outrider.workers.weights.checkpoint import NamedTensors
 from outrider.workers.weights.source import Weights
 
@@ -37,8 +39,11 @@ logger = logging.getLogger(__name__)
 
 _REMEDY = "lower --speculative-online-training-batch-tokens"
 _BYTES_PER_WEIGHT = 20  # two copies, a gradient and up to two moments, in float32
-_WARMUP_STEPS = 30
+_WARMUP_STEPS, _DECAY_STEPS = 10, 30
 _FIRST_RATE, _LAST_RATE = 2e-3, 2e-4  # a new head's falls to the rate that a trained one keeps
+_RATE_TOKENS = 256  # the batch that those rates are for
+_VOCABULARY_EVERY = 8  # steps
+_USUAL_ANSWER = 128  # tokens
 
 
 def new_head_weights(config: EngineConfig) -> Weights | None:
@@ -62,6 +67,7 @@ class OnlineTrainer:
         self._config, self._group, self._parameters = config, groups.attention, parameters
         self._device = torch.device(config.device)
         self._is_untrained, self._num_steps = draft.is_new, 0
+        self._token_counts = TokenCounts(config.model.vocab_size)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -72,6 +78,7 @@ class OnlineTrainer:
             self._frozen = FrozenTarget(target, draft.config.aux_layers, vocabulary)
             # The second has the weights that are served, to compare the first with.
             self._candidate, self._served = self._new_module(), self._new_module()
+            self._served_frozen = self._frozen  # which labels in that one's vocabulary
             self._trainer = Trainer(self._candidate, self._frozen, self._group, _REMEDY)
         if unknown := (parameters.shapes.keys() - {"d2t"}) ^ self._candidate.tensors().keys():
             raise ConfigError(
@@ -95,14 +102,13 @@ class OnlineTrainer:
     def run(self, command: control.TrainingCommand) -> control.DraftScores | None:
         match command:
             case control.StartTraining():
-                if self._is_untrained:
-                    self._choose_vocabulary(command.common_tokens)
                 self._trainer.initialize(command.texts, self._is_untrained)
             case control.TrainDraft():
+                self._refresh_vocabulary(command.texts)
                 self._num_steps += 1
-                self._trainer.train_steps([(command.texts, self._learning_rate)])
+                self._trainer.train_steps([(command.texts, self._learning_rate(command.texts))])
             case control.CompareDrafts():
-                new, old = self._trainer.compare(command.texts, self._served)
+                new, old = self._trainer.compare(command.texts, self._served, self._served_frozen)
                 return control.DraftScores(new.num_tokens, old.num_steps, new.num_steps)
             case control.SwapDraft():
                 self._swap()
@@ -110,11 +116,13 @@ class OnlineTrainer:
                     self._dir.save(self._checkpoint_tensors())
         return None
 
-    @property
-    def _learning_rate(self) -> float:
-        progress = self._num_steps / _WARMUP_STEPS
-        peak = _FIRST_RATE if self._is_untrained else _LAST_RATE
-        return peak * progress if progress < 1 else max(peak / progress**0.5, _LAST_RATE)
+    def _learning_rate(self, texts: Sequence[TrainingSample]) -> float:
+        first = _FIRST_RATE if self._is_untrained else _LAST_RATE
+        rate = max(first * min(_DECAY_STEPS / self._num_steps, 1) ** 0.5, _LAST_RATE)
+        # A larger batch has less noise, so it can take a longer step, up to train-draft's.
+        scale = max(sum(text.answer_length for text in texts) / _RATE_TOKENS, 1) ** 0.5
+        rate = max(rate, min(rate * scale, _FIRST_RATE))
+        return rate * min(self._num_steps / _WARMUP_STEPS, 1)
 
     def _new_module(self) -> TrainableDrafter:
         own = self._config.draft and self._config.draft.config
@@ -126,9 +134,13 @@ class OnlineTrainer:
     def _take_largest_step(self) -> None:
         """Compiles the kernels and shows the peak of memory. It changes no weight."""
         num_output, length = self._config.online_training_limits
-        samples = [TrainingSample([0] * length, length - num_output)]
-        self._trainer.train_steps([(samples, 0.0)])
-        self._trainer.compare(samples, self._served)
+        longest = TrainingSample([0] * length, length - num_output)
+        # Many short texts take other kernels, and compiling those would use up minutes' share.
+        short = min(num_output, _USUAL_ANSWER)
+        usual = TrainingSample([0] * (short + short // 2 + 1), short // 2 + 1)
+        for samples in ([longest], [usual] * (num_output // short)):
+            self._trainer.train_steps([(samples, 0.0)])
+            self._trainer.compare(samples, self._served, self._served_frozen)
         self._trainer.forget_moments()
 
     def _config_fields(self, folder: Path | None) -> dict:
@@ -159,13 +171,17 @@ class OnlineTrainer:
         self._frozen.set_vocabulary(vocabulary)
         self._swap()
 
-    def _choose_vocabulary(self, common_tokens: Sequence[int]) -> None:
-        """The rest are the lowest ids, which a tokenizer gives to its most frequent tokens."""
-        size = len(self._frozen.vocabulary)
-        tokens = [*dict.fromkeys([*common_tokens, *range(size)])][:size]
-        self._frozen.set_vocabulary(torch.tensor(sorted(tokens), device=self._device))
+    def _refresh_vocabulary(self, texts: Sequence[TrainingSample]) -> None:
+        """A head can never draft a token that it lacks, however long it trains."""
+        if not (isinstance(self._candidate, TrainableHead) and "d2t" in self._parameters.shapes):
+            return
+        self._token_counts.add(texts)
+        if self._num_steps % _VOCABULARY_EVERY == 0:
+            with explain_oom("the draft vocabulary", _REMEDY):
+                self._trainer.change_vocabulary(self._token_counts.choose(self._frozen.vocabulary))
 
     def _swap(self) -> None:
+        self._served_frozen = copy.copy(self._frozen)
         self._served.load_state_dict(self._candidate.state_dict())
         weights = _as_weights(self._served.tensors() | self._vocabulary_maps(), self._config)
         with torch.inference_mode():

@@ -70,8 +70,8 @@ class FrozenTarget:
     def set_vocabulary(self, vocabulary: Tensor) -> None:
         """`vocabulary` is the target's id for each of the draft's tokens."""
         self.vocabulary = vocabulary
-        self._draft_ids = vocabulary.new_full([self.target.lm_head.vocab_size], -1)
-        self._draft_ids[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
+        self.draft_ids = vocabulary.new_full([self.target.lm_head.vocab_size], -1)
+        self.draft_ids[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
 
     @torch.no_grad()
     def __call__(self, by_rank: Sequence[Sequence[TrainingSample]]) -> TrainBatch | None:
@@ -89,7 +89,7 @@ class FrozenTarget:
             hidden, features = (x[start : start + len(text.tokens)] for x in (hidden, features))
 
         logits = self.unsharded.lm_head.logits(pick(hidden, text.windows).flatten(0, 1))
-        best = self._draft_ids[logits.argmax(1)]
+        best = self.draft_ids[logits.argmax(1)]
         # Not renormalized: a position counts for as much as the draft could get right there.
         labels = logits.softmax(1).index_select(1, self.vocabulary).mul_(1 - _ARGMAX_WEIGHT)
         bonus = (_ARGMAX_WEIGHT * (best >= 0)).to(labels.dtype)
@@ -100,7 +100,7 @@ class FrozenTarget:
             features,
             labels.unflatten(0, text.windows.shape),
             best.view_as(text.windows),
-            pick(self._draft_ids, pick(text.tokens.roll(-1), text.windows)),
+            pick(self.draft_ids, pick(text.tokens.roll(-1), text.windows)),
         )
 
     def _prefill(self, text: TextBatch) -> tuple[Tensor, Tensor]:

@@ -114,15 +114,39 @@ class Trainer:
 
     @torch.no_grad()
     def compare(
-        self, samples: Sequence[TrainingSample], other: TrainableDrafter
-    ) -> tuple[EvalResult, ...]:
-        """Evaluates this drafter and `other`, on this rank's part of `samples`."""
+        self, samples: Sequence[TrainingSample], other: TrainableDrafter, others: FrozenTarget
+    ) -> tuple[EvalResult, EvalResult]:
+        """Evaluates this drafter and `other`, on this rank's part of `samples`.
+
+        `others` labels them in the vocabulary of `other`, so a token that either lacks is a miss.
+        """
+
+        def result(head: TrainableDrafter, batch: TrainBatch | None) -> EvalResult:
+            own = [EvalResult.of(_guess(head, batch, None), batch)] if batch else []
+            return EvalResult.total(own)
+
         with explain_oom("the held-out texts", self._remedy):
-            batches = [*filter(None, [self._label(samples)])]
-            return tuple(
-                EvalResult.total([EvalResult.of(_guess(head, x, None), x) for x in batches])
-                for head in (self._head, other)
-            )
+            first = result(self._head, batch := self._label(samples))
+            if not others.vocabulary.equal(self._frozen_target.vocabulary):
+                batch = self._label(samples, others)
+            return first, result(other, batch)
+
+    @torch.no_grad()
+    def change_vocabulary(self, vocabulary: Tensor) -> None:
+        """The tokens that an EAGLE-3 head keeps take their rows and moments to their new ids."""
+        assert isinstance(self._head, TrainableHead)
+        frozen, weight = self._frozen_target, self._head.lm_head.weight
+        sources = frozen.draft_ids[vocabulary]  # [draft_vocab_size]: -1 for a new token
+        is_kept = (sources >= 0)[:, None]
+        # Training shifts all rows alike, which no softmax sees until an unshifted row joins them.
+        rows = frozen.unsharded.lm_head.rows
+        shift = weight.mean(0) - rows(frozen.vocabulary).mean(0, dtype=weight.dtype)
+        weight.copy_(weight[sources].where(is_kept, rows(vocabulary) + shift))
+        for optimizer in self._optimizers:
+            for moment in optimizer.state.get(weight, {}).values():
+                if moment.shape == weight.shape:
+                    moment.copy_(moment[sources] * is_kept)
+        frozen.set_vocabulary(vocabulary)
 
     def forget_moments(self) -> None:
         for optimizer in self._optimizers:
@@ -182,11 +206,13 @@ class Trainer:
         self._gradients.zero_()
         return loss.detach()
 
-    def _label(self, samples: Sequence[TrainingSample]) -> TrainBatch | None:
+    def _label(
+        self, samples: Sequence[TrainingSample], frozen: FrozenTarget | None = None
+    ) -> TrainBatch | None:
         """Runs the target on this rank's part of `samples`."""
-        group = self._frozen_target.group
-        ranks = range(first := self._world.rank - group.rank, first + group.size)
-        return self._frozen_target([samples[rank :: self._world.size] for rank in ranks])
+        frozen = frozen or self._frozen_target
+        ranks = range(first := self._world.rank - frozen.group.rank, first + frozen.group.size)
+        return frozen([samples[rank :: self._world.size] for rank in ranks])
 
 
 def _guess(head: TrainableDrafter, batch: TrainBatch, choice: int | None) -> Guesses:

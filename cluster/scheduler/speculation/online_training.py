@@ -5,8 +5,9 @@ a swap needs the trained drafter to do better on them than the one that serves.
 """
 
 import random
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from outrider.cluster.ipc.stats import DraftTrainingStats
 from outrider.configs.training import padded_length
@@ -18,7 +19,7 @@ _HELD_OUT_EVERY = 8
 _NUM_USES = 4  # of each text: more would teach it by heart
 _MAX_TEXTS = 1024  # that wait to be used
 _MIN_TEXTS = 8  # so that a batch mixes several
-_FIRST_TEXTS = 64  # from which a new head's vocabulary is chosen
+_FIRST_TEXTS = 64  # fewer would be learned by heart before any is held out
 _MAX_HELD_OUT = 64  # the newest, as traffic changes
 _MIN_HELD_OUT = 4
 _KEPT_START = 16  # of a prompt that is cut: models need their first tokens as attention sinks
@@ -27,12 +28,18 @@ _STEPS_TO_COMPARE = (8, 32)  # at least, when the texts run out, and at most
 _MIN_GAIN = 1.02  # a swap empties the prefix cache, so it must be worth that
 
 
+@dataclass
+class _Pooled:
+    text: TrainingSample
+    num_uses: int = 0
+
+
 class TrainingPlanner:
     def __init__(self, max_output: int, max_length: int) -> None:
         """The limits are a batch's tokens with its padding: those trained on, and all."""
         self._max_output, self._max_length = max_output, max_length
         self._rng = random.Random(0)
-        self._pool: deque[TrainingSample] = deque(maxlen=_MAX_TEXTS * _NUM_USES)
+        self._pool: deque[_Pooled] = deque(maxlen=_MAX_TEXTS)
         self._held_out: deque[TrainingSample] = deque(maxlen=_MAX_HELD_OUT)
         self._queued: deque[control.TrainingCommand] = deque()
         self._scores: list[DraftScores] = []
@@ -45,7 +52,7 @@ class TrainingPlanner:
         text = self._cut(tokens, prompt_length)
         # By the prompt, or one sample of `n` would be tested on what its twins had taught.
         if hash(tuple(tokens[:prompt_length])) % _HELD_OUT_EVERY:
-            self._pool.extend([text] * _NUM_USES)
+            self._pool.append(_Pooled(text))
         else:
             self._held_out.append(text)
 
@@ -62,13 +69,15 @@ class TrainingPlanner:
         if self._queued:
             return self._queued.popleft()
         self._rng.shuffle(shuffled := [*self._pool])
+        # A text is used again only when no fresher one is left.
+        shuffled.sort(key=lambda pooled: -pooled.num_uses)
+        batch = self._take_batch([pooled.text for pooled in shuffled])
         if not self._has_started:
             self._has_started = True
-            counts = Counter(x for text in shuffled for x in text.tokens[text.prompt_length :])
-            common = [token for token, _ in counts.most_common()]
-            return control.StartTraining(self._take_batch(shuffled), common)
-        for text in (batch := self._take_batch(shuffled)):
-            self._pool.remove(text)
+            return control.StartTraining(batch)
+        for pooled in shuffled[-len(batch) :]:
+            pooled.num_uses += 1
+        self._pool = deque((p for p in self._pool if p.num_uses < _NUM_USES), _MAX_TEXTS)
         return control.TrainDraft(batch)
 
     def observe(self, command: control.TrainingCommand, scores: Iterable[DraftScores]) -> None:
@@ -91,7 +100,7 @@ class TrainingPlanner:
 
     @property
     def _can_train(self) -> bool:
-        return len(self._pool) >= _NUM_USES * (_MIN_TEXTS if self._has_started else _FIRST_TEXTS)
+        return len(self._pool) >= (_MIN_TEXTS if self._has_started else _FIRST_TEXTS)
 
     @property
     def _should_compare(self) -> bool:

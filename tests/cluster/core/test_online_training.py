@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_a_nan_in_the_first_batch_does_not_end_the_learning(target, head):
     worker, name = worker_of(engine), "model.embed_tokens.weight"
     embeddings = load_file(target / "model.safetensors")[name]
     engine.update_weights_from_tensor({name: embeddings * torch.nan})
-    for command in (control.StartTraining(texts, []), control.TrainDraft(texts)):
+    for command in (control.StartTraining(texts), control.TrainDraft(texts)):
         worker.control(command)
     assert all(x.isfinite().all() for x in worker._online_trainer._candidate.tensors().values())
 
@@ -123,9 +124,50 @@ def test_starting_to_train_leaves_a_trained_head_as_it_is(target, head):
     ]
     worker = worker_of(engine)
     worker._online_trainer._take_largest_step()
-    worker.control(control.StartTraining(texts, [1, 2, 3]))
+    worker.control(control.StartTraining(texts))
     scores = worker.control(control.CompareDrafts(texts))
     assert scores.candidate_steps == scores.served_steps < scores.num_tokens / 1.2
+
+
+def test_the_vocabulary_follows_the_traffic_and_is_served_only_after_a_swap(small, tmp_path):
+    folder = {"speculative_online_training_dir": str(tmp_path)}
+    engine = learner(small, **folder)
+    worker, results = worker_of(engine), serve(engine, 0, 8)
+    texts = [
+        TrainingSample(p + r["output_ids"], 4) for p, r in zip(prompts(0, 8), results, strict=True)
+    ]
+    trainer = worker._online_trainer
+    old = trainer._frozen.vocabulary.tolist()
+    uses = Counter(token for result in results for token in result["output_ids"])
+    wanted = {token for token, _ in uses.most_common(10)} - {*old}
+    assert wanted
+
+    def scores():
+        return worker.control(control.CompareDrafts(texts))
+
+    worker.control(control.StartTraining(texts))
+    for _ in range(40):
+        worker.control(control.TrainDraft(texts))
+    worker.control(control.SwapDraft())
+    learned, saved = scores(), load_file(tmp_path / "model.safetensors")
+    assert learned.served_steps == learned.candidate_steps < learned.num_tokens / 1.3
+    assert saved["t2d"][[*wanted]].all()
+    assert saved["t2d"].nonzero()[:, 0].equal(saved["d2t"] + torch.arange(len(old)))
+    accept_length = tokens_a_step(serve(engine, 0, 8))
+    assert accept_length > 1.3 * tokens_a_step(results)
+
+    # Other traffic moves the candidate's tokens to other ids, and their rows go with them.
+    before, weight = trainer._frozen.vocabulary.tolist(), trainer._candidate.lm_head.weight
+    rows = dict(zip(before, weight.detach().clone(), strict=True))
+    others = sorted({*range(256)} - {*before})[: len(before) // 2]
+    trainer._token_counts.add([TrainingSample([0, *others * 1000], 1)])
+    with torch.inference_mode(False):
+        trainer._refresh_vocabulary([])
+    after = trainer._frozen.vocabulary.tolist()
+    assert {*after} - {*before} == {*others}
+    assert all(weight[n].equal(rows[token]) for n, token in enumerate(after) if token in rows)
+    assert scores().served_steps == learned.served_steps < scores().candidate_steps
+    assert tokens_a_step(serve(engine, 0, 8)) == accept_length
 
 
 def test_a_worse_drafter_is_never_swapped_in(target, head, monkeypatch):

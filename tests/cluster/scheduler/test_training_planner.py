@@ -55,6 +55,18 @@ def test_batches_fit_and_held_out_prompts_are_never_trained_on(seed, limits):
     assert max(trained.values()) == 2 * 4
 
 
+def test_no_text_is_used_again_while_a_fresh_one_waits():
+    planner, used = TrainingPlanner(64, 256), []
+    for name in range(200):
+        planner.add([name, 0, 0], 1)
+    for command in commands_of(planner):
+        if isinstance(command, control.TrainDraft):
+            used += [text.tokens[0] for text in command.texts]
+    num_texts = len(set(used))
+    assert len(set(used[:num_texts])) == num_texts > 150
+    assert len(used) > 3.9 * num_texts
+
+
 @pytest.mark.parametrize(("candidate_steps", "swaps"), [(120, False), (99, False), (80, True)])
 def test_only_a_clearly_better_drafter_is_swapped_in(candidate_steps, swaps):
     planner, _ = filled(0)
