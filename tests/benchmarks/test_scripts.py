@@ -9,8 +9,9 @@ import queue
 import re
 import sys
 from functools import partial
+from itertools import count
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from outrider.configs.speculative.tree_shape import NO_SPECULATION
 from outrider.workers.profiling import roofline
 from tests.support import tiny
 from tests.support.draft_heads import DIALECTS
-from tests.support.engines import client_of, config_of, make_engine, worker_of
+from tests.support.engines import client_of, config_of, make_engine, record_calls, worker_of
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 SMALL = {"dtype": "float32", "max_running_requests": 2, "max_total_tokens": 1024}
@@ -281,14 +282,49 @@ def test_model_configs(load, target, head, tmp_path, capsys):
     ]
 
 
-def test_online_training(load, target, capsys):
-    script = load("online_training", MAX_TOKENS=4, ROUND_SIZE=90, FORMS="{}?|{}!")
+def online_training_of(load, target):
+    """The script, and flags for a tiny run. A token is a byte, so the chats are short."""
+    parts = {"topics": " ".join(map(str, range(200))), "requests": ["{}?"], "openings": ["{}:"]}
+    unseen = parts | {"topics": "a b c d"}
+    script = load("online_training", CHATS={"traffic": parts, "unseen": unseen}, WANTED_SWAPS=1)
     script.FLAGS |= {"model_path": str(target), "dtype": "float32", "max_total_tokens": 8192}
-    script.run(1, "new")
-    first, last = re.findall(
-        r"(\d+) \| +\d+ \| +[\d.]+ \| +[\d.]+ \|$", capsys.readouterr().out, re.M
-    )
-    assert int(first) == 0 < int(last)
+    script.FLAGS |= {"speculative_num_steps": 2, "speculative_num_draft_tokens": 4}
+    return script, ["--max-new-tokens", 8, "--temperature", 0]
+
+
+def test_online_training(load, target, tmp_path, monkeypatch):
+    parts = load("online_training").CHATS
+    assert not {*parts["traffic"]["topics"].split()} & {*parts["unseen"]["topics"].split()}
+    script, flags = online_training_of(load, target)
+    learned = record_calls(monkeypatch, script.planning.TrainingPlanner, "add")
+    script.time, run = SimpleNamespace(monotonic=count().__next__), tmp_path / "run.json"
+    script.run("learn", run, "--new", "--seconds", 40, "--points", 2, "--streams", 4, *flags)
+    first, _, last = json.loads(run.read_text())["points"]
+    assert first["requests"] == 0 < last["requests"] == len(learned)  # so no unseen prompt was
+    script.run("plot", tmp_path / "runs.png", run)
+    assert (tmp_path / "runs.png").exists()
+
+
+@pytest.mark.slow
+def test_online_trainings_cost_speed_and_tokens(load, target, tmp_path, capsys):
+    script, flags = online_training_of(load, target)
+    script.run("same", "--new", *flags, "--speculative-online-training-dir", tmp_path)
+    assert re.search(r"after \| +[1-9]\d* \| +[1-9]\d* \| +32 \|", capsys.readouterr().out)
+    script.run("speed", tmp_path, *flags)
+    assert "head and n-gram" in capsys.readouterr().out
+    script.run("cost", "--new", "--turns", 1, *flags, "--speculative-online-training-share", 0.5)
+    assert re.search(r"\| +[\d.]+ \| +[1-9]\d* \|.*Training costs", capsys.readouterr().out, re.S)
+
+
+def test_expert_determinism(load, families, capsys):
+    """Without the flag, which needs a GPU."""
+    script = load("expert_determinism", NUM_TOKENS=16, PROMPT_LENGTHS=(3, 20))
+    own = {"model_path": families["Qwen3Moe"], "hf_overrides": {}, "context_length": 64}
+    script.FLAGS |= SMALL | own | {"max_running_requests": 4}
+    script.run("off")
+    rows = re.findall(r"batch \d+ \| +([\d.]+) \| +(\d+) \|", capsys.readouterr().out)
+    assert [same_tokens for _, same_tokens in rows] == ["4"] * 6
+    assert float(rows[4][0]) > float(rows[5][0]) > 2
 
 
 def test_agent_drafts(load, target, capsys):
