@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.activation import silu_and_mul
 from outrider.kernels.gemm.four_bit_weights import UNIT, ZERO_BITS, FourBitMatrix
+from outrider.kernels.gemm.matvec import block_rows, store_block
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _X_GAIN = tl.constexpr(2.0**90)  # so that a product is a normal number
@@ -63,12 +63,7 @@ def _int4_matvec_kernel(
     BLOCK_WORDS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    ROWS_PER_OUTPUT: tl.constexpr = 2 if IS_GATED else 1
-    BLOCK_OUTPUTS: tl.constexpr = BLOCK_ROWS // ROWS_PER_OUTPUT
-    first_output, places = tl.program_id(0) * BLOCK_OUTPUTS, tl.arange(0, BLOCK_ROWS)
-    rows = tl.minimum(first_output + places // ROWS_PER_OUTPUT, NUM_OUTPUTS - 1).to(tl.int64)
-    # Each gate's row, and then its up projection's.
-    rows = (rows + places % ROWS_PER_OUTPUT * NUM_OUTPUTS)[:, None]
+    rows = block_rows(NUM_OUTPUTS, IS_GATED, BLOCK_ROWS)[:, None]
     next_tile = _load_words(values_ptr, scales_ptr, rows, 0, NUM_WORDS, SCALE_WORDS, BLOCK_WORDS)
     pdl_wait(USE_PDL)
     pdl_trigger(USE_PDL)
@@ -98,12 +93,7 @@ def _int4_matvec_kernel(
         sums = sums * _SUM_GAIN - (scales & ZERO_BITS).to(tl.float32) * x_sums[None, :]
         totals += sums * (scales & ~ZERO_BITS).to(tl.float32, bitcast=True)
 
-    out = tl.sum(totals, 1)
-    if IS_GATED:
-        gates, ups = out.to(x_ptr.dtype.element_ty).reshape(BLOCK_OUTPUTS, 2).split()
-        out = silu_and_mul(gates, ups)
-    outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)
-    tl.store(out_ptr + outputs, out, outputs < NUM_OUTPUTS)
+    store_block(out_ptr, tl.sum(totals, 1), x_ptr.dtype.element_ty, NUM_OUTPUTS, IS_GATED)
 
 
 def _tiling(num_rows: int, num_words: int) -> tuple[int, int]:
@@ -115,8 +105,8 @@ def _tiling(num_rows: int, num_words: int) -> tuple[int, int]:
 def int4_matvec(x: Tensor, weight: FourBitMatrix, is_gated: bool, dtype: torch.dtype) -> Tensor:
     num_rows, num_words = weight.shape[0], weight.shape[1] // 8
     out = x.new_empty(1, num_rows // (1 + is_gated), dtype=dtype)
-    block_rows, num_warps = _tiling(num_rows, num_words)
-    _int4_matvec_kernel[(triton.cdiv(num_rows, block_rows),)](
+    tile_rows, num_warps = _tiling(num_rows, num_words)
+    _int4_matvec_kernel[(triton.cdiv(num_rows, tile_rows),)](
         x,
         weight.values,
         weight.scales,
@@ -125,7 +115,7 @@ def int4_matvec(x: Tensor, weight: FourBitMatrix, is_gated: bool, dtype: torch.d
         num_words,
         weight.scales.shape[1],
         is_gated,
-        block_rows,
+        tile_rows,
         128 * num_warps,
         num_warps=num_warps,
         **pdl_options(x),

@@ -23,6 +23,30 @@ class ChosenExperts(NamedTuple):
 
 
 @triton.jit
+def block_rows(NUM_OUTPUTS: tl.constexpr, IS_GATED: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """This program's rows of the matrix. If gated, each gate's row and then its up projection's."""
+    ROWS_PER_OUTPUT: tl.constexpr = 2 if IS_GATED else 1
+    places = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
+    outputs = tl.minimum(places // ROWS_PER_OUTPUT, NUM_OUTPUTS - 1).to(tl.int64)
+    return outputs + places % ROWS_PER_OUTPUT * NUM_OUTPUTS
+
+
+@triton.jit
+def store_block(
+    out_ptr: tl.tensor,
+    products: tl.tensor,  # of `block_rows`
+    DTYPE: tl.constexpr,  # of the activations
+    NUM_OUTPUTS: tl.constexpr,
+    IS_GATED: tl.constexpr,
+) -> None:
+    if IS_GATED:
+        gates, ups = products.to(DTYPE).reshape(products.numel // 2, 2).split()
+        products = silu_and_mul(gates, ups)
+    outputs = tl.program_id(0) * products.numel + tl.arange(0, products.numel)
+    tl.store(out_ptr + outputs, products, outputs < NUM_OUTPUTS)
+
+
+@triton.jit
 def _load_weights(
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -67,12 +91,7 @@ def _matvec_kernel(
     VECTOR_SIZE: tl.constexpr,  # weights that a thread loads at once
     USE_PDL: tl.constexpr,
 ) -> None:
-    ROWS_PER_OUTPUT: tl.constexpr = 2 if IS_GATED else 1
-    BLOCK_OUTPUTS: tl.constexpr = BLOCK_ROWS // ROWS_PER_OUTPUT
-    first_output, places = tl.program_id(0) * BLOCK_OUTPUTS, tl.arange(0, BLOCK_ROWS)
-    rows = tl.minimum(first_output + places // ROWS_PER_OUTPUT, NUM_OUTPUTS - 1).to(tl.int64)
-    rows += places % ROWS_PER_OUTPUT * NUM_OUTPUTS  # each gate's row, and then its up projection's
-    choice = tl.program_id(1)
+    rows, choice = block_rows(NUM_OUTPUTS, IS_GATED, BLOCK_ROWS), tl.program_id(1)
     if HAS_ROW_EACH:
         x_ptr += choice * NUM_INPUTS
     if experts_ptr is not None:
@@ -84,7 +103,7 @@ def _matvec_kernel(
         if (expert < 0) | (expert >= NUM_EXPERTS):
             pdl_wait(USE_PDL)  # the next kernel waits for this one alone
             return
-        rows += expert.to(tl.int64) * ROWS_PER_OUTPUT * NUM_OUTPUTS
+        rows += expert.to(tl.int64) * (2 if IS_GATED else 1) * NUM_OUTPUTS
 
     NUM_VECTORS: tl.constexpr = BLOCK_INPUTS // VECTOR_SIZE
     inputs = tl.broadcast_to(tl.arange(0, BLOCK_INPUTS)[None, :], BLOCK_ROWS, BLOCK_INPUTS)
@@ -115,11 +134,7 @@ def _matvec_kernel(
     out = tl.sum(totals, 1) * row_scales
     if bias_ptr is not None:
         out += biases
-    if IS_GATED:
-        gates, ups = out.to(x_ptr.dtype.element_ty).reshape(BLOCK_OUTPUTS, 2).split()
-        out = silu_and_mul(gates, ups)
-    outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)
-    tl.store(out_ptr + choice * NUM_OUTPUTS + outputs, out, outputs < NUM_OUTPUTS)
+    store_block(out_ptr + choice * NUM_OUTPUTS, out, x_ptr.dtype.element_ty, NUM_OUTPUTS, IS_GATED)
 
 
 def _tiling(num_rows: int, row_bytes: int) -> tuple[int, int, int]:
@@ -146,8 +161,8 @@ def matvec(
     num_choices = len(x) if experts is None else len(experts)
     out = x.new_empty(num_choices, num_rows // (1 + is_gated), dtype=dtype)
     row_bytes = num_inputs * values.itemsize
-    block_rows, block_bytes, num_warps = _tiling(num_choices * num_rows, row_bytes)
-    _matvec_kernel[(triton.cdiv(num_rows, block_rows), num_choices)](
+    tile_rows, block_bytes, num_warps = _tiling(num_choices * num_rows, row_bytes)
+    _matvec_kernel[(triton.cdiv(num_rows, tile_rows), num_choices)](
         x,
         values,
         scales,
@@ -161,7 +176,7 @@ def matvec(
         block,
         is_gated,
         has_row_each,
-        block_rows,
+        tile_rows,
         block_bytes // values.itemsize,
         16 // values.itemsize,
         num_warps=num_warps,
