@@ -22,6 +22,7 @@ class GemmTiling(NamedTuple):
     max_stages: int
     num_warps: int
     num_splits: int = 1  # for 4-bit weights, as four_bit_tiles.py explains
+    max_halvings: int = 0  # of `rows`, for an expert's last tile in grouped_gemm.py
 
 
 def tile_arguments(

@@ -22,7 +22,7 @@ from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU, clamped_swiglu
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_trigger_and_wait, pdl_wait
 
 _MAX_FEW_TOKENS = 256  # up to here, reading the experts takes longer than multiplying
-_BLOCK = 512
+_BLOCK = 1024
 
 
 class PairGroups(NamedTuple):
@@ -82,6 +82,7 @@ def _grouped_gemm_kernel(
     PAIRS_PER_ROW: tl.constexpr,  # pairs that share a row of x
     NUM_OUTPUTS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
+    MAX_HALVINGS: tl.constexpr,
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -103,7 +104,6 @@ def _grouped_gemm_kernel(
     pdl_trigger(USE_PDL)
     NUM_OUTPUT_TILES: tl.constexpr = (NUM_OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     tile, output_tile = tl.program_id(0) // NUM_OUTPUT_TILES, tl.program_id(0) % NUM_OUTPUT_TILES
-    places = tl.arange(0, BLOCK_TOKENS)
     if lists_ptr is None:
         expert = tl.load(experts_ptr + tile) - first_expert
     else:
@@ -114,38 +114,47 @@ def _grouped_gemm_kernel(
         expert = tl.sum(is_earlier.to(tl.int32))
     if (expert < 0) | (expert >= NUM_EXPERTS):
         return
-    if lists_ptr is None:
-        pairs, exists = (tile + places).to(tl.int64), places == 0
-    else:
-        places += (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * BLOCK_TOKENS
-        exists = places < tl.load(counts_ptr + expert)
-        pairs = tl.load(lists_ptr + expert * num_tokens + places, exists, 0).to(tl.int64)
+    count = 1  # of this tile's pairs, and of its expert's later ones
+    if lists_ptr is not None:
+        first = (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * BLOCK_TOKENS
+        count = tl.load(counts_ptr + expert) - first
 
     outputs = output_tile * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     rows = expert.to(tl.int64) * (2 * NUM_OUTPUTS if IS_GATED else NUM_OUTPUTS)
     rows += tl.minimum(outputs, NUM_OUTPUTS - 1)
-    out, ups = multiply_tile(
-        x_ptr, x_scales_ptr, tl.where(exists, pairs // PAIRS_PER_ROW, -1),
-        weight_ptr, scales_ptr, row_scales_ptr, rows,
-        NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
-        SCALE_STAGES, NUM_SPLITS,
-    )  # fmt: skip
-    if biases_ptr is not None:
-        biases = biases_ptr + rows[None, :]
-        out = clamped_swiglu(
-            out + tl.load(biases), ups + tl.load(biases + NUM_OUTPUTS), alpha, limit
-        )
-    elif IS_GATED:  # rounded first, as in `linear` and in transformers
-        out = silu_and_mul(out.to(out_ptr.dtype.element_ty), ups.to(out_ptr.dtype.element_ty))
-    inside = exists[:, None] & (outputs < NUM_OUTPUTS)[None, :]
-    tl.store(out_ptr + pairs[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
+    # An expert's last tile is half empty on average, so it may run at a smaller size.
+    halvings = 0
+    for each in tl.static_range(1, MAX_HALVINGS + 1):
+        halvings += (count <= BLOCK_TOKENS >> each).to(tl.int32)
+    for each in tl.static_range(MAX_HALVINGS + 1):
+        if halvings == each:
+            places = tl.arange(0, BLOCK_TOKENS >> each)
+            exists, pairs = places < count, (tile + places).to(tl.int64)
+            if lists_ptr is not None:
+                list_ptr = lists_ptr + expert * num_tokens + first
+                pairs = tl.load(list_ptr + places, exists, 0).to(tl.int64)
+            out, ups = multiply_tile(
+                x_ptr, x_scales_ptr, tl.where(exists, pairs // PAIRS_PER_ROW, -1),
+                weight_ptr, scales_ptr, row_scales_ptr, rows,
+                NUM_OUTPUTS, NUM_INPUTS, SCALE_BLOCK, ENCODING, IS_GATED, NUM_TERMS, BLOCK_INPUTS,
+                SCALE_STAGES, NUM_SPLITS,
+            )  # fmt: skip
+            if biases_ptr is not None:
+                biases = biases_ptr + rows[None, :]
+                ups += tl.load(biases + NUM_OUTPUTS)
+                out = clamped_swiglu(out + tl.load(biases), ups, alpha, limit)
+            elif IS_GATED:  # rounded first, as in `linear` and in transformers
+                dtype = out_ptr.dtype.element_ty
+                out = silu_and_mul(out.to(dtype), ups.to(dtype))
+            inside = exists[:, None] & (outputs < NUM_OUTPUTS)[None, :]
+            tl.store(out_ptr + pairs[:, None] * NUM_OUTPUTS + outputs[None, :], out, inside)
 
 
 def _tiling(x: Activations, is_few: bool) -> GemmTiling:
     """Picks between two tilings at most, so that the steps at start-up compile them all."""
     if x.scales is not None:
         return GemmTiling(64, 128, 128, 4, 4)
-    return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8)
+    return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8, 1, 1)
 
 
 def _four_bit_tiling(
@@ -153,12 +162,11 @@ def _four_bit_tiling(
 ) -> GemmTiling:
     """`num_rows` are those of one token's experts. Tuned on an H100, for gpt-oss."""
     if num_tokens == 1:
-        is_split = num_rows < 2**14 and not batch_invariant
-        return GemmTiling(8, 32, 256, 4, 4, 2) if is_split else GemmTiling(16, 64, 256, 4, 4)
+        return GemmTiling(16, 64, 256, 4, 4) if batch_invariant else GemmTiling(8, 32, 512, 4, 4, 2)
     if num_tokens <= _MAX_FEW_TOKENS:
         return GemmTiling(16, 64, 512, 3, 4)
     if x.dtype == torch.bfloat16 and has_large_shared_memory(x.device):
-        return GemmTiling(128, 128, 256, 3, 4)
+        return GemmTiling(128, 128, 256, 3, 4, max_halvings=2)
     return GemmTiling(64, 64, 256, 3, 4)
 
 
@@ -208,6 +216,7 @@ def grouped_gemm(
         num_pairs // len(x),
         num_outputs,
         num_experts,
+        0 if batch_invariant else tiling.max_halvings,
         **arguments,
         **pdl_options(x),
     )

@@ -57,6 +57,20 @@ def test_4_bit_experts(dtype, encoding, num_tokens):
     check(num_tokens, dtype, range(2, 5), store=store, activation=activation)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "encoding"),
+    [(torch.float16, None), pytest.param(torch.bfloat16, "mxfp4", marks=pytest.mark.gpu)],
+)
+def test_last_tiles_of_every_size(dtype, encoding):
+    def store(matrix):
+        return random_codes(*matrix.shape, encoding, group=16).pack(slice(None))
+
+    counts = torch.tensor([128 + 32, 33, 64, 65])
+    firsts = torch.arange(4).repeat_interleave(counts)
+    routes = torch.stack([firsts, torch.full_like(firsts, 5)], dim=1)
+    check(len(routes), dtype, range(4), store=encoding and store, routes=routes)
+
+
 def test_a_rank_holds_some_of_the_experts():
     check(20, torch.float16, range(2, 5), has_shared=True)
     check(2, torch.float16, range(2, 5), routes=torch.tensor([[0, 5], [1, 0]]))
