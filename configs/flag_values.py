@@ -4,13 +4,15 @@ import json
 import re
 from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 # As in vLLM: lower case is decimal, and upper case is binary.
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _BOOLEAN = TypeAdapter(bool)
+
+AttentionBackend = Literal["cudnn", "triton"]
 
 
 def _expand_count(value: Any) -> Any:

@@ -42,6 +42,14 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_prefetch(pointers: tl.tensor, USE_PDL: tl.constexpr) -> None:
+    """Starts reading each pointer's 128 bytes into the L2 cache. It is safe before `pdl_wait`."""
+    if USE_PDL:
+        PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(PTX, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def pdl_trigger_and_wait(USE_PDL: tl.constexpr) -> None:
     """Opens a kernel that has nothing to do before its inputs are ready."""
     pdl_trigger(USE_PDL)

@@ -1,5 +1,6 @@
 """Loads a rank's shards of the target and the drafter onto its device."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from outrider.configs.engine import EngineConfig, Hardware
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.draft_config import AssistantConfig
+from outrider.kernels.attention.cudnn import can_run_cudnn
 from outrider.kernels.dispatch import supports_fp8
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.drafters.assistant import Assistant
@@ -31,6 +33,8 @@ from outrider.workers.weights.checkpoint import Checkpoint
 from outrider.workers.weights.parameters import Parameters
 from outrider.workers.weights.random_weights import RandomWeights
 from outrider.workers.weights.source import Weights
+
+logger = logging.getLogger(__name__)
 
 _DRAFTERS: dict[str, Callable[[Setup], Drafter]] = {
     "DFLASH": BlockDrafter,
@@ -79,7 +83,10 @@ def load_models(
     routed = (
         RoutedExperts(model.num_layers) if config.settings.enable_return_routed_experts else None
     )
-    context = LoadContext(model, weights, target_groups, *options, routed_experts=routed)
+    uses_cudnn = not batch_invariant and _chooses_cudnn(config, weights.device)
+    context = LoadContext(
+        model, weights, target_groups, *options, uses_cudnn=uses_cudnn, routed_experts=routed
+    )
     # Opened before the target loads, so that a damaged draft is reported at once.
     draft_parameters = None
     if has_drafter and draft and draft.config.model and not draft_weights:
@@ -113,6 +120,13 @@ def load_models(
     read = weights.num_bytes + (draft_weights.num_bytes if draft_weights else 0)
     measured = _allocated(weights.device) - num_other_bytes
     return Models(target, drafter, max(read, measured), (context.parameters, draft_parameters))
+
+
+def _chooses_cudnn(config: EngineConfig, device: torch.device) -> bool:
+    backend = config.settings.attention_backend
+    if backend == "cudnn" and not can_run_cudnn(device):
+        logger.warning("Ignoring --attention-backend cudnn: it needs cuDNN and a Hopper GPU")
+    return backend != "triton" and can_run_cudnn(device)
 
 
 def _build_drafter(setup: Setup) -> Drafter:

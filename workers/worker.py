@@ -229,6 +229,9 @@ class Worker:
     def _warm_up(self, has_graphs: bool) -> None:
         """Runs the work that no graph holds, so that its kernels do not compile while serving."""
         config, draft, tree_shapes = self._config, self._config.draft, self._config.tree_shapes
+        if self._target:
+            longest = (config.chunked_prefill_size, config.context_length)
+            self._target.plan_long_prefills(getattr(torch, config.dtype), *longest)
         if has_graphs:
             limits = (tree_shapes, config.max_running_requests, config.chunked_prefill_size)
             for size in warmup.eager_sizes(*limits, self._is_sharded):

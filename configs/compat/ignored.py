@@ -5,7 +5,7 @@ from outrider.configs.compat.table import read_table
 IGNORED = read_table(
     {
         "kernels": """
-            --attention-backend= --prefill-attention-backend= --decode-attention-backend=
+            --prefill-attention-backend= --decode-attention-backend=
             --nsa-prefill-backend= --nsa-decode-backend= --sampling-backend= --grammar-backend=
             --guided-decoding-backend= --structured-outputs-config.backend= --moe-backend=
             --moe-runner-backend= --linear-backend= --fp8-gemm-backend= --mamba-backend=

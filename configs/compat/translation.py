@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import reduce
-from typing import Any
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
@@ -15,7 +15,13 @@ from outrider.configs.compat.ignored import IGNORED, IGNORED_VALUES
 from outrider.configs.compat.table import Arity
 from outrider.configs.compat.unsupported import UNSUPPORTED
 from outrider.configs.errors import ConfigError, UnsupportedError, as_flag
-from outrider.configs.flag_values import merge_objects, read_object, read_scalar, read_switch
+from outrider.configs.flag_values import (
+    AttentionBackend,
+    merge_objects,
+    read_object,
+    read_scalar,
+    read_switch,
+)
 
 _CONVERTERS = vllm.CONVERTERS | sglang.CONVERTERS
 # Every name that Outrider takes only for another engine's sake. `--a.b` is the key b of `--a`.
@@ -99,6 +105,9 @@ class Translation:
     def _set(self, given: str, field: str, value: Any) -> None:
         if self._peer_flags and value in IGNORED_VALUES.get(field, ()):
             self.ignored.append(f"{as_flag(given)} {value}")
+            return
+        if field == "attention_backend" and value not in (*get_args(AttentionBackend), None):
+            self.ignored.append(as_flag(given))  # other engines have dozens, and keep adding more
             return
         if is_object(self._fields.get(field)):
             value = merge_objects(self.values.get(field, {}), read_object(value or {}))

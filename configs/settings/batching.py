@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from outrider.configs.flag_values import Count
+from outrider.configs.flag_values import AttentionBackend, Count
 from outrider.configs.settings.base import FlagGroup
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,9 @@ class BatchSettings(FlagGroup):
     )
     hicache_size: float = Field(
         0, ge=0, allow_inf_nan=False, description="its size in GB for each rank, if not 0"
+    )
+    attention_backend: AttentionBackend | None = Field(
+        None, description="kernels for long prefills (default: cudnn where it runs, else triton)"
     )
     disable_cuda_graph: bool = Field(False, description="run without CUDA graphs")
     enable_nan_detection: bool = Field(False, description="fail a request whose logits contain NaN")

@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata
+from outrider.kernels.attention.metadata import MAX_SEQUENCES, UNALIGNED, AttentionMetadata
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
-MAX_SEQUENCES = 1024
 _MIN_SHARED = 512  # tokens. Rereading fewer costs less than a second pass
 
 

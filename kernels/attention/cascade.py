@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.attention.bundles import MAX_SEQUENCES, find_bundles
+from outrider.kernels.attention.bundles import find_bundles
 from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.key_loop import attend_to_keys
-from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata
+from outrider.kernels.attention.metadata import MAX_SEQUENCES, UNALIGNED, AttentionMetadata
 from outrider.kernels.attention.online_softmax import empty_softmax
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 

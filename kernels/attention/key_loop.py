@@ -5,6 +5,30 @@ import triton.language as tl
 
 from outrider.kernels.attention.metadata import load_slots
 from outrider.kernels.attention.online_softmax import update_softmax
+from outrider.kernels.pdl import pdl_prefetch
+
+
+@triton.jit
+def prefetch_keys(
+    kv_ptrs: tl.tuple,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Starts on a range's first block. In a small batch, waiting for it is most of the time."""
+    keys_ptr, values_ptr, row_pages_ptr = kv_ptrs
+    LINE: tl.constexpr = min(1024 // keys_ptr.dtype.element_ty.primitive_bitwidth, BLOCK_DIM)
+    lines = tl.arange(0, BLOCK_KEYS * BLOCK_DIM // LINE)
+    indices = first_key + lines // (BLOCK_DIM // LINE)
+    if first_key < end_key:
+        slots = load_slots(row_pages_ptr, tl.minimum(indices, end_key - 1), lines >= 0, PAGE_SIZE)
+        offsets = slots * SLOT_SIZE + lines * LINE % BLOCK_DIM
+        pdl_prefetch(keys_ptr + offsets, USE_PDL)
+        pdl_prefetch(values_ptr + offsets, USE_PDL)
 
 
 @triton.jit

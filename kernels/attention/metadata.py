@@ -20,6 +20,7 @@ from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
 # For `do_not_specialize`: these are slices at any offset, and each alignment would compile anew.
 UNALIGNED = ("rows_ptr", "cu_seqlens_ptr", "prefix_lengths_ptr")
+MAX_SEQUENCES = 1024  # for the kernels that look at a whole batch at once
 _BLOCK = 64
 _LONG_CHUNK = 512  # fewer queries would not fill a GPU, or repay gathering their keys
 
@@ -120,6 +121,11 @@ class AttentionMetadata:
     @cached_property
     def bundles(self) -> dict[int, tuple[Tensor, Tensor]]:
         """What `find_bundles` gave for each bundle size. The first layer fills it in for all."""
+        return {}
+
+    @cached_property
+    def split_plans(self) -> dict[tuple, Tensor]:
+        """What `plan_splits` gave for each kind of tile, likewise."""
         return {}
 
     def _run(self, first: int, end: int, max_queries: int) -> "AttentionMetadata":

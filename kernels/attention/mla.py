@@ -16,9 +16,16 @@ from torch import Tensor
 from outrider.kernels.attention.fp8_kv import in_compute_type
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, load_slots
 from outrider.kernels.attention.online_softmax import empty_softmax, update_softmax
-from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
+from outrider.kernels.attention.split_kv import (
+    SPLIT_ARGUMENTS,
+    load_item,
+    merge_splits,
+    split_keys,
+    store_attended,
+)
+from outrider.kernels.attention.split_plan import TileSizes
 from outrider.kernels.dispatch import Op, has_large_shared_memory
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 128  # the tiles are so large that each program takes a whole SM
 
@@ -56,19 +63,23 @@ def _load_parts(
     )
 
 
-@triton.jit(do_not_specialize=[*UNALIGNED, "num_earlier", "max_queries"])
+@triton.jit(do_not_specialize=[*UNALIGNED, *SPLIT_ARGUMENTS, "num_earlier"])
 def _mla_attention_kernel(
     queries_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    plan_state: int,
+    tiles_each: int,
+    num_splits: int,
     pages_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     cu_seqlens_ptr: tl.tensor,
     prefix_lengths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     num_earlier: int,
-    max_queries: int,
     max_pages: int,
     scale: float,
     PAGE_SIZE: tl.constexpr,
@@ -81,11 +92,11 @@ def _mla_attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
     SLOT_SIZE: tl.constexpr = LATENT_DIM + ROTARY_DIM
-    # Last tiles first: in a prefill they have the most keys.
-    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_PAIRS
-    split, num_splits, seq = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    item = tl.program_id(0)
+    seq, tile, split, count = load_item(item, plan_ptr, plan_state, tiles_each, num_splits, USE_PDL)
+    pdl_wait(USE_PDL)
+    first_pair = tile * BLOCK_PAIRS
     start = tl.load(cu_seqlens_ptr + seq)
     num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
     prefix_length = tl.load(prefix_lengths_ptr + seq)
@@ -112,7 +123,7 @@ def _mla_attention_kernel(
     # Ancestors come before their descendants, so no query sees past its own index.
     num_seen = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, NUM_HEADS), num_queries)
     num_keys = prefix_length + num_earlier + num_seen
-    keys_per_split = tl.cdiv(num_keys, num_splits * BLOCK_KEYS) * BLOCK_KEYS
+    keys_per_split = tl.cdiv(num_keys, count * BLOCK_KEYS) * BLOCK_KEYS
     end_key = tl.minimum((split + 1) * keys_per_split, num_keys)
 
     state = empty_softmax(BLOCK_PAIRS, BLOCK_LATENT)
@@ -133,15 +144,8 @@ def _mla_attention_kernel(
             visible = (in_tail < 0) | ((ancestors[:, None] >> (in_tail & 63)) & 1 != 0)
         scores = tl.where(visible & is_key[None, :], scores, -float("inf"))
         state = update_softmax(state, scores, latents, scale)
-    acc, exp_sum, max_score = state
-    exp_sum = tl.maximum(exp_sum, 1.0)  # 0 where the split held no visible key
-
-    if lse_ptr is not None:
-        flat_pairs = (seq.to(tl.int64) * max_queries * NUM_HEADS + pairs) * num_splits + split
-        tl.store(lse_ptr + flat_pairs, max_score + tl.log2(exp_sum), exists)
-    dims = tl.arange(0, BLOCK_LATENT)[None, :]
-    inside = exists[:, None] & (dims < LATENT_DIM)
-    tl.store(out_ptr + flat_pairs[:, None] * LATENT_DIM + dims, acc / exp_sum[:, None], inside)
+    out_ptrs = out_ptr + flat_pairs * LATENT_DIM
+    store_attended(state, out_ptrs, exists, partials_ptr, lse_ptr, count > 1, LATENT_DIM)
 
 
 def _mla_attention_triton(
@@ -153,18 +157,16 @@ def _mla_attention_triton(
     if queries.dtype != torch.float32 and has_large_shared_memory(queries.device):
         # A slot's load waits for its page number, so it takes five stages to keep two in flight.
         block_pairs, block_keys, num_stages = 16 if num_pairs <= 16 else 32, 32, 5
-    num_tiles = triton.cdiv(num_pairs, block_pairs)
-    num_splits = min(max(_PROGRAMS_TO_FILL_GPU // (num_tiles * len(metadata)), 1), MAX_SPLITS)
 
-    partials, lse = allocate_partials(out, metadata, num_splits)
-    _mla_attention_kernel[(num_tiles, num_splits, len(metadata))](
+    sizes = TileSizes(1, num_heads, block_pairs, _PROGRAMS_TO_FILL_GPU)
+    splits = split_keys(out, metadata, sizes, by_length=True)
+    _mla_attention_kernel[(splits.num_items(metadata),)](
         queries,
         kv,
-        partials,
-        lse,
+        out,
+        *splits,
         *metadata.tensors,
         metadata.num_earlier,
-        metadata.max_queries,
         metadata.table.pages.shape[1],
         math.log2(math.e) * scale,
         metadata.table.page_size,
@@ -178,8 +180,7 @@ def _mla_attention_triton(
         num_warps=8,
         **pdl_options(out),
     )
-    if lse is not None:
-        merge_splits(partials, lse, metadata, out)
+    merge_splits(splits, metadata, out)
 
 
 mla_attention = Op(_mla_attention_triton, _mla_attention_torch)

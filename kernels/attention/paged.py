@@ -4,7 +4,7 @@ The tree mask is one int64 per query and lengths stay on the device, so a CUDA g
 planning on the host. A program's tile holds (query, attention head) *pairs* that share a KV head,
 like FlashAttention-3's packed GQA, so a tree reads its prefix once for all its nodes. When the
 tiles are too few to fill the GPU, the kernel runs split-KV. Long prefill chunks are gathered, and
-go to contiguous.py. Prefixes that sequences share go to cascade.py.
+go to contiguous.py or cudnn.py. Prefixes that sequences share go to cascade.py.
 """
 
 import math
@@ -21,16 +21,25 @@ from outrider.kernels.attention.contiguous import (
     fits_contiguous_attention,
     masked_attention,
 )
+from outrider.kernels.attention.cudnn import cudnn_attention, fits_cudnn_attention
 from outrider.kernels.attention.fp8_kv import in_compute_type
-from outrider.kernels.attention.key_loop import attend_to_keys
+from outrider.kernels.attention.key_loop import attend_to_keys, prefetch_keys
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, tree_depth
 from outrider.kernels.attention.online_softmax import merge_softmax, start_softmax
 from outrider.kernels.attention.options import AttentionOptions
-from outrider.kernels.attention.split_kv import MAX_SPLITS, allocate_partials, merge_splits
+from outrider.kernels.attention.split_kv import (
+    SPLIT_ARGUMENTS,
+    load_item,
+    merge_splits,
+    split_keys,
+    store_attended,
+)
+from outrider.kernels.attention.split_plan import TileSizes
 from outrider.kernels.dispatch import Op, has_large_shared_memory
-from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
+from outrider.kernels.pdl import pdl_options, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 256
+_COUNTS = ("num_earlier", "num_shared_splits", "max_queries")
 
 
 class AttentionTiling(NamedTuple):
@@ -38,7 +47,7 @@ class AttentionTiling(NamedTuple):
     keys: int
     num_stages: int
     num_warps: int
-    num_splits: int
+    num_programs: int  # that fill the GPU
 
 
 def _gather(kv: Tensor, slots: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -67,15 +76,18 @@ def _paged_attention_torch(
         out[seq.tokens] = masked_attention(queries[seq.tokens], keys, values, visible, options)
 
 
-@triton.jit(
-    do_not_specialize=[*UNALIGNED, "num_earlier", "num_splits", "num_shared_splits", "max_queries"]
-)
+@triton.jit(do_not_specialize=[*UNALIGNED, *SPLIT_ARGUMENTS, *_COUNTS])
 def _paged_attention_kernel(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    plan_state: int,
+    tiles_each: int,
+    num_splits: int,
     pages_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     cu_seqlens_ptr: tl.tensor,
@@ -87,7 +99,6 @@ def _paged_attention_kernel(
     shared_lse_ptr: tl.tensor,
     num_shared_splits: int,
     num_earlier: int,
-    num_splits: int,
     max_queries: int,
     max_pages: int,
     scale: float,
@@ -103,55 +114,59 @@ def _paged_attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger(USE_PDL)
     IS_TREE: tl.constexpr = ancestors_ptr is not None
-    # Last tiles first: in a prefill they have the most keys.
-    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_PAIRS
-    kv_head, split = tl.program_id(1) % NUM_KV_HEADS, tl.program_id(1) // NUM_KV_HEADS
-    seq = tl.program_id(2)
+    SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
+    item, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
+    seq, tile, split, count = load_item(item, plan_ptr, plan_state, tiles_each, num_splits, USE_PDL)
+    # The metadata is older than the projections, so these need no wait.
     start = tl.load(cu_seqlens_ptr + seq)
     num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
     prefix_length = tl.load(prefix_lengths_ptr + seq)
     row_pages_ptr = pages_ptr + tl.load(rows_ptr + seq) * max_pages
-    pdl_wait(USE_PDL)  # the metadata is older than the projections
+    first_pair = tile * BLOCK_PAIRS
     if first_pair >= num_queries * GROUP:
+        pdl_wait(USE_PDL)  # the next kernel waits for this one alone
         return
 
-    pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
-    query_ids, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
-    exists = query_ids < num_queries
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = exists[:, None] & (dims < HEAD_DIM)
-    flat_heads = (start + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
-    queries = tl.load(queries_ptr + flat_heads[:, None] * HEAD_DIM + dims, inside, other=0.0)
-    queries = in_compute_type(queries, keys_ptr)
-
-    if IS_TREE:
-        ancestors = tl.load(ancestors_ptr + start + query_ids, exists, other=1)
-        positions = prefix_length + tree_depth(ancestors)
-        first_position = prefix_length
-    else:
-        positions = prefix_length + query_ids
-        ancestors = positions if IS_CAUSAL else positions + num_queries  # the last key it may see
-        first_position = prefix_length + first_pair // GROUP
+    first_position = prefix_length if IS_TREE else prefix_length + first_pair // GROUP
     if HAS_FIXED_WINDOW and WINDOW is not None:
         first_position = prefix_length - 1
-        positions = tl.zeros_like(positions) + first_position
-
     # Ancestors come before their descendants, so no query sees past its own index.
     num_seen = tl.minimum(tl.cdiv(first_pair + BLOCK_PAIRS, GROUP), num_queries)
     if not IS_CAUSAL:
         num_seen = num_queries
     first_key, end_key = 0, prefix_length + num_earlier + num_seen
     if shared_lengths_ptr is not None:
+        pdl_wait(USE_PDL)
         shared_length = tl.load(shared_lengths_ptr + seq)
         first_key = shared_length
     if WINDOW is not None:
         # Load no earlier key: its page may be another request's by now, and hold anything.
         first_key = tl.maximum(first_position - WINDOW + 1, 0)
-    keys_per_split = tl.cdiv(end_key - first_key, num_splits * BLOCK_KEYS) * BLOCK_KEYS
+    keys_per_split = tl.cdiv(end_key - first_key, count * BLOCK_KEYS) * BLOCK_KEYS
     first_key += split * keys_per_split
     end_key = tl.minimum(first_key + keys_per_split, end_key)
+    kv_ptrs = (keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM, row_pages_ptr)
+    prefetch_keys(kv_ptrs, first_key, end_key, PAGE_SIZE, SLOT_SIZE, BLOCK_DIM, BLOCK_KEYS, USE_PDL)
+    pdl_wait(USE_PDL)
+
+    pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
+    query_ids, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
+    exists = query_ids < num_queries
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = exists[:, None] & (dims < HEAD_DIM)
+    offsets = ((start + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads) * HEAD_DIM
+    queries = tl.load(queries_ptr + offsets[:, None] + dims, inside, other=0.0)
+    queries = in_compute_type(queries, keys_ptr)
+
+    if IS_TREE:
+        ancestors = tl.load(ancestors_ptr + start + query_ids, exists, other=1)
+        positions = prefix_length + tree_depth(ancestors)
+    else:
+        positions = prefix_length + query_ids
+        ancestors = positions if IS_CAUSAL else positions + num_queries  # the last key it may see
+    if HAS_FIXED_WINDOW and WINDOW is not None:
+        positions = tl.zeros_like(positions) + first_position
     # Whole blocks that every query sees need no mask.
     end_unmasked = first_key
     if WINDOW is None:
@@ -159,56 +174,48 @@ def _paged_attention_kernel(
         end_unmasked += num_unmasked // BLOCK_KEYS * BLOCK_KEYS
 
     state = start_softmax(sinks_ptr, heads, split == 0, BLOCK_DIM)
-    kv_ptrs = (keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM, row_pages_ptr)
     mask_inputs = (prefix_length, positions, ancestors)
     bounds = (first_key, end_unmasked, end_key)
     for masked in tl.static_range(2):
         state = attend_to_keys(
             state, queries, kv_ptrs, mask_inputs, bounds[masked], bounds[masked + 1], scale, masked,
-            IS_TREE, WINDOW, PAGE_SIZE, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, BLOCK_KEYS,
+            IS_TREE, WINDOW, PAGE_SIZE, SLOT_SIZE, HEAD_DIM, BLOCK_KEYS,
         )  # fmt: skip
-    parts = (seq * max_queries + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
     if shared_lengths_ptr is not None:
+        parts = (seq * max_queries + query_ids).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
         for index in range(tl.where((shared_length > 0) & (split == 0), num_shared_splits, 0)):
             own = parts * num_shared_splits + index
             partial = tl.load(shared_partials_ptr + own[:, None] * HEAD_DIM + dims, inside, 0.0)
             state = merge_softmax(state, (partial, 1.0, tl.load(shared_lse_ptr + own, exists, 0.0)))
-    acc, exp_sum, max_score = state
-    exp_sum = tl.maximum(exp_sum, 1.0)  # 0 where the split held no visible key
-
-    if lse_ptr is not None:
-        flat_heads = parts * num_splits + split
-        tl.store(lse_ptr + flat_heads, max_score + tl.log2(exp_sum), exists)
-    tl.store(out_ptr + flat_heads[:, None] * HEAD_DIM + dims, acc / exp_sum[:, None], inside)
+    store_attended(state, out_ptr + offsets, exists, partials_ptr, lse_ptr, count > 1, HEAD_DIM)
 
 
 def _tiling(queries: Tensor, num_pairs: int, num_seq_heads: int) -> AttentionTiling:
     """Picks tiles for `num_pairs` pairs in each (sequence, KV head). Tuned on an H100."""
-    head_dim = queries.shape[2]
-
-    def splits(pairs: int, num_programs: int) -> int:
-        num_tiles = triton.cdiv(num_pairs, pairs) * num_seq_heads
-        return max(min(num_programs // num_tiles, MAX_SPLITS), 1)
-
-    is_large = has_large_shared_memory(queries.device)
+    head_dim, is_large = queries.shape[2], has_large_shared_memory(queries.device)
+    one_each = _PROGRAMS_TO_FILL_GPU // 2  # a deep pipeline takes a whole SM
     if 256 < head_dim <= 512 and is_large and queries.itemsize == 2:
         pairs, keys, num_stages = (16, 16, 5) if num_pairs <= 16 else (32, 32, 2)
-        return AttentionTiling(pairs, keys, num_stages, 4, splits(pairs, _PROGRAMS_TO_FILL_GPU))
+        return AttentionTiling(pairs, keys, num_stages, 4, _PROGRAMS_TO_FILL_GPU)
     if queries.dtype == torch.float32 or head_dim > (256 if is_large else 128):
-        return AttentionTiling(16, 32, 1, 4, splits(16, _PROGRAMS_TO_FILL_GPU))  # or it would spill
+        return AttentionTiling(16, 32, 1, 4, _PROGRAMS_TO_FILL_GPU)  # or it would spill
     if head_dim > 128:
         if num_pairs >= 2048:
-            return AttentionTiling(128, 64, 3, 8, 1)
+            return AttentionTiling(128, 64, 3, 8, one_each)
         if num_pairs > 16:
-            return AttentionTiling(64, 32, 5, 4, splits(64, _PROGRAMS_TO_FILL_GPU // 2))
+            return AttentionTiling(64, 32, 5, 4, one_each)
     if num_pairs > 16 and head_dim > 64 and is_large:
-        # Deep pipelines, with one program on each SM.
         if num_pairs >= 2048:
-            return AttentionTiling(128, 64, 5, 8, 1)
-        if (num_splits := splits(64, _PROGRAMS_TO_FILL_GPU // 2)) > 1:
-            return AttentionTiling(64, 64, 5, 4, num_splits)
-    pairs = 16 if num_pairs <= 16 else 64
-    return AttentionTiling(pairs, 64, 3, 4, splits(pairs, _PROGRAMS_TO_FILL_GPU))
+            return AttentionTiling(128, 64, 5, 8, one_each)
+        if 2 * triton.cdiv(num_pairs, 64) * num_seq_heads <= one_each:
+            return AttentionTiling(64, 64, 5, 4, one_each)
+    return AttentionTiling(16 if num_pairs <= 16 else 64, 64, 3, 4, _PROGRAMS_TO_FILL_GPU)
+
+
+def _is_large(queries: Tensor) -> bool:
+    """A model with a few small heads is so small that it would feel any extra launch."""
+    _, num_heads, head_dim = queries.shape
+    return head_dim >= 128 or num_heads >= 64
 
 
 def _launch(
@@ -230,21 +237,21 @@ def _launch(
     )
     if has_short_keys and tiling.pairs == 16:  # as many bytes in flight
         tiling = tiling._replace(keys=2 * tiling.keys)
-    num_tiles, num_splits = triton.cdiv(num_pairs, tiling.pairs), tiling.num_splits
 
-    partials, lse = allocate_partials(out, metadata, num_splits)
-    _paged_attention_kernel[(num_tiles, num_kv_heads * num_splits, len(metadata))](
+    sizes = TileSizes(num_kv_heads, group, tiling.pairs, tiling.num_programs)
+    by_length = _is_large(queries) and options.window is None  # a window evens the lengths out
+    splits = split_keys(out, metadata, sizes, by_length, shared and shared.lengths)
+    _paged_attention_kernel[(splits.num_items(metadata) * num_kv_heads,)](
         queries,
         kv[0],
         kv[1],
-        partials,
-        lse,
+        out,
+        *splits,
         *metadata.tensors,
         options.sinks,
         *(shared or (None, None, None)),
         shared.lse.shape[3] if shared else 0,
         metadata.num_earlier,
-        num_splits,
         metadata.max_queries,
         metadata.table.pages.shape[1],
         math.log2(math.e) * options.scale,
@@ -262,8 +269,11 @@ def _launch(
         num_warps=tiling.num_warps,
         **pdl_options(out),
     )
-    if lse is not None:
-        merge_splits(partials, lse, metadata, out)
+    merge_splits(splits, metadata, out)
+
+
+def gathers_long_chunks(queries: Tensor) -> bool:
+    return _is_large(queries) and fits_contiguous_attention(queries, queries.shape[2])
 
 
 def _paged_attention_triton(
@@ -273,10 +283,7 @@ def _paged_attention_triton(
     options: AttentionOptions,
     out: Tensor,
 ) -> None:
-    (_, num_heads, head_dim), scale, window = queries.shape, options.scale, options.window
-    # A model with a few small heads is so small that it would feel the extra launches.
-    is_large = head_dim >= 128 or num_heads >= 64
-    is_large &= fits_contiguous_attention(queries, head_dim)
+    scale, window, is_large = options.scale, options.window, gathers_long_chunks(queries)
     long_chunks, runs = metadata.by_length if is_large else ([], [metadata])
     for run in runs:
         can_share = is_large and window is None
@@ -285,7 +292,10 @@ def _paged_attention_triton(
     for tokens, slots in long_chunks:
         seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
         keys, values = _gather(kv, seen, queries.dtype)
-        contiguous_attention.kernel(queries[tokens], keys, values, None, options, out[tokens])
+        if fits_cudnn_attention(tokens.stop - tokens.start, len(keys), options):
+            cudnn_attention(queries[tokens], keys, values, options, out[tokens])
+        else:
+            contiguous_attention.kernel(queries[tokens], keys, values, None, options, out[tokens])
 
 
 paged_attention = Op(_paged_attention_triton, _paged_attention_torch)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider.kernels.dispatch import Op
 from outrider.kernels.norm import add_rms_norm, rms_normalize
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 
 class HeadNorms(NamedTuple):
@@ -23,7 +23,7 @@ class HeadNorms(NamedTuple):
 
 def _rope_and_store_torch(
     qkv: Tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim], with any token stride
-    positions: Tensor,  # [num_tokens]
+    positions: Tensor,  # [num_tokens], written before the projection that made `qkv` (PDL)
     slots: Tensor,  # [num_tokens]
     cos_sin: Tensor,  # [max_positions, 2, rotary_dim / 2] float32; later dims are not rotated
     kv: Tensor | None,  # [2, num_slots, num_kv_heads, head_dim]; None if there are only queries
@@ -94,7 +94,7 @@ def _rope_and_store_kernel(
     BLOCK_HALF: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
     HALF: tl.constexpr = HEAD_DIM // 2
     NUM_QK_HEADS: tl.constexpr = NUM_HEADS + NUM_KV_HEADS
     token = tl.program_id(0).to(tl.int64)
@@ -108,23 +108,28 @@ def _rope_and_store_kernel(
     inside = (pairs < HALF) & (heads < NUM_QK_HEADS + NUM_KV_HEADS)
     is_query, is_value = heads < NUM_HEADS, heads >= NUM_QK_HEADS
 
+    # The positions are older than the projection, so these need no wait.
+    angles = cos_sin_ptr + tl.load(positions_ptr + token) * (2 * NUM_ANGLES) + pairs
+    cos, sin = tl.load(angles, is_rotated), tl.load(angles + NUM_ANGLES, is_rotated)
+    if NUM_ANGLES < HALF:
+        cos, sin = tl.where(is_rotated, cos, 1.0), tl.where(is_rotated, sin, 0.0)
+    if query_norm_ptr is not None:
+        norms = (query_norm_ptr + dims, key_norm_ptr + dims, is_query, pairs < HALF)
+        low_weights, high_weights = _norm_weights(norms, 0), _norm_weights(norms, gap)
+    pdl_wait(USE_PDL)
+
+    first_head = tl.load(slots_ptr + token) * NUM_KV_HEADS
     src = qkv_ptr + token * qkv_stride + heads * HEAD_DIM + dims
     raw_low = tl.load(src, inside, other=0.0).to(tl.float32)
     raw_high = tl.load(src + gap, inside, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
-        norms = (query_norm_ptr + dims, key_norm_ptr + dims, is_query, pairs < HALF)
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
-        low = rms_normalize(low, inverse_rms, _norm_weights(norms, 0)).to(tl.float32)
-        high = rms_normalize(high, inverse_rms, _norm_weights(norms, gap)).to(tl.float32)
+        low = rms_normalize(low, inverse_rms, low_weights).to(tl.float32)
+        high = rms_normalize(high, inverse_rms, high_weights).to(tl.float32)
         if NORMS_VALUES:
             raw_low, raw_high = raw_low * inverse_rms, raw_high * inverse_rms
 
-    angles = cos_sin_ptr + tl.load(positions_ptr + token) * (2 * NUM_ANGLES) + pairs
-    cos, sin = tl.load(angles, is_rotated), tl.load(angles + NUM_ANGLES, is_rotated)
-    if NUM_ANGLES < HALF:
-        cos, sin = tl.where(is_rotated, cos, 1.0), tl.where(is_rotated, sin, 0.0)
-    first_head = tl.load(slots_ptr + token) * NUM_KV_HEADS
     # Three stores, since AMD's backend before Triton 3.9 cannot select between pointers.
     halves = (low * cos - high * sin, high * cos + low * sin)
     _store_pairs(out_ptr, token * NUM_HEADS + heads, dims, gap, halves, inside & is_query, HEAD_DIM)

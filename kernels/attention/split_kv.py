@@ -1,7 +1,11 @@
-"""Split-KV (Flash-Decoding): several programs each take a range of a sequence's keys.
+"""Split-KV (Flash-Decoding): several programs each take a range of a tile's keys.
 
 Each writes a partial result and its log-sum-exp (LSE, in base 2), and the kernel here merges them.
+A *work item* is one split of one tile of a sequence's queries. In a small batch every tile has the
+same number of splits. In a larger one, split_plan.py gives them out by the real lengths.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,63 +13,168 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.attention.metadata import AttentionMetadata
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
+from outrider.kernels.attention.split_plan import (
+    MAX_SPLITS,
+    PLAN_COLUMNS,
+    TileSizes,
+    fits_split_plan,
+    plan_splits,
+)
+from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
-MAX_SPLITS = 32
-
-
-def allocate_partials(
-    out: Tensor, metadata: AttentionMetadata, num_splits: int
-) -> tuple[Tensor, Tensor | None]:
-    """Buffers for the splits' results and their LSE. A single split writes straight to `out`."""
-    if num_splits == 1:
-        return out, None
-    _, num_heads, head_dim = out.shape
-    parts = (len(metadata), metadata.max_queries, num_heads, num_splits)
-    partials = out.new_empty(*parts, head_dim, dtype=torch.float32)
-    return partials, out.new_empty(parts, dtype=torch.float32)
+# For `do_not_specialize`: one compiled kernel serves every way to split.
+SPLIT_ARGUMENTS = ("plan_ptr", "plan_state", "tiles_each", "num_splits")
+_NO_PLAN, _OLD_PLAN, _NEW_PLAN = map(tl.constexpr, range(3))
 
 
-@triton.jit(do_not_specialize=["cu_seqlens_ptr", "num_splits"])
-def _merge_splits_kernel(
+class Splits(NamedTuple):
+    """The work items of one launch, in the order in which the kernels take these arguments."""
+
+    partials: Tensor  # [items of split tiles, num_kv_heads, pairs, head_dim] float32
+    lse: Tensor  # [items of split tiles, num_kv_heads, pairs] float32
+    plan: Tensor  # [num_items, PLAN_COLUMNS] int32, if `plan_state` says that there is one
+    plan_state: int
+    tiles_each: int  # these two are for every sequence, without a plan
+    num_splits: int
+
+    def num_items(self, metadata: AttentionMetadata) -> int:
+        has_plan = self.plan_state != _NO_PLAN.value
+        return len(self.plan) if has_plan else len(metadata) * self.tiles_each * self.num_splits
+
+
+def split_keys(
+    out: Tensor,  # [num_tokens, num_heads, head_dim]
+    metadata: AttentionMetadata,
+    sizes: TileSizes,
+    by_length: bool,
+    shared_lengths: Tensor | None = None,  # [num_seqs]: keys that cascade attention has read
+) -> Splits:
+    num_tokens, _, head_dim = out.shape
+    tiles_each = triton.cdiv(metadata.max_queries * sizes.group, sizes.pairs)
+    if by_length and fits_split_plan(metadata, sizes):
+        key = (sizes, shared_lengths is None)
+        is_new = key not in metadata.split_plans
+        if is_new:
+            metadata.split_plans[key] = plan_splits(metadata, sizes, num_tokens, shared_lengths)
+        plan, state = metadata.split_plans[key], _NEW_PLAN if is_new else _OLD_PLAN
+        num_splits, num_partials = 0, sizes.max_split_items
+    else:
+        num_tiles = len(metadata) * tiles_each
+        num_splits = min(max(sizes.num_programs // (num_tiles * sizes.num_kv_heads), 1), MAX_SPLITS)
+        plan, state = metadata.rows, _NO_PLAN
+        num_partials = num_tiles * num_splits if num_splits > 1 else 1
+    lse = out.new_empty(num_partials, sizes.num_kv_heads, sizes.pairs, dtype=torch.float32)
+    partials = lse.new_empty(*lse.shape, head_dim)
+    return Splits(partials, lse, plan, state.value, tiles_each, num_splits)
+
+
+@triton.jit
+def load_item(
+    item: tl.tensor,
+    plan_ptr: tl.tensor,
+    plan_state: tl.tensor,
+    tiles_each: tl.tensor,
+    num_splits: tl.tensor,
+    USE_PDL: tl.constexpr,
+) -> tl.tuple:
+    """Returns an item's sequence, tile, split and number of splits. It also calls `pdl_trigger`.
+
+    A spare item's tile is past any sequence's queries.
+    """
+    if plan_state == _NEW_PLAN:
+        pdl_wait(USE_PDL)
+    pdl_trigger(USE_PDL)
+    if plan_state == _NO_PLAN:
+        seq, split = item // num_splits // tiles_each, item % num_splits
+        # Last tiles first: in a prefill they have the most keys.
+        tile = tiles_each - 1 - item // num_splits % tiles_each
+    else:
+        row_ptr = plan_ptr + item * PLAN_COLUMNS
+        seq, tile = tl.load(row_ptr), tl.load(row_ptr + 1)
+        split, num_splits = tl.load(row_ptr + 2), tl.load(row_ptr + 3)
+    return seq, tile, split, num_splits
+
+
+@triton.jit
+def store_attended(
+    state: tl.tuple,
+    out_ptrs: tl.tensor,  # [pairs]: of each pair's head
+    exists: tl.tensor,  # [pairs]
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    is_split: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Ends a program, whose id must be its item times the number of KV heads, plus its KV head."""
+    acc, exp_sum, max_score = state
+    exp_sum = tl.maximum(exp_sum, 1.0)  # 0 where the split held no visible key
+    attended, dims = acc / exp_sum[:, None], tl.arange(0, acc.shape[1])[None, :]
+    inside = exists[:, None] & (dims < HEAD_DIM)
+    if is_split:
+        parts = tl.program_id(0) * acc.shape[0] + tl.arange(0, acc.shape[0])
+        tl.store(lse_ptr + parts, max_score + tl.log2(exp_sum), exists)
+        tl.store(partials_ptr + parts[:, None] * HEAD_DIM + dims, attended, inside)
+    else:
+        tl.store(out_ptrs[:, None] + dims, attended, inside)
+
+
+@triton.jit(do_not_specialize=[*SPLIT_ARGUMENTS, "cu_seqlens_ptr"])
+def _merge_splits_kernel(
     out_ptr: tl.tensor,
     cu_seqlens_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    plan_state: int,
+    tiles_each: int,
     num_splits: int,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
-    head, query, seq = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    num_heads, max_queries = tl.num_programs(0), tl.num_programs(1)
-    token = tl.load(cu_seqlens_ptr + seq) + query
-    if token >= tl.load(cu_seqlens_ptr + seq + 1):
+    # In a plan, exactly one of a split tile's first two items has an even number.
+    place, kv_head = tl.program_id(0), tl.program_id(1)
+    item = tl.program_id(2) * tl.where(plan_state == _NO_PLAN, num_splits, 2)
+    state = tl.minimum(plan_state, _OLD_PLAN)  # attention has waited for it
+    seq, tile, split, count = load_item(item, plan_ptr, state, tiles_each, num_splits, USE_PDL)
+    pair = tile * BLOCK_PAIRS + place
+    token = tl.load(cu_seqlens_ptr + seq) + pair // GROUP
+    is_idle = (token >= tl.load(cu_seqlens_ptr + seq + 1)) | (count == 1) | (split > 1)
+    pdl_wait(USE_PDL)
+    if is_idle:
         return
-    splits, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    parts = ((seq * max_queries + query) * num_heads + head) * num_splits + splits
 
-    lse = tl.load(lse_ptr + parts, splits < num_splits, other=-float("inf"))
-    inside = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    splits, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
+    parts = ((item - split + splits) * NUM_KV_HEADS + kv_head) * BLOCK_PAIRS + place
+    lse = tl.load(lse_ptr + parts, splits < count, other=-float("inf"))
+    inside = (splits < count)[:, None] & (dims < HEAD_DIM)[None, :]
     partials = tl.load(partials_ptr + parts[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
     weights = tl.exp2(lse - tl.max(lse))
     merged = tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
-    offsets = (token.to(tl.int64) * num_heads + head) * HEAD_DIM + dims
-    tl.store(out_ptr + offsets, merged, dims < HEAD_DIM)
+    head = (token.to(tl.int64) * NUM_KV_HEADS + kv_head) * GROUP + pair % GROUP
+    tl.store(out_ptr + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
-def merge_splits(partials: Tensor, lse: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
-    _, _, num_heads, num_splits, head_dim = partials.shape
-    _merge_splits_kernel[(num_heads, metadata.max_queries, len(metadata))](
-        partials,
-        lse,
+def merge_splits(splits: Splits, metadata: AttentionMetadata, out: Tensor) -> None:
+    """Fills `out` for the tiles that were split. The others have written it themselves."""
+    if splits.num_splits == 1:
+        return
+    num_items, num_kv_heads, block_pairs, head_dim = splits.partials.shape
+    group = out.shape[1] // num_kv_heads
+    num_places = min(block_pairs, metadata.max_queries * group)
+    _merge_splits_kernel[num_places, num_kv_heads, triton.cdiv(num_items, splits.num_splits or 2)](
         out,
         metadata.cu_seqlens,
-        num_splits,
+        *splits,
+        num_kv_heads,
+        group,
         head_dim,
         max(triton.next_power_of_2(head_dim), 16),
+        block_pairs,
         MAX_SPLITS,
         **pdl_options(out),
     )

@@ -94,6 +94,7 @@ def launch_attention():
         batch_invariant_attention(queries, kv, metadata, options, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
     paged_attention(bf16(64, 32, 128), kv, blank_metadata(64, 1, True), PLAIN, bf16(64, 32, 128))
+    mla_attention(bf16(64, 16, 576), mla_kv, blank_metadata(64, 1, True), 0.1, bf16(64, 16, 512))
     block = AttentionOptions(0.1, 1024, is_causal=False, has_fixed_window=True)
     paged_attention(bf16(16, 32, 128), kv, blank_metadata(1, 16, False), block, bf16(16, 32, 128))
     fp8_kv = blank(E4M3)(2, 4096, 8, 128)

@@ -46,6 +46,7 @@ class LoadContext:
     has_window_pool: bool = False  # if not, sliding-window layers keep all of their KV
     has_fp8_kv: bool = False
     max_window: int | None = None  # a draft's attention may be limited, which changes no output
+    uses_cudnn: bool = False  # for the attention of long prefill chunks
     parameters: Parameters = field(default_factory=Parameters)
     routed_experts: RoutedExperts | None = None  # if requests may ask for them
 

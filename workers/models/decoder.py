@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from outrider.configs.cache_kind import CacheKind
 from outrider.configs.speculative.draft_config import FINAL_HIDDEN
 from outrider.workers.kv_cache.interface import CacheLayout, CacheViews
+from outrider.workers.layers.attention import PagedAttention
 from outrider.workers.layers.embedding import VocabLayers
 from outrider.workers.layers.load_context import LoadContext
+from outrider.workers.layers.mixer import Mixer
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.models.layer import MixerLayer, MLPLayer
 from outrider.workers.models.registry import builders_of
@@ -65,9 +68,19 @@ class Decoder:
         return hidden, [aux_hidden_states[index] for index in aux_layers]
 
     @property
+    def _mixers(self) -> list[Mixer]:
+        return [layer.mixer for layer in self.layers if isinstance(layer, MixerLayer)]
+
+    @property
     def workspace_bytes_per_key(self) -> int:
-        mixers = (layer.mixer for layer in self.layers if isinstance(layer, MixerLayer))
-        return max(mixer.workspace_bytes_per_key for mixer in mixers)
+        return max(mixer.workspace_bytes_per_key for mixer in self._mixers)
+
+    def plan_long_prefills(self, dtype: torch.dtype, max_queries: int, max_keys: int) -> None:
+        """Spares the first long prompts the time that cuDNN takes to plan."""
+        paged = (mixer for mixer in self._mixers if isinstance(mixer, PagedAttention))
+        kinds = {(mixer.cache_layout, mixer.options.window): mixer for mixer in paged}
+        for attention in kinds.values():
+            attention.plan_long_prefills(dtype, max_queries, max_keys)
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_tokens(tokens)

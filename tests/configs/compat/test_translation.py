@@ -37,6 +37,13 @@ def test_an_ignored_flag_changes_no_setting_and_is_in_the_notice(caplog):
     assert notice.startswith(f"Ignoring {', '.join(map(as_flag, IGNORED))}:")
 
 
+def test_only_another_engines_attention_backend_is_ignored(caplog):
+    assert parse("m --attention-backend triton").attention_backend == "triton"
+    assert not caplog.messages
+    assert parse("m --attention-backend ROCM_AITER_FA").attention_backend is None
+    assert "Ignoring --attention-backend" in caplog.text
+
+
 def test_a_flag_is_refused_with_its_feature_unless_its_value_is_harmless():
     with pytest.raises(UnsupportedError) as error:
         parse(line_of(UNSUPPORTED))

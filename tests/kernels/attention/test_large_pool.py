@@ -23,6 +23,7 @@ def test_a_request_in_the_top_pages_of_a_pool_past_2_to_the_31():
     def run(kv, metadata, device):
         metadata, x, table, path = copy_to((metadata, qkv, cos_sin, accepted), device)
         batch = ForwardBatch.locate(8, metadata)
+        x = x.clone()  # stands for the projection, which the positions must be older than
         queries = rope_and_store(x, batch.positions, batch.slots, table, kv[0], None)
         out = queries.new_empty(queries.shape)
         paged_attention(queries, kv[0], metadata, AttentionOptions(128**-0.5), out)

@@ -32,6 +32,11 @@ def test_split_kv(layout, monkeypatch):
     check(*layout(5), torch.float16, num_heads=1)
 
 
+def test_keys_split_by_length(monkeypatch):
+    monkeypatch.setattr(mla, "_PROGRAMS_TO_FILL_GPU", 8)
+    check(*random_metadata([3, 400, 0, 9], [1, 2, 7, 0], 16), torch.float16)
+
+
 def test_deepseeks_own_sizes():
     metadata = random_metadata([70], [2], 1, random_tree(1, 2).ancestors.flatten())
     check(*metadata, torch.float16, num_heads=16, latent_dim=512, rotary_dim=64)
