@@ -116,6 +116,10 @@ class OnlineTrainer:
                     self._dir.save(self._checkpoint_tensors())
         return None
 
+    @property
+    def _has_own_vocabulary(self) -> bool:
+        return isinstance(self._candidate, TrainableHead) and "d2t" in self._parameters.shapes
+
     def _learning_rate(self, texts: Sequence[TrainingSample]) -> float:
         first = _FIRST_RATE if self._is_untrained else _LAST_RATE
         rate = max(first * min(_DECAY_STEPS / self._num_steps, 1) ** 0.5, _LAST_RATE)
@@ -141,6 +145,8 @@ class OnlineTrainer:
         for samples in ([longest], [usual] * (num_output // short)):
             self._trainer.train_steps([(samples, 0.0)])
             self._trainer.compare(samples, self._served, self._served_frozen)
+        if self._has_own_vocabulary:
+            self._trainer.change_vocabulary(self._frozen.vocabulary)
         self._trainer.forget_moments()
 
     def _config_fields(self, folder: Path | None) -> dict:
@@ -173,7 +179,7 @@ class OnlineTrainer:
 
     def _refresh_vocabulary(self, texts: Sequence[TrainingSample]) -> None:
         """A head can never draft a token that it lacks, however long it trains."""
-        if not (isinstance(self._candidate, TrainableHead) and "d2t" in self._parameters.shapes):
+        if not self._has_own_vocabulary:
             return
         self._token_counts.add(texts)
         if self._num_steps % _VOCABULARY_EVERY == 0:
