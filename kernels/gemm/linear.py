@@ -26,6 +26,7 @@ class LinearTiling(NamedTuple):
     outputs: int
     inputs: int
     num_stages: int
+    min_tokens: int = 16  # from 64 on, Hopper multiplies without a stop in registers
 
 
 def _linear_torch(
@@ -170,7 +171,7 @@ def small_batch_gemm(
         num_inputs,
         num_prefetched,
         is_gated,
-        block_tokens,
+        max(block_tokens, tiling.min_tokens),
         tiling.outputs,
         tiling.inputs,
         num_stages=tiling.num_stages,

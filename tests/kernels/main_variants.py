@@ -38,6 +38,7 @@ from outrider.kernels.sampling.topk_topp import SamplingTable, find_cutoffs
 from outrider.kernels.speculative.accept import Accepted, accept
 from outrider.kernels.speculative.compact_kv import compact
 from outrider.kernels.speculative.ngram import Predictions, Texts, merge_ngram
+from outrider.kernels.speculative.shortlist_tree import grow_from_shortlists
 from outrider.kernels.speculative.tree import Candidates, Tree, grow, select
 
 VOCAB_SIZE = 128_256
@@ -182,6 +183,8 @@ def launch_speculation():
     candidates = Candidates.empty(1, 68, torch.device("meta"))
     frontier = grow(i32(1, 4), f32(1, 4), None, 0, candidates)
     grow(i32(4, 4), f32(4, 4), frontier, 1, candidates)
+    grow_from_shortlists(i32(1, 15, 16), i64(1, 15, 16, 4), f32(1, 15, 16, 4))
+    grow_from_shortlists(i32(1, 7, 1), i64(1, 7, 1, 1), f32(1, 7, 1, 1))
     texts = Texts(i32(4096), PageTable(i32(65, 256), 16), i32(1), i32(1))
     predictions = Predictions(i32(65, 4112), i32(65), i32(65))
     tree = select(i32(1), merge_ngram(*candidates, texts, predictions, 1, 7, 20.0), 8)

@@ -8,12 +8,13 @@ from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.tree_shape import MAX_TOPK, TreeShape
 from outrider.kernels.activation import softcap
 from outrider.kernels.attention.metadata import AttentionMetadata
+from outrider.kernels.speculative.shortlist_tree import grow_from_shortlists
 from outrider.kernels.speculative.tree import Candidates, Frontier
 from outrider.workers.batch.forward_batch import ForwardBatch, even_cu_seqlens
 from outrider.workers.drafters.base import Drafter, Progress, Roots, Setup
 from outrider.workers.drafters.block.backbone import Backbone
 from outrider.workers.drafters.block.markov import MarkovHead
-from outrider.workers.drafters.block.shortlist import Selector, grow_from_shortlists
+from outrider.workers.drafters.block.selector import Selector
 from outrider.workers.drafters.checkpoint import cheapest, draft_head_context, load_draft_lm_head
 from outrider.workers.drafters.levels import grow_tree
 from outrider.workers.messages import Filters
@@ -106,4 +107,5 @@ class BlockDrafter(Drafter):
             pairs = self.selector.pair_scores(roots.tokens, shortlists, hidden.flatten(0, 1))
             # The pairs move probability within a shortlist, and leave the rest outside it.
             logprobs = (logprobs + pairs).log_softmax(3) + logprobs.logsumexp(3, keepdim=True)
-        return grow_from_shortlists(shortlists, logprobs, shape.topk)
+        children = logprobs.topk(shape.topk)
+        return grow_from_shortlists(shortlists, children.indices, children.values)
