@@ -61,7 +61,9 @@ def answer(
     """Runs the prompts, `concurrency` at a time, and returns each request's timing."""
     shared = settings.model_dump(include=set(SamplingParams.model_fields))
     unsent, timings, num_running = deque(prompts), dict[str, Timing](), 0
-    with tqdm(total=len(prompts), desc=f"{concurrency} at once", unit="prompt", leave=False) as bar:
+    with tqdm(
+        total=len(prompts), desc=f"{concurrency} at once", unit="prompt", leave=False, disable=None
+    ) as bar:
         while unsent or not client.core.is_idle:
             while unsent and num_running < concurrency:
                 params = SamplingParams(**shared, sampling_seed=len(timings))

@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 def plan_runs(prompts: Sequence, settings: BenchSettings, token_ids: range) -> Iterator[Run]:
     for workload in settings.workloads or ():
-        yield _random_run(workload, settings, token_ids)
+        yield random_run(workload, settings, token_ids)
     for concurrency in settings.concurrency if prompts else ():
         yield Run(concurrency, repeated(prompts, concurrency), settings)
 
@@ -30,7 +30,7 @@ def repeated(prompts: Sequence, concurrency: int) -> list:
     return list(prompts) * -(-4 * concurrency // len(prompts))
 
 
-def _random_run(workload: Workload, settings: BenchSettings, token_ids: range) -> Run:
+def random_run(workload: Workload, settings: BenchSettings, token_ids: range) -> Run:
     """The tokens are unseeded, so that a second run cannot hit a server's prefix cache."""
     sizes = KINDS[workload.kind]
     prefix = random.choices(token_ids, k=sizes.num_shared_tokens)

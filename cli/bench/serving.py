@@ -5,8 +5,9 @@ The client is bare aiohttp, since the `openai` package takes longer over a reque
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from urllib.request import getproxies
 
 import aiohttp
 import msgspec
@@ -15,11 +16,13 @@ from tqdm import tqdm
 from outrider.cli.bench.prompts import BenchPrompt
 from outrider.cli.bench.runs import Run, plan_runs
 from outrider.cli.bench.timing import Row, Timing, result_row, summarize
+from outrider.cluster.core.gc_freeze import frozen_heap
 from outrider.configs.bench import BenchSettings
 from outrider.configs.errors import OutriderError
 
 TOKEN_IDS = range(1000, 30_000)  # ordinary tokens in any real vocabulary
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=600)
+_WARM_UP_TOKENS = 16
 
 
 def bench_remotely(
@@ -28,36 +31,36 @@ def bench_remotely(
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     for run in plan_runs(prompts, settings, TOKEN_IDS):
         try:
-            yield asyncio.run(_measure(root, run))
+            yield asyncio.run(measure(root, run))
         except Exception as error:  # the HTTP library's, or any that a malformed reply causes
             raise OutriderError(f"{url} failed: {type(error).__name__}: {error}") from None
 
 
-async def _measure(root: str, run: Run) -> Row:
+def connect(root: str) -> aiohttp.ClientSession:
     key = os.environ.get("OPENAI_API_KEY", "").strip() or "none"
-    async with aiohttp.ClientSession(
+    return aiohttp.ClientSession(
         f"{root}/",
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
         timeout=_TIMEOUT,
-        trust_env=True,
-    ) as session:
+        trust_env=bool(getproxies()),  # it sends every request through two threads
+    )
+
+
+async def measure(root: str, run: Run) -> Row:
+    async with connect(root) as session:
         model, *_ = run.settings.served_model_names or [await _first_model(session)]
         warm_up = run.primer or (run.prompts[0][-8:] if run.kind else "Warm up.")
-        await _time_request(session, *_request(model, warm_up, 0, run.settings))
-        requests = [_request(model, p, seed, run.settings) for seed, p in enumerate(run.prompts)]
-        unsent, timings = iter(requests), []
-
-        async def send_in_turn() -> None:
-            for request in unsent:
-                timings.append(await _time_request(session, *request))
-                bar.update()
-
-        before = await _server_info(session)
+        num_tokens = min(run.settings.max_new_tokens, _WARM_UP_TOKENS)
+        brief = run.settings.model_copy(update={"max_new_tokens": num_tokens})
+        await _time_request(session, *_request(model, warm_up, 0, brief))
+        before = await server_info(session)
         title = f"{run.concurrency} at once"
-        with tqdm(total=len(requests), desc=title, unit="prompt", leave=False) as bar:
-            await asyncio.gather(*(send_in_turn() for _ in range(run.concurrency)))
-        after = await _server_info(session)
+        with tqdm(
+            total=len(run.prompts), desc=title, unit="prompt", leave=False, disable=None
+        ) as bar:
+            timings = await time_requests(session, model, run, bar.update)
+        after = await server_info(session)
     tokens, steps = (
         after.get(name, 0) - before.get(name, 0)
         for name in ("num_output_tokens", "num_verify_steps")
@@ -65,6 +68,23 @@ async def _measure(root: str, run: Run) -> Row:
     summary, tokens_a_step = summarize(run.concurrency, timings), tokens / steps if steps else None
     is_simulated = bool(after.get("speculative_simulated_accept_length"))
     return result_row(root, run.kind, summary, tokens_a_step, is_simulated)
+
+
+async def time_requests(
+    session: aiohttp.ClientSession, model: str, run: Run, on_answer: Callable[[], object] = tuple
+) -> list[Timing]:
+    """Each of the run's streams sends its next request when the last one ends."""
+    requests = [_request(model, p, seed, run.settings) for seed, p in enumerate(run.prompts)]
+    unsent, timings = iter(requests), []
+
+    async def send_in_turn() -> None:
+        for request in unsent:
+            timings.append(await _time_request(session, *request))
+            on_answer()
+
+    with frozen_heap():  # a full collection would pass for a pause of the server's
+        await asyncio.gather(*(send_in_turn() for _ in range(run.concurrency)))
+    return timings
 
 
 def _request(
@@ -118,7 +138,7 @@ async def _first_model(session: aiohttp.ClientSession) -> str:
         return (await response.json())["data"][0]["id"]
 
 
-async def _server_info(session: aiohttp.ClientSession) -> dict[str, Any]:
+async def server_info(session: aiohttp.ClientSession) -> dict[str, Any]:
     """Only Outrider's has counts of tokens and steps."""
     async with session.get("server_info") as response:
         is_json = response.ok and response.content_type == "application/json"
