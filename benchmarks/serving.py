@@ -14,15 +14,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from harness.word_tokenizer import save_word_tokenizer
 
 from outrider.cli.bench.offline import bench_locally
 from outrider.cli.bench.report import table
 from outrider.cli.bench.serving import bench_remotely
 from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import resolve
-from outrider.configs.models.model_config import read_model_config
 from outrider.workers.model_loader import detect_hardware
 
 SHAPE = Path("configs/shapes/llama-3.1-8b")
@@ -31,13 +29,7 @@ PROMPT_LENGTH, ANSWER_LENGTH = 128, 288
 
 
 def add_tokenizer(folder: Path) -> list[str]:
-    """A word for every token, so that each step has text to stream."""
-    shutil.copytree(SHAPE, folder)
-    words = [f"w{token}" for token in range(read_model_config(folder).vocab_size)]
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, words[0]))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-    return words
+    return save_word_tokenizer(shutil.copytree(SHAPE, folder))
 
 
 @contextmanager

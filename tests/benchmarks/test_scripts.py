@@ -7,12 +7,15 @@ import ast
 import json
 import queue
 import re
+import signal
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -20,6 +23,7 @@ from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import Hardware
 from outrider.configs.settings import Settings
 from outrider.configs.speculative.tree_shape import NO_SPECULATION
+from outrider.configs.workload import KINDS, RequestSizes
 from outrider.workers.profiling import roofline
 from tests.support import tiny
 from tests.support.draft_heads import DIALECTS
@@ -334,3 +338,56 @@ def test_agent_drafts(load, target, capsys):
     alone, fitted, cached = map(float, re.findall(r"([\d.]+)\W+3 of 3", capsys.readouterr().out))
     assert 1.25 * alone < fitted < cached
     assert cached > 1.5 * alone
+
+
+@pytest.fixture
+def brief_workloads(monkeypatch):
+    for kind in KINDS:
+        monkeypatch.setitem(KINDS, kind, RequestSizes(40, 8, 2))
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)  # the scripts that start servers replace it
+
+
+def results_in(path):
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
+@pytest.mark.usefixtures("brief_workloads")
+def test_kv_capacity(load, shape):
+    script = load("kv_capacity", SHAPE=str(shape), PREFIX_LENGTH=640)
+    assert script.host_cache()["fewest cached tokens"] == 640
+    assert script.pool("fp8")["KV tokens"] > 1.9 * script.pool("auto")["KV tokens"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("brief_workloads")
+def test_api_capacity(load, terse, questions, tmp_path):
+    script = load("api_capacity", STREAMS=(1, 4), STREAMS_PER_CLIENT=2, TOKEN_IDS=range(200))
+    script.FLAGS = {"model_path": str(terse), "dtype": "float32", "max_total_tokens": 8192}
+    script.SHORT_REQUESTS = script.SHORT_REQUESTS._replace(num_streams=4)
+    before = psutil.Process().children(recursive=True)
+    script.run(questions, results := tmp_path / "results.jsonl", "--api-servers", 2)
+    assert [row["API servers"] for row in results_in(results)] == ["in-process", 2] * 3
+    assert [row["requests"] for row in results_in(results)] == [1, 1, 16, 16, 8, 8]
+    assert psutil.Process().children(recursive=True) == before
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("brief_workloads")
+def test_versus_sglang(load, shape, tmp_path, monkeypatch):
+    """A second Outrider stands in for SGLang."""
+    (peer := tmp_path / "peer.py").write_text(
+        "import os, sys\n"
+        "flags = [flag for flag in sys.argv[3:] if flag != '--disable-prefill-cuda-graph']\n"
+        "os.execv(sys.executable, [sys.executable, '-m', 'outrider.cli', 'serve', *flags])"
+    )
+    script = load("versus_sglang", WARM_UPS=[(2, 8)], TOKEN_IDS=range(200))
+    model = tiny.edited_copy(shape, tmp_path / "model", max_position_embeddings=32768)
+    monkeypatch.setitem(script.CASES, "8b", replace(script.CASES["8b"], shape=model))
+    flags = ["--cases", "8b", "--workloads", "chat-1", "--peer", f"{sys.executable} {peer}"]
+    script.run("run", results := tmp_path / "results.jsonl", *flags)
+    timed = [(row["engine"], row["requests"]) for row in results_in(results)[2:]]
+    assert timed == [("Outrider", 3), ("SGLang", 3)]
+    script.run("chart", results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").exists()
