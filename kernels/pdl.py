@@ -42,6 +42,13 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_leave(USE_PDL: tl.constexpr) -> None:
+    """Ends a program that has no work. The next kernel waits for this one alone, so one stays."""
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        pdl_wait(USE_PDL)
+
+
+@triton.jit
 def pdl_prefetch(pointers: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """Starts reading each pointer's 128 bytes into the L2 cache. It is safe before `pdl_wait`."""
     if USE_PDL:

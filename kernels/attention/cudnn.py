@@ -14,6 +14,7 @@ from torch import Tensor
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.dispatch import Op, is_nvidia
 
+_HEAD_DIMS = (128, 256)  # with heads of 64, contiguous.py is as fast
 _QUERY_UNIT = 512  # queries and squares are padded to a multiple of this
 _MAX_QUERIES = 4096
 _BLOCKS = (16384, 8192, 4096, 2048, 1024)  # of earlier keys. The square takes the rest
@@ -25,8 +26,12 @@ def can_run_cudnn(device: torch.device) -> bool:
     return is_installed and torch.cuda.get_device_capability(device)[0] >= 9
 
 
-def fits_cudnn_attention(num_queries: int, num_keys: int, options: AttentionOptions) -> bool:
-    return options.may_use_cudnn and num_queries * num_keys >= _MIN_WORK
+def fits_cudnn_attention(
+    num_queries: int, num_keys: int, head_dim: int, options: AttentionOptions
+) -> bool:
+    is_plain = options.window is None and options.sinks is None
+    is_faster = head_dim in _HEAD_DIMS and num_queries * num_keys >= _MIN_WORK
+    return options.may_use_cudnn and is_plain and is_faster
 
 
 def _attend_torch(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> list[Tensor]:
@@ -69,33 +74,31 @@ def cudnn_attention(
     queries: Tensor,  # [num_queries, num_heads, head_dim]: those of the last keys
     keys: Tensor,  # [num_keys, num_kv_heads, head_dim], contiguous
     values: Tensor,
-    options: AttentionOptions,  # with no window
+    scale: float,
     out: Tensor,  # [num_queries, num_heads, head_dim]
 ) -> None:
     for first in range(0, len(queries), _MAX_QUERIES):
         part = slice(first, min(first + _MAX_QUERIES, len(queries)))
         end = len(keys) - len(queries) + part.stop
-        _attend_in_pieces(queries[part], keys[:end], values[:end], options, out[part])
+        _attend_in_pieces(queries[part], keys[:end], values[:end], scale, out[part])
 
 
 def _attend_in_pieces(
-    queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions, out: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, out: Tensor
 ) -> None:
     count, prefix_length = len(queries), len(keys) - len(queries)
     num_rest = prefix_length % _BLOCKS[-1]  # keys that join the square, with padding for queries
     last_keys, last_values = (_padded(x[prefix_length - num_rest :]) for x in (keys, values))
-    pieces = _piece(_padded(queries, num_rest), last_keys, last_values, True, options.scale)
+    pieces = _piece(_padded(queries, num_rest), last_keys, last_values, True, scale)
     attended, lse = (x[num_rest : num_rest + count] for x in pieces)
 
     padded = _padded(queries) if prefix_length > num_rest else queries
     for block in _blocks(prefix_length):
-        pieces = _piece(padded, keys[block], values[block], False, options.scale)
+        pieces = _piece(padded, keys[block], values[block], False, scale)
         other, other_lse = (x[:count] for x in pieces)
         weights = (other_lse - lse).sigmoid_().to(out.dtype)
         attended, lse = torch.lerp(attended, other, weights, out=out), lse.logaddexp(other_lse)
-    if options.sinks is not None:
-        torch.mul(attended, (lse - options.sinks[:, None]).sigmoid_().to(out.dtype), out=out)
-    elif attended is not out:
+    if attended is not out:
         out.copy_(attended)
 
 
@@ -112,8 +115,6 @@ def plan_cudnn_attention(
         _piece(heads.new_zeros(num_queries, *heads.shape[1:]), keys, keys, is_causal, 1.0)
 
     max_queries = min(max_queries, max_keys, _MAX_QUERIES)
-    if max_queries * max_keys < _MIN_WORK:
-        return
     for size in range(_QUERY_UNIT, max_queries + _BLOCKS[-1] + _QUERY_UNIT, _QUERY_UNIT):
         run(size, size, True)
         if size < max_queries + _QUERY_UNIT:

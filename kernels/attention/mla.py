@@ -93,15 +93,13 @@ def _mla_attention_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     SLOT_SIZE: tl.constexpr = LATENT_DIM + ROTARY_DIM
-    item = tl.program_id(0)
-    seq, tile, split, count = load_item(item, plan_ptr, plan_state, tiles_each, num_splits, USE_PDL)
+    layout = (plan_ptr, plan_state, tiles_each, num_splits)
+    item = load_item(tl.program_id(0), layout, cu_seqlens_ptr, prefix_lengths_ptr, USE_PDL)
+    seq, start, num_queries, prefix_length, tile, split, count = item
     pdl_wait(USE_PDL)
-    first_pair = tile * BLOCK_PAIRS
-    start = tl.load(cu_seqlens_ptr + seq)
-    num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
-    prefix_length = tl.load(prefix_lengths_ptr + seq)
     row_pages_ptr = pages_ptr + tl.load(rows_ptr + seq) * max_pages
-    if first_pair >= num_queries * NUM_HEADS:
+    first_pair = tile * BLOCK_PAIRS
+    if (first_pair >= num_queries * NUM_HEADS) | (split >= count):
         return
 
     pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
@@ -159,7 +157,7 @@ def _mla_attention_triton(
         block_pairs, block_keys, num_stages = 16 if num_pairs <= 16 else 32, 32, 5
 
     sizes = TileSizes(1, num_heads, block_pairs, _PROGRAMS_TO_FILL_GPU)
-    splits = split_keys(out, metadata, sizes, by_length=True)
+    splits = split_keys(out, metadata, sizes, may_plan=True)
     _mla_attention_kernel[(splits.num_items(metadata),)](
         queries,
         kv,

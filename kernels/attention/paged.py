@@ -36,7 +36,7 @@ from outrider.kernels.attention.split_kv import (
 )
 from outrider.kernels.attention.split_plan import TileSizes
 from outrider.kernels.dispatch import Op, has_large_shared_memory
-from outrider.kernels.pdl import pdl_options, pdl_wait
+from outrider.kernels.pdl import pdl_leave, pdl_options, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 256
 _COUNTS = ("num_earlier", "num_shared_splits", "max_queries")
@@ -116,16 +116,14 @@ def _paged_attention_kernel(
 ) -> None:
     IS_TREE: tl.constexpr = ancestors_ptr is not None
     SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
-    item, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
-    seq, tile, split, count = load_item(item, plan_ptr, plan_state, tiles_each, num_splits, USE_PDL)
-    # The metadata is older than the projections, so these need no wait.
-    start = tl.load(cu_seqlens_ptr + seq)
-    num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
-    prefix_length = tl.load(prefix_lengths_ptr + seq)
+    number, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
+    layout = (plan_ptr, plan_state, tiles_each, num_splits)
+    item = load_item(number, layout, cu_seqlens_ptr, prefix_lengths_ptr, USE_PDL)
+    seq, start, num_queries, prefix_length, tile, split, count = item
     row_pages_ptr = pages_ptr + tl.load(rows_ptr + seq) * max_pages
     first_pair = tile * BLOCK_PAIRS
-    if first_pair >= num_queries * GROUP:
-        pdl_wait(USE_PDL)  # the next kernel waits for this one alone
+    if (first_pair >= num_queries * GROUP) | (split >= count):
+        pdl_leave(USE_PDL)
         return
 
     first_position = prefix_length if IS_TREE else prefix_length + first_pair // GROUP
@@ -239,8 +237,8 @@ def _launch(
         tiling = tiling._replace(keys=2 * tiling.keys)
 
     sizes = TileSizes(num_kv_heads, group, tiling.pairs, tiling.num_programs)
-    by_length = _is_large(queries) and options.window is None  # a window evens the lengths out
-    splits = split_keys(out, metadata, sizes, by_length, shared and shared.lengths)
+    shared_lengths = shared and shared.lengths
+    splits = split_keys(out, metadata, sizes, _is_large(queries), options.window, shared_lengths)
     _paged_attention_kernel[(splits.num_items(metadata) * num_kv_heads,)](
         queries,
         kv[0],
@@ -292,8 +290,8 @@ def _paged_attention_triton(
     for tokens, slots in long_chunks:
         seen = slots if window is None else slots[-(tokens.stop - tokens.start + window - 1) :]
         keys, values = _gather(kv, seen, queries.dtype)
-        if fits_cudnn_attention(tokens.stop - tokens.start, len(keys), options):
-            cudnn_attention(queries[tokens], keys, values, options, out[tokens])
+        if fits_cudnn_attention(tokens.stop - tokens.start, len(keys), keys.shape[2], options):
+            cudnn_attention(queries[tokens], keys, values, scale, out[tokens])
         else:
             contiguous_attention.kernel(queries[tokens], keys, values, None, options, out[tokens])
 

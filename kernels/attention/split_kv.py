@@ -1,8 +1,8 @@
 """Split-KV (Flash-Decoding): several programs each take a range of a tile's keys.
 
 Each writes a partial result and its log-sum-exp (LSE, in base 2), and the kernel here merges them.
-A *work item* is one split of one tile of a sequence's queries. In a small batch every tile has the
-same number of splits. In a larger one, split_plan.py gives them out by the real lengths.
+A *work item* is one split of one tile of a sequence's queries. In a small batch every tile may have
+the same number of splits. In a larger one, split_plan.py gives them out by the real lengths.
 """
 
 from typing import NamedTuple
@@ -12,15 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.attention.metadata import AttentionMetadata
+from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata
 from outrider.kernels.attention.split_plan import (
     MAX_SPLITS,
+    MIN_KEYS,
     PLAN_COLUMNS,
     TileSizes,
     fits_split_plan,
     plan_splits,
 )
-from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
+from outrider.kernels.pdl import pdl_leave, pdl_options, pdl_trigger, pdl_wait
 
 # For `do_not_specialize`: one compiled kernel serves every way to split.
 SPLIT_ARGUMENTS = ("plan_ptr", "plan_state", "tiles_each", "num_splits")
@@ -46,12 +47,13 @@ def split_keys(
     out: Tensor,  # [num_tokens, num_heads, head_dim]
     metadata: AttentionMetadata,
     sizes: TileSizes,
-    by_length: bool,
+    may_plan: bool,
+    window: int | None = None,
     shared_lengths: Tensor | None = None,  # [num_seqs]: keys that cascade attention has read
 ) -> Splits:
     num_tokens, _, head_dim = out.shape
     tiles_each = triton.cdiv(metadata.max_queries * sizes.group, sizes.pairs)
-    if by_length and fits_split_plan(metadata, sizes):
+    if may_plan and window is None and fits_split_plan(metadata, sizes):  # a window evens them out
         key = (sizes, shared_lengths is None)
         is_new = key not in metadata.split_plans
         if is_new:
@@ -61,6 +63,8 @@ def split_keys(
     else:
         num_tiles = len(metadata) * tiles_each
         num_splits = min(max(sizes.num_programs // (num_tiles * sizes.num_kv_heads), 1), MAX_SPLITS)
+        if window is not None:
+            num_splits = min(num_splits, triton.cdiv(window, MIN_KEYS.value))
         plan, state = metadata.rows, _NO_PLAN
         num_partials = num_tiles * num_splits if num_splits > 1 else 1
     lse = out.new_empty(num_partials, sizes.num_kv_heads, sizes.pairs, dtype=torch.float32)
@@ -68,31 +72,42 @@ def split_keys(
     return Splits(partials, lse, plan, state.value, tiles_each, num_splits)
 
 
+class Item(NamedTuple):
+    seq: tl.tensor
+    start: tl.tensor  # the sequence's first token
+    num_queries: tl.tensor
+    prefix_length: tl.tensor
+    tile: tl.tensor  # in a spare item, it may be past the queries
+    split: tl.tensor  # or this may be past the splits
+    num_splits: tl.tensor
+
+
 @triton.jit
 def load_item(
-    item: tl.tensor,
-    plan_ptr: tl.tensor,
-    plan_state: tl.tensor,
-    tiles_each: tl.tensor,
-    num_splits: tl.tensor,
+    number: tl.tensor,
+    layout: tl.tuple,  # the last four of `Splits`
+    cu_seqlens_ptr: tl.tensor,
+    prefix_lengths_ptr: tl.tensor,
     USE_PDL: tl.constexpr,
-) -> tl.tuple:
-    """Returns an item's sequence, tile, split and number of splits. It also calls `pdl_trigger`.
-
-    A spare item's tile is past any sequence's queries.
-    """
+) -> Item:
+    """Opens a kernel. The metadata is older than the projections, so only a new plan is awaited."""
+    plan_ptr, plan_state, tiles_each, num_splits = layout
     if plan_state == _NEW_PLAN:
         pdl_wait(USE_PDL)
     pdl_trigger(USE_PDL)
     if plan_state == _NO_PLAN:
-        seq, split = item // num_splits // tiles_each, item % num_splits
+        seq, split = number // num_splits // tiles_each, number % num_splits
         # Last tiles first: in a prefill they have the most keys.
-        tile = tiles_each - 1 - item // num_splits % tiles_each
+        tile = tiles_each - 1 - number // num_splits % tiles_each
     else:
-        row_ptr = plan_ptr + item * PLAN_COLUMNS
+        row_ptr = plan_ptr + number * PLAN_COLUMNS
         seq, tile = tl.load(row_ptr), tl.load(row_ptr + 1)
         split, num_splits = tl.load(row_ptr + 2), tl.load(row_ptr + 3)
-    return seq, tile, split, num_splits
+    start = tl.load(cu_seqlens_ptr + seq)
+    num_queries = tl.load(cu_seqlens_ptr + seq + 1) - start
+    prefix_length = tl.load(prefix_lengths_ptr + seq)
+    num_splits = tl.minimum(num_splits, (prefix_length + num_queries) // MIN_KEYS + 1)
+    return Item(seq, start, num_queries, prefix_length, tile, split, num_splits)
 
 
 @triton.jit
@@ -118,10 +133,11 @@ def store_attended(
         tl.store(out_ptrs[:, None] + dims, attended, inside)
 
 
-@triton.jit(do_not_specialize=[*SPLIT_ARGUMENTS, "cu_seqlens_ptr"])
+@triton.jit(do_not_specialize=[*SPLIT_ARGUMENTS, *UNALIGNED])
 def _merge_splits_kernel(
     out_ptr: tl.tensor,
     cu_seqlens_ptr: tl.tensor,
+    prefix_lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     plan_ptr: tl.tensor,
@@ -138,24 +154,25 @@ def _merge_splits_kernel(
 ) -> None:
     # In a plan, exactly one of a split tile's first two items has an even number.
     place, kv_head = tl.program_id(0), tl.program_id(1)
-    item = tl.program_id(2) * tl.where(plan_state == _NO_PLAN, num_splits, 2)
+    number = tl.program_id(2) * tl.where(plan_state == _NO_PLAN, num_splits, 2)
     state = tl.minimum(plan_state, _OLD_PLAN)  # attention has waited for it
-    seq, tile, split, count = load_item(item, plan_ptr, state, tiles_each, num_splits, USE_PDL)
-    pair = tile * BLOCK_PAIRS + place
-    token = tl.load(cu_seqlens_ptr + seq) + pair // GROUP
-    is_idle = (token >= tl.load(cu_seqlens_ptr + seq + 1)) | (count == 1) | (split > 1)
-    pdl_wait(USE_PDL)
-    if is_idle:
+    layout = (plan_ptr, state, tiles_each, num_splits)
+    item = load_item(number, layout, cu_seqlens_ptr, prefix_lengths_ptr, USE_PDL)
+    pair, count = item.tile * BLOCK_PAIRS + place, item.num_splits
+    if (pair >= item.num_queries * GROUP) | (count == 1) | (item.split > 1):
+        pdl_leave(USE_PDL)
         return
+    pdl_wait(USE_PDL)
 
     splits, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    parts = ((item - split + splits) * NUM_KV_HEADS + kv_head) * BLOCK_PAIRS + place
+    parts = ((number - item.split + splits) * NUM_KV_HEADS + kv_head) * BLOCK_PAIRS + place
     lse = tl.load(lse_ptr + parts, splits < count, other=-float("inf"))
     inside = (splits < count)[:, None] & (dims < HEAD_DIM)[None, :]
     partials = tl.load(partials_ptr + parts[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
     weights = tl.exp2(lse - tl.max(lse))
     merged = tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
-    head = (token.to(tl.int64) * NUM_KV_HEADS + kv_head) * GROUP + pair % GROUP
+    token = (item.start + pair // GROUP).to(tl.int64)
+    head = (token * NUM_KV_HEADS + kv_head) * GROUP + pair % GROUP
     tl.store(out_ptr + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
@@ -169,6 +186,7 @@ def merge_splits(splits: Splits, metadata: AttentionMetadata, out: Tensor) -> No
     _merge_splits_kernel[num_places, num_kv_heads, triton.cdiv(num_items, splits.num_splits or 2)](
         out,
         metadata.cu_seqlens,
+        metadata.prefix_lengths,
         *splits,
         num_kv_heads,
         group,

@@ -15,9 +15,9 @@ from outrider.kernels.attention.metadata import MAX_SEQUENCES, UNALIGNED, Attent
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
 MAX_SPLITS = 32
+MIN_KEYS = tl.constexpr(64)  # in a split
 PLAN_COLUMNS = tl.constexpr(4)  # an item's sequence, tile, split and number of splits
 _MIN_SEQUENCES = 4  # fewer have so many splits each that any one of them fills the GPU
-_MIN_KEYS = 64  # in a split
 _SLACK = 1.05  # so that sequences a little under the mean length are split like the others
 
 
@@ -52,7 +52,6 @@ def _plan_splits_kernel(
     block_pairs: int,
     spare_tile: int,
     share_divisor: float,
-    MIN_KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -105,7 +104,6 @@ def plan_splits(
         sizes.pairs,
         tiles_each,
         sizes.share_divisor,
-        _MIN_KEYS,
         MAX_SPLITS,
         MAX_SEQUENCES,
         **pdl_options(plan),

@@ -98,7 +98,7 @@ def _int4_matvec_kernel(
 
 def _tiling(num_rows: int, num_words: int) -> tuple[int, int]:
     """Returns a tile's rows, and its warps, each of which reads 128 words of a row at a time."""
-    rows, most_warps = (8, 8) if num_words > 1024 else (8, 4) if num_rows > 8192 else (16, 4)
+    rows, most_warps = (16, 8) if num_words > 1024 else (8, 4) if num_rows > 8192 else (16, 4)
     return rows, min(triton.next_power_of_2(triton.cdiv(num_words, 128)), most_warps)
 
 

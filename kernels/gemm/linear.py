@@ -26,7 +26,6 @@ class LinearTiling(NamedTuple):
     outputs: int
     inputs: int
     num_stages: int
-    min_tokens: int = 16  # from 64 on, Hopper multiplies without a stop in registers
 
 
 def _linear_torch(
@@ -144,7 +143,9 @@ def _tiling(block_tokens: int, num_outputs: int, num_inputs: int, is_gated: bool
         return LinearTiling(64, 256, 3) if is_few else LinearTiling(64, 128, 3)
     if num_outputs > 4096:
         return LinearTiling(64, 128, 5)
-    return LinearTiling(16, 256, 7) if is_few else LinearTiling(32, 128, 8)
+    if is_few:
+        return LinearTiling(16, 256, 7)
+    return LinearTiling(32, 256, 6) if block_tokens == 32 else LinearTiling(32, 128, 8)
 
 
 def fits_small_batch_gemm(x: Tensor) -> bool:
@@ -171,7 +172,7 @@ def small_batch_gemm(
         num_inputs,
         num_prefetched,
         is_gated,
-        max(block_tokens, tiling.min_tokens),
+        block_tokens,
         tiling.outputs,
         tiling.inputs,
         num_stages=tiling.num_stages,

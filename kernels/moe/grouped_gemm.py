@@ -154,19 +154,24 @@ def _tiling(x: Activations, is_few: bool) -> GemmTiling:
     """Picks between two tilings at most, so that the steps at start-up compile them all."""
     if x.scales is not None:
         return GemmTiling(64, 128, 128, 4, 4)
-    return GemmTiling(16, 64, 256, 4, 4) if is_few else GemmTiling(128, 128, 128, 3, 8, 1, 1)
+    if is_few:
+        return GemmTiling(16, 64, 256, 4, 4)
+    if x.values.itemsize == 2 and has_large_shared_memory(x.values.device):
+        return GemmTiling(128, 256, 128, 4, 8, max_halvings=2)
+    return GemmTiling(128, 128, 128, 3, 8)
 
 
 def _four_bit_tiling(
-    x: Tensor, num_tokens: int, num_rows: int, batch_invariant: bool
+    x: Tensor, num_tokens: int, is_gated: bool, batch_invariant: bool
 ) -> GemmTiling:
-    """`num_rows` are those of one token's experts. Tuned on an H100, for gpt-oss."""
+    """Tuned on an H100, in whole steps of gpt-oss."""
     if num_tokens == 1:
-        return GemmTiling(16, 64, 256, 4, 4) if batch_invariant else GemmTiling(8, 32, 512, 4, 4, 2)
+        is_split = not (is_gated or batch_invariant)
+        return GemmTiling(8, 32, 512, 4, 4, 2) if is_split else GemmTiling(16, 64, 512, 4, 4)
     if num_tokens <= _MAX_FEW_TOKENS:
         return GemmTiling(16, 64, 512, 3, 4)
     if x.dtype == torch.bfloat16 and has_large_shared_memory(x.device):
-        return GemmTiling(128, 128, 256, 3, 4, max_halvings=2)
+        return GemmTiling(128, 128 if is_gated else 64, 256, 3, 4, max_halvings=2)
     return GemmTiling(64, 64, 256, 3, 4)
 
 
@@ -186,11 +191,8 @@ def grouped_gemm(
     )
     num_outputs = weight.shape[0] // num_experts // (1 + is_gated)
     if isinstance(weight, FourBitMatrix):
-        num_rows = weight.shape[0] // num_experts * groups.experts.shape[1]
-        activations, tiling = (
-            Activations(x),
-            _four_bit_tiling(x, num_tokens, num_rows, batch_invariant),
-        )
+        activations = Activations(x)
+        tiling = _four_bit_tiling(x, num_tokens, is_gated, batch_invariant)
     else:
         # With FP8 weights the two ways round differently. In 16 bits, they give the same bits.
         is_few = num_tokens <= _MAX_FEW_TOKENS or (

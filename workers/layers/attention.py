@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.activation import sigmoid_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
-from outrider.kernels.attention.cudnn import plan_cudnn_attention
+from outrider.kernels.attention.cudnn import fits_cudnn_attention, plan_cudnn_attention
 from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata
 from outrider.kernels.attention.options import AttentionOptions
@@ -91,8 +91,9 @@ class PagedAttention(Attention):
         self.head_dim, self.cos_sin = config.head_dim, cos_sin
         scale, windows = config.attention_scale or self.head_dim**-0.5, (window, context.max_window)
         least = min(filter(None, windows), default=None)
-        uses_cudnn = context.uses_cudnn and least is None
-        self.options = AttentionOptions(scale * kv_scales[0], least, may_use_cudnn=uses_cudnn)
+        self.options = AttentionOptions(
+            scale * kv_scales[0], least, may_use_cudnn=context.uses_cudnn
+        )
         self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
         self.heads, self.kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)
         if window and context.has_window_pool:
@@ -117,7 +118,8 @@ class PagedAttention(Attention):
     def plan_long_prefills(self, dtype: torch.dtype, max_queries: int, max_keys: int) -> None:
         num_heads = self.heads.stop - self.heads.start
         heads = self.cos_sin.new_empty(0, num_heads, self.head_dim, dtype=dtype)
-        if self.options.may_use_cudnn and gathers_long_chunks(heads):
+        fits = fits_cudnn_attention(max_queries, max_keys, self.head_dim, self.options)
+        if fits and gathers_long_chunks(heads):
             plan_cudnn_attention(heads, self.cache_layout.num_kv_heads, max_queries, max_keys)
 
     def project_output(self, attended: Tensor, gates: Tensor | None = None) -> Tensor:

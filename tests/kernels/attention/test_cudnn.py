@@ -28,31 +28,26 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    sizes = {"_QUERY_UNIT": 16, "_MAX_QUERIES": 64, "_BLOCKS": (128, 64, 32), "_MIN_WORK": 1}
+    sizes = {"_QUERY_UNIT": 16, "_MAX_QUERIES": 64, "_BLOCKS": (128, 64, 32)}
     for name, size in sizes.items():
         monkeypatch.setattr(cudnn, name, size)
 
 
-def check(num_queries, prefix_length, has_sinks=False):
+def check(num_queries, prefix_length):
     queries = torch.randn(num_queries, 4, 64).half()
     keys, values = torch.randn(2, prefix_length + num_queries, 2, 64).half()
-    sinks = torch.linspace(-3, 8, 4) if has_sinks else None
     expected = torch.empty_like(queries)
-    contiguous_attention.twin(
-        queries, keys, values, None, AttentionOptions(0.2, None, sinks), expected
-    )
+    contiguous_attention.twin(queries, keys, values, None, AttentionOptions(0.2), expected)
     given = [x.to(DEVICE) for x in (queries, keys, values)]
-    options = AttentionOptions(0.2, None, sinks.to(DEVICE) if has_sinks else None)
-    cudnn.cudnn_attention(*given, options, out := torch.full_like(given[0], torch.nan))
+    cudnn.cudnn_attention(*given, 0.2, out := torch.full_like(given[0], torch.nan))
     tolerance = TOLERANCE[torch.float16]
     torch.testing.assert_close(out.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.usefixtures("small_pieces")
-@pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize(("num_queries", "prefix_length"), [(64, 0), (21, 31), (150, 357)])
-def test_the_pieces_add_up(num_queries, prefix_length, has_sinks):
-    check(num_queries, prefix_length, has_sinks)
+def test_the_pieces_add_up(num_queries, prefix_length):
+    check(num_queries, prefix_length)
 
 
 @pytest.mark.usefixtures("small_pieces")
@@ -67,10 +62,10 @@ def test_no_chunk_needs_a_new_plan(calls, max_queries):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [(8, 2, 128), (4, 1, 256), (64, 8, 64)])
+@pytest.mark.parametrize("heads", [(8, 2, 128), (4, 1, 256)])
 def test_long_chunks_of_a_paged_batch(calls, heads):
     metadata, num_slots = random_metadata([5, 3500, 0], [3, 1100, 600], 16)
     host = HostLengths(metadata.cu_seqlens.tolist(), metadata.prefix_lengths.tolist())
     layout = replace(metadata, host=host), num_slots
-    check_attention(*layout, torch.bfloat16, heads, has_sinks=heads[0] == 64, may_use_cudnn=True)
+    check_attention(*layout, torch.bfloat16, heads, may_use_cudnn=True)
     assert [is_causal for is_causal, *_ in calls] == [True, False, False]
