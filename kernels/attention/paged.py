@@ -8,7 +8,6 @@ go to contiguous.py or cudnn.py. Prefixes that sequences share go to cascade.py.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -27,6 +26,7 @@ from outrider.kernels.attention.key_loop import attend_to_keys, prefetch_keys
 from outrider.kernels.attention.metadata import UNALIGNED, AttentionMetadata, tree_depth
 from outrider.kernels.attention.online_softmax import merge_softmax, start_softmax
 from outrider.kernels.attention.options import AttentionOptions
+from outrider.kernels.attention.paged_tiling import choose_tiling
 from outrider.kernels.attention.split_kv import (
     SPLIT_ARGUMENTS,
     load_item,
@@ -35,19 +35,10 @@ from outrider.kernels.attention.split_kv import (
     store_attended,
 )
 from outrider.kernels.attention.split_plan import TileSizes
-from outrider.kernels.dispatch import Op, has_large_shared_memory
+from outrider.kernels.dispatch import Op
 from outrider.kernels.pdl import pdl_leave, pdl_options, pdl_wait
 
-_PROGRAMS_TO_FILL_GPU = 256
 _COUNTS = ("num_earlier", "num_shared_splits", "max_queries")
-
-
-class AttentionTiling(NamedTuple):
-    pairs: int
-    keys: int
-    num_stages: int
-    num_warps: int
-    num_programs: int  # that fill the GPU
 
 
 def _gather(kv: Tensor, slots: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -188,28 +179,6 @@ def _paged_attention_kernel(
     store_attended(state, out_ptr + offsets, exists, partials_ptr, lse_ptr, count > 1, HEAD_DIM)
 
 
-def _tiling(queries: Tensor, num_pairs: int, num_seq_heads: int) -> AttentionTiling:
-    """Picks tiles for `num_pairs` pairs in each (sequence, KV head). Tuned on an H100."""
-    head_dim, is_large = queries.shape[2], has_large_shared_memory(queries.device)
-    one_each = _PROGRAMS_TO_FILL_GPU // 2  # a deep pipeline takes a whole SM
-    if 256 < head_dim <= 512 and is_large and queries.itemsize == 2:
-        pairs, keys, num_stages = (16, 16, 5) if num_pairs <= 16 else (32, 32, 2)
-        return AttentionTiling(pairs, keys, num_stages, 4, _PROGRAMS_TO_FILL_GPU)
-    if queries.dtype == torch.float32 or head_dim > (256 if is_large else 128):
-        return AttentionTiling(16, 32, 1, 4, _PROGRAMS_TO_FILL_GPU)  # or it would spill
-    if head_dim > 128:
-        if num_pairs >= 2048:
-            return AttentionTiling(128, 64, 3, 8, one_each)
-        if num_pairs > 16:
-            return AttentionTiling(64, 32, 5, 4, one_each)
-    if num_pairs > 16 and head_dim > 64 and is_large:
-        if num_pairs >= 2048:
-            return AttentionTiling(128, 64, 5, 8, one_each)
-        if 2 * triton.cdiv(num_pairs, 64) * num_seq_heads <= one_each:
-            return AttentionTiling(64, 64, 5, 4, one_each)
-    return AttentionTiling(16 if num_pairs <= 16 else 64, 64, 3, 4, _PROGRAMS_TO_FILL_GPU)
-
-
 def _is_large(queries: Tensor) -> bool:
     """A model with a few small heads is so small that it would feel any extra launch."""
     _, num_heads, head_dim = queries.shape
@@ -228,14 +197,7 @@ def _launch(
     num_kv_heads = kv.shape[2]
     group = num_heads // num_kv_heads
     block_dim = max(triton.next_power_of_2(head_dim), 16)
-    num_pairs = metadata.max_queries * group
-    tiling = _tiling(queries, num_pairs, len(metadata) * num_kv_heads)
-    has_short_keys = (kv.itemsize == 1 and head_dim <= 128) or (
-        kv.itemsize == 2 and head_dim <= 64 <= num_heads
-    )
-    if has_short_keys and tiling.pairs == 16:  # as many bytes in flight
-        tiling = tiling._replace(keys=2 * tiling.keys)
-
+    tiling = choose_tiling(queries, kv, metadata)
     sizes = TileSizes(num_kv_heads, group, tiling.pairs, tiling.num_programs)
     shared_lengths = shared and shared.lengths
     splits = split_keys(out, metadata, sizes, _is_large(queries), options.window, shared_lengths)

@@ -95,6 +95,9 @@ def launch_attention():
         batch_invariant_attention(queries, kv, metadata, options, queries)
         mla_attention(bf16(num_tokens, 16, 576), mla_kv, metadata, 0.1, bf16(num_tokens, 16, 512))
     paged_attention(bf16(64, 32, 128), kv, blank_metadata(64, 1, True), PLAIN, bf16(64, 32, 128))
+    for count in (1, 8, 32):
+        queries = bf16(count, 32, 128)
+        paged_attention(queries, kv, blank_metadata(count, 1, True), PLAIN, queries)
     mla_attention(bf16(64, 16, 576), mla_kv, blank_metadata(64, 1, True), 0.1, bf16(64, 16, 512))
     block = AttentionOptions(0.1, 1024, is_causal=False, has_fixed_window=True)
     paged_attention(bf16(16, 32, 128), kv, blank_metadata(1, 16, False), block, bf16(16, 32, 128))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider.kernels.attention import bundles, cascade, paged
+from outrider.kernels.attention import bundles, cascade, paged_tiling
 from outrider.kernels.gemm.fp8_weights import E4M3
 from tests.kernels.attention.cases import check_attention
 from tests.kernels.harness import DEVICE, copy_to, random_metadata, random_tree
@@ -51,7 +51,7 @@ def test_bundles_have_their_longest_common_prefix():
 @pytest.mark.parametrize(("tree_size", "num_programs"), [(1, 3), (20, 2)])
 def test_shared_and_own_keys_merge(monkeypatch, tree_size, num_programs):
     monkeypatch.setattr(cascade, "_NUM_PROGRAMS", num_programs)
-    monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", 16)
+    monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", 16)
     check_attention(*forked(tree_size), torch.float16, heads=(3, 1, 128), has_sinks=tree_size == 1)
 
 

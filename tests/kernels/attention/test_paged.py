@@ -3,14 +3,14 @@ from itertools import product
 import pytest
 import torch
 
-from outrider.kernels.attention import paged
+from outrider.kernels.attention import paged_tiling
 from tests.kernels.attention.cases import LAYOUTS, check_attention, prefill, verify
 from tests.kernels.harness import random_metadata
 from tests.kernels.pairwise import DTYPES, pairwise
 
 
 def set_splitting(monkeypatch, splitting):
-    monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", {"whole": 4, "split": 96}[splitting])
+    monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", {"whole": 4, "split": 96}[splitting])
 
 
 @pairwise(("dtype", "splitting", "layout"), product(DTYPES, ["whole", "split"], LAYOUTS))
@@ -26,7 +26,7 @@ def test_the_tilings_for_large_heads(num_queries):
 
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_any_page_size_and_head_size(monkeypatch, page_size):
-    monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", 16)  # four splits
+    monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", 16)  # four splits
     check_attention(*verify(page_size), torch.float16, heads=(2, 2, 24))
 
 

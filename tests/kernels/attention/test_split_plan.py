@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from outrider.kernels.attention import paged
+from outrider.kernels.attention import paged, paged_tiling
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.split_plan import TileSizes, plan_splits
 from tests.kernels.attention.cases import check_attention
@@ -63,15 +63,26 @@ def test_every_split_of_every_tile_is_planned_once(seed):
 
 @pytest.mark.parametrize("is_tree", [True, False])
 def test_attention_with_some_sequences_split(monkeypatch, is_tree):
-    monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", 16)
+    monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", 16)
     counts = [3] * 4 if is_tree else [2, 40, 0, 1]
     ancestors = random_tree(4, 3).ancestors.flatten() if is_tree else None
     layout = random_metadata([7, 500, 0, 330], counts, 16, ancestors, offset=0 if is_tree else 2)
     check_attention(*layout, torch.float16, (4, 2, 128), has_sinks=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize("num_seqs", [2, 5, 20, 36])
+def test_uneven_batches_at_every_tiling_of_a_real_model(num_seqs, kv_dtype):
+    lengths = [3000, *torch.randint(300, (num_seqs - 1,)).tolist()]
+    layout = random_metadata(
+        lengths, [2] * num_seqs, 16, random_tree(num_seqs, 2).ancestors.flatten()
+    )
+    check_attention(*layout, torch.bfloat16, (32, 8, 128), kv_dtype=kv_dtype)
+
+
 def test_later_layers_reuse_the_plan(monkeypatch):
-    monkeypatch.setattr(paged, "_PROGRAMS_TO_FILL_GPU", 4)
+    monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", 4)
     metadata, num_slots = random_metadata([400, 1, 2, 3], [1] * 4, 16)
     given = torch.randn(4, 2, 128).half(), torch.randn(2, num_slots, 1, 128).half(), metadata
     queries, kv, metadata = copy_to(given, DEVICE)

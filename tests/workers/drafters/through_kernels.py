@@ -20,7 +20,7 @@ def check_proposal_through_kernels(target, draft, monkeypatch):
         if not checked:
             with monkeypatch.context() as patch:
                 patch.setattr(Op, "__call__", lambda op, *given: op.kernel(*given))
-                patch.setattr("outrider.kernels.attention.paged._PROGRAMS_TO_FILL_GPU", 1)
+                patch.setattr("outrider.kernels.attention.paged_tiling._PROGRAMS_TO_FILL_GPU", 1)
                 torch.testing.assert_close(propose(*arguments), expected, atol=1e-3, rtol=1e-4)
             checked.append(len(expected.tokens))
         return expected

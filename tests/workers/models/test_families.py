@@ -165,7 +165,7 @@ def test_whole_models_through_the_interpreted_kernels(family, tmp_path, monkeypa
     model = tiny.save_target(tmp_path / "model", family, num_hidden_layers=2, **layers)
     folder, widened = fp8.save_copies(model, tmp_path, "deepseek")
     monkeypatch.setattr(Op, "__call__", lambda op, *arguments: op.kernel(*arguments))
-    monkeypatch.setattr("outrider.kernels.attention.paged._PROGRAMS_TO_FILL_GPU", 1)
+    monkeypatch.setattr("outrider.kernels.attention.paged_tiling._PROGRAMS_TO_FILL_GPU", 1)
     monkeypatch.setattr("outrider.kernels.attention.mla._PROGRAMS_TO_FILL_GPU", 1)
     (logits,) = run_context(kept_quantized(folder, Groups()), tokens=TOKENS[:12])
     assert_close(logits, reference(widened, TOKENS[:12]).logits[0])

@@ -91,7 +91,7 @@ def test_gpt_oss_as_published_sharded_and_through_the_kernels(tmp_path, monkeypa
     expected = reference(widened).logits[0]
     run_on_ranks(2, check_sharded, packed, expected)
     monkeypatch.setattr(Op, "__call__", lambda op, *arguments: op.kernel(*arguments))
-    monkeypatch.setattr("outrider.kernels.attention.paged._PROGRAMS_TO_FILL_GPU", 1)
+    monkeypatch.setattr("outrider.kernels.attention.paged_tiling._PROGRAMS_TO_FILL_GPU", 1)
     assert_close(run_context(kept_quantized(packed, Groups()), tokens=TOKENS[:4])[0], expected[:4])
 
 
