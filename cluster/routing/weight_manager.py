@@ -59,7 +59,16 @@ class WeightManager:
 
     async def release_memory(self, tags: tuple[control.MemoryTag, ...]) -> None:
         async with self._lock:
-            raise_refusal(await self._call(control.ReleaseMemory(tags)))
+            undoing = {
+                replica: control.ResumeMemory(tuple(set(tags) - replica.status.released))
+                for replica in self._pool.connected
+            }
+            try:
+                raise_refusal(await self._call(control.ReleaseMemory(tags)))
+            except RequestError:
+                # Or the replicas that agreed would hold their requests, with no one to wake them.
+                await call_each({r: undoing[r] for r in self._pool.connected if r in undoing})
+                raise
             self._released |= set(tags)
 
     async def resume_memory(self, tags: tuple[control.MemoryTag, ...]) -> None:
