@@ -74,6 +74,8 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--train-draft", action="store_true", help="let the draft head learn too")
     flags = parser.parse_args()
+    if flags.group_size < 2:  # one reward's standard deviation is NaN, and so would the policy be
+        parser.error("--group-size must be at least 2")
 
     tokenizer = AutoTokenizer.from_pretrained(flags.model_path)
     policy: Any = AutoModelForCausalLM.from_pretrained(flags.model_path, dtype=torch.float32)

@@ -15,3 +15,10 @@ def test_the_reward_rises():
     rewards = [float(found) for found in re.findall(r"reward ([\d.]+)", run.stdout)]
     assert len(rewards) == 12
     assert sum(rewards[-3:]) > 1.5 * sum(rewards[:3])
+
+
+@pytest.mark.slow
+def test_a_group_of_one_is_refused():
+    command = [sys.executable, SCRIPT, "--group-size", "1", "--steps", "0"]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "--group-size must be at least 2" in run.stderr
