@@ -23,7 +23,7 @@ class WeightManager:
         self.version = WeightVersion(first_version)
         self._pause_mode: PauseMode | None = None
         self._bracket: Selector | None = None  # from `begin` to `end`, when nothing is served
-        self._number_at_begin = 0
+        self._number_at_begin = self._number_at_pause = 0
         self._released = frozenset[control.MemoryTag]()  # what a new replica must release too
         self._has_met_replicas = False
 
@@ -54,6 +54,8 @@ class WeightManager:
     async def pause(self, mode: PauseMode | None) -> None:
         """With no mode, generation continues."""
         async with self._lock:
+            if not self._pause_mode:
+                self._number_at_pause = self.version.number
             self._pause_mode = mode
             await self._call(self._pause_command())
 
@@ -129,8 +131,9 @@ class WeightManager:
     async def _stage(self, stage: control.Stage) -> frozenset[str]:
         num_missing = {replica: replica.status.num_missing for replica in self._replicas()}
         replies = await self._call(stage)
-        is_cut = isinstance(stage, control.StageBroadcast) and stage.selector != "draft"
-        is_cut &= any(r.status.num_missing > n or not replies[r] for r, n in num_missing.items())
+        is_part = isinstance(stage, control.StageBroadcast) and stage.selector != "draft"
+        has_lost = any(r.status.num_missing > n or not replies[r] for r, n in num_missing.items())
+        is_cut = is_part and has_lost
         try:
             raise_refusal(replies)
             if is_cut or not any(replies.values()):
@@ -138,6 +141,9 @@ class WeightManager:
         except OutriderError:
             # Earlier calls of this bracket have loaded part of an update that is now broken.
             is_cut |= bool(self._bracket) and self.version.number > self._number_at_begin
+            # slime sends no bracket, so its pause stands for one.
+            if is_part and self._pause_mode and not self.version.folder:
+                is_cut |= self.version.number > self._number_at_pause
             await self._call(Discard(invalidates=is_cut))
             if is_cut:  # a version with no source, so that a new replica waits like the others
                 self.version = WeightVersion(self.version.name, self.version.number + 1)

@@ -216,6 +216,28 @@ def test_a_refusal_in_the_middle_of_a_bracket_leaves_no_mixture(live, target):
     assert rows(live.generate()) == fresh(target)
 
 
+def test_a_refusal_in_the_middle_of_a_pause_leaves_no_mixture(live, target, new):
+    trainer, tensors = live.trainer(), tensors_of(new)
+
+    def refuse_and_continue():
+        with pytest.raises(ValueError, match="no use for"):
+            trainer.send({"unknown": tensors["model.norm.weight"]})
+        live.ask("continue_generation")
+
+    trainer.send(tensors_of(target))
+    live.ask("pause_generation")
+    refuse_and_continue()  # the first call of an update, which changes nothing
+    assert rows(live.generate()) == fresh(target)
+    live.ask("pause_generation")
+    trainer.send(next(iter(in_buckets(tensors))))
+    refuse_and_continue()
+    with pytest.raises(ValueError, match=INCOMPLETE):
+        live.generate()
+    trainer.send(tensors)
+    trainer.close()
+    assert rows(live.generate()) == fresh(new)
+
+
 def test_bad_calls_are_refused_and_change_nothing(live, target, tmp_path):
     one = {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]}
     group = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 2, "world_size": 2}
