@@ -83,7 +83,7 @@ def load_models(
     routed = (
         RoutedExperts(model.num_layers) if config.settings.enable_return_routed_experts else None
     )
-    uses_cudnn = not batch_invariant and _chooses_cudnn(config, weights.device)
+    uses_cudnn = _chooses_cudnn(config, weights.device)
     context = LoadContext(
         model, weights, target_groups, *options, uses_cudnn=uses_cudnn, routed_experts=routed
     )
@@ -124,9 +124,13 @@ def load_models(
 
 def _chooses_cudnn(config: EngineConfig, device: torch.device) -> bool:
     backend = config.settings.attention_backend
-    if backend == "cudnn" and not can_run_cudnn(device):
-        logger.warning("Ignoring --attention-backend cudnn: it needs cuDNN and a Hopper GPU")
-    return backend != "triton" and can_run_cudnn(device)
+    can_run = can_run_cudnn(device) and not config.settings.enable_deterministic_inference
+    if backend == "cudnn" and not can_run:
+        logger.warning(
+            "Ignoring --attention-backend cudnn: it needs a Hopper GPU and cuDNN 9.10, "
+            "and is not for --enable-deterministic-inference"
+        )
+    return backend != "triton" and can_run
 
 
 def _build_drafter(setup: Setup) -> Drafter:

@@ -14,6 +14,7 @@ from torch import Tensor
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.dispatch import Op, is_nvidia
 
+_MIN_VERSION = 91000
 _HEAD_DIMS = (128, 256)  # with heads of 64, contiguous.py is as fast
 _QUERY_UNIT = 512  # queries and squares are padded to a multiple of this
 _MAX_QUERIES = 4096
@@ -22,8 +23,9 @@ _MIN_WORK = 2048 * 2048  # queries times keys. Less would not repay the padding 
 
 
 def can_run_cudnn(device: torch.device) -> bool:
-    is_installed = is_nvidia(device) and torch.backends.cudnn.is_available()
-    return is_installed and torch.cuda.get_device_capability(device)[0] >= 9
+    """Heads of 256 need Hopper itself, and the call that we make would not check that."""
+    is_hopper = is_nvidia(device) and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and (torch.backends.cudnn.version() or 0) >= _MIN_VERSION
 
 
 def fits_cudnn_attention(

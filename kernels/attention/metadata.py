@@ -73,6 +73,9 @@ class AttentionMetadata:
     Every query sees its request's cached prefix. Past the prefix the mask is causal or, given
     `ancestors`, a tree mask: a query sees the indices whose bits it has set, and bit 0 is the first
     index past the prefix.
+
+    Attention reads the lengths and rows before its PDL wait. So they must be written before the
+    projection that makes its queries.
     """
 
     table: PageTable

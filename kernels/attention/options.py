@@ -10,7 +10,7 @@ class AttentionOptions(NamedTuple):
     window: int | None = None  # a query sees only so many positions, its own among them
     # [num_heads] float32. A head's sink is one more score in its softmax, with a value of zero.
     sinks: Tensor | None = None
-    may_use_cudnn: bool = False  # for long prefill chunks, once `plan_cudnn_attention` has run
+    may_use_cudnn: bool = False  # for long prefill chunks
     # For a block drafter, and only in `paged_attention` without a tree mask.
     is_causal: bool = True  # if not, a sequence's queries all see each other
     has_fixed_window: bool = False  # they all see `window` positions before the first of them

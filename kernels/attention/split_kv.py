@@ -144,11 +144,11 @@ def _merge_splits_kernel(
     plan_state: int,
     tiles_each: int,
     num_splits: int,
+    block_pairs: int,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -158,14 +158,14 @@ def _merge_splits_kernel(
     state = tl.minimum(plan_state, _OLD_PLAN)  # attention has waited for it
     layout = (plan_ptr, state, tiles_each, num_splits)
     item = load_item(number, layout, cu_seqlens_ptr, prefix_lengths_ptr, USE_PDL)
-    pair, count = item.tile * BLOCK_PAIRS + place, item.num_splits
+    pair, count = item.tile * block_pairs + place, item.num_splits
     if (pair >= item.num_queries * GROUP) | (count == 1) | (item.split > 1):
         pdl_leave(USE_PDL)
         return
     pdl_wait(USE_PDL)
 
     splits, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    parts = ((number - item.split + splits) * NUM_KV_HEADS + kv_head) * BLOCK_PAIRS + place
+    parts = ((number - item.split + splits) * NUM_KV_HEADS + kv_head) * block_pairs + place
     lse = tl.load(lse_ptr + parts, splits < count, other=-float("inf"))
     inside = (splits < count)[:, None] & (dims < HEAD_DIM)[None, :]
     partials = tl.load(partials_ptr + parts[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
@@ -188,11 +188,11 @@ def merge_splits(splits: Splits, metadata: AttentionMetadata, out: Tensor) -> No
         metadata.cu_seqlens,
         metadata.prefix_lengths,
         *splits,
+        block_pairs,
         num_kv_heads,
         group,
         head_dim,
         max(triton.next_power_of_2(head_dim), 16),
-        block_pairs,
         MAX_SPLITS,
         **pdl_options(out),
     )

@@ -66,9 +66,10 @@ class AutoregressiveDrafter(Drafter):
 
     def propose(self, progress: Progress, roots: Roots, shape: TreeShape, kv: Tensor) -> Candidates:
         rows, table = roots.rows, roots.table
-        last = self.extend(progress, kv).select(roots.last_entries)
+        # Made first, since attention needs its metadata to be older than the projections (PDL).
         root_positions = roots.positions - self.token_shift
         metadata = AttentionMetadata(table, rows, even_cu_seqlens(rows, 1), root_positions, 1)
+        last = self.extend(progress, kv).select(roots.last_entries)
         output = self._finish(last, metadata, kv)
         cu_seqlens = even_cu_seqlens(rows, shape.topk)
         prefix_lengths = roots.positions if self.token_shift else roots.positions + 1

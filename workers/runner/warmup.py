@@ -25,7 +25,9 @@ def eager_sizes(
     sizes = [StepSize(shape, 0, max_rows, max_rows, 1) for shape in tree_shapes.max_rows]
     # A lone prompt gives the LM head one row, which has a kernel of its own.
     sizes.append(StepSize(tree_shapes.largest, 0, 1, 8, 8))
-    for count, length in product({2, min(17, max_rows), max_rows}, (1, 8, 128, 1024)):
+    # Attention picks its tiles by the prompts' number and length.
+    prompts = product({2, min(17, max_rows), max_rows}, (1, 8, 128, 1024))
+    for count, length in (*prompts, (1, 32), (min(8, max_rows), 8)):
         if length <= max_chunk_tokens:
             num_tokens = max(min(count * length, max_chunk_tokens), count)
             sizes.append(StepSize(tree_shapes.largest, 0, count, num_tokens, length))
