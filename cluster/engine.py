@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any, Self, get_args
 
 import torch
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from outrider.cluster.core.inproc_client import InprocClient
@@ -122,6 +123,20 @@ class Engine:
         while client.core.can_train_draft and time.monotonic() < deadline:
             client.core.train_draft()
         return training.planner.stats.as_json()
+
+    def pause_generation(self) -> None:
+        """Brackets an update of several calls, so that a broken one leaves no mixture to serve."""
+        client = self._between_batches()
+        if client.paused_version is None:
+            client.paused_version = client.core.status.version.number
+
+    def continue_generation(self) -> None:
+        self._client.paused_version = None
+
+    def update_weight_version(self, new_version: str) -> None:
+        """Renames the weights' version."""
+        client = self._between_batches()
+        client.control(control.Commit(replace(client.core.status.version, name=str(new_version))))
 
     def update_weights_from_tensor(
         self,

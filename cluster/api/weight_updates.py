@@ -59,6 +59,8 @@ class UpdateBody(SelectorBody):
 
 
 class DiskBody(UpdateBody):
+    ignored_fields = UpdateBody.ignored_fields | {"is_async", "torch_empty_cache", "token_step"}
+
     model_path: Name
 
 

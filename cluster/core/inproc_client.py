@@ -22,6 +22,7 @@ class InprocClient:
         self.input_processor = InputProcessor(config, tokenizer, self.executor.capacity)
         self.core = EngineCore(config, self.executor)
         self._unfinished: dict[str, RequestState] = {}
+        self.paused_version: int | None = None  # during a pause, the weights' number at its start
 
     def reset(self) -> None:
         self.core.reset()
@@ -32,6 +33,8 @@ class InprocClient:
             raise RequestError("the weights are incomplete: send every tensor again")
         if self.core.status.released:
             raise RequestError("the engine is asleep: call resume_memory_occupation first")
+        if self.paused_version is not None:
+            raise RequestError("the engine is paused: call continue_generation first")
         state.weight_version = self.core.status.version.name
         self._unfinished[state.request.id] = state
         self.core.add_request(state.request)

@@ -90,6 +90,8 @@ class OnlineTrainer:
             self.num_bytes = torch.cuda.max_memory_reserved() - num_other_bytes
         else:
             self.num_bytes = _BYTES_PER_WEIGHT * sum(map(Tensor.numel, self._served.parameters()))
+        if not groups.world.rank:
+            logger.info("Online training takes %.2f GiB on each rank", self.num_bytes / 2**30)
 
         self._dir = None
         if (path := config.settings.speculative_online_training_dir) and not groups.world.rank:

@@ -108,6 +108,35 @@ def test_a_broadcast_that_breaks_off_serves_nothing_until_it_is_whole(target, tm
     assert rollouts(engine) == same_as(rollouts(make_engine(new)))
 
 
+def test_a_refusal_in_the_middle_of_a_pause_leaves_no_mixture(target, tmp_path):
+    engine, new = make_engine(target), tensors_of(folder := perturbed(target, tmp_path / "new"))
+    before, (name, tensor) = rollouts(engine), next(iter(new.items()))
+
+    def update_in_a_pause(*parts):
+        engine.pause_generation()
+        with pytest.raises(ValueError, match=r"paused|incomplete"):
+            rollouts(engine)
+        try:
+            for part in parts:
+                engine.update_weights_from_tensor(part)
+        finally:
+            engine.continue_generation()
+
+    with pytest.raises(ValueError, match="unknown"):
+        update_in_a_pause({"unknown": tensor})
+    assert rollouts(engine) == same_as(before)
+    with pytest.raises(ValueError, match="unknown"):
+        update_in_a_pause({name: tensor}, {"unknown": tensor})
+    with pytest.raises(ValueError, match="incomplete"):
+        rollouts(engine)
+    update_in_a_pause(new)
+    engine.update_weight_version("whole")
+    assert (rollouts(engine), engine.weight_version) == (
+        same_as(rollouts(make_engine(folder))),
+        "whole",
+    )
+
+
 def test_a_tied_model_that_starts_with_random_weights(tmp_path):
     folder = tiny.save_target(tmp_path, tie_word_embeddings=True)
     engine, tensors = make_engine(folder, load_format="dummy"), tensors_of(folder)
