@@ -19,7 +19,7 @@ class IncrementalDetokenizer:
         fmt: ReasoningFormat = THINK_TAGS,
     ) -> None:
         """Stop strings apply to the answer after any `reasoning`, unless one names its end."""
-        self._stops, self._keeps_stop = stops, keeps_stop
+        self._stops, self._keeps_stop, self.has_stops = stops, keeps_stop, bool(stops)
         spares_reasoning = reasoning != "off" and not any(fmt.end in stop for stop in stops)
         self._splitter = ReasoningSplitter(reasoning, fmt) if spares_reasoning else None
         self._partial_character = b""
@@ -33,7 +33,7 @@ class IncrementalDetokenizer:
         data = self._partial_character + data
         text, num_used = codecs.utf_8_decode(data, "replace", is_last)
         self._partial_character = data[num_used:]
-        if not self._stops:
+        if not self.has_stops:
             return text
         reasoning, answer = self._splitter.feed(text, is_last) if self._splitter else ("", text)
         return reasoning + self._until_stop(answer, is_last, may_stop)

@@ -93,14 +93,12 @@ class RequestState:
         self.num_verify_steps = output.num_verify_steps
         if output.logprobs:
             self.logprobs += output.logprobs
-        text, detokenizer, tokens, num_before = "", self._detokenizer, self.tokens, len(self.tokens)
-        # One token at a time, so that the accepted tokens after a stop string are not counted.
-        for token in output.tokens:
-            tokens.append(token)
-            may_stop = len(tokens) > self._min_tokens
-            text += detokenizer.feed(self.output_bytes(token), may_stop=may_stop)
-            if detokenizer.matched_stop:
-                break
+        detokenizer, tokens, num_before = self._detokenizer, self.tokens, len(self.tokens)
+        if detokenizer.has_stops or not self._skipped_ids.isdisjoint(output.tokens):
+            text = self._add_one_by_one(output.tokens)
+        else:  # as in most steps, and several times as fast
+            tokens += output.tokens
+            text = detokenizer.feed(self.tokenizer.join_bytes(output.tokens))
         if output.finish_reason and not detokenizer.matched_stop:
             text += detokenizer.feed(b"", is_last=True)
 
@@ -114,6 +112,17 @@ class RequestState:
         if output.num_drafts:
             self.num_drafts += output.num_drafts
             self.num_accepted_drafts += max(len(tokens) - num_before - 1, 0)
+        return text
+
+    def _add_one_by_one(self, new_tokens: list[int]) -> str:
+        """The accepted tokens after a stop string are not counted."""
+        text = ""
+        for token in new_tokens:
+            self.tokens.append(token)
+            may_stop = len(self.tokens) > self._min_tokens
+            text += self._detokenizer.feed(self.output_bytes(token), may_stop=may_stop)
+            if self._detokenizer.matched_stop:
+                break
         return text
 
     def final_output(self, reason: FinishReason, failure: str | None = None) -> EngineCoreOutput:

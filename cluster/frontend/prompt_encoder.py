@@ -97,7 +97,7 @@ class PromptEncoder:
 
     def _check_tokens(self, name: str, values: Iterable[int]) -> list[int]:
         try:
-            tokens = [operator.index(value) for value in values]  # takes numpy's and torch's too
+            tokens = list(map(operator.index, values))  # takes numpy's and torch's too
         except TypeError as error:
             raise RequestError(f"{name} must be text or token ids: {error}") from None
         for token in tokens:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -173,6 +173,12 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def join_bytes(self, tokens: Sequence[int]) -> bytes:
+        try:
+            return b"".join(map(self._bytes.__getitem__, tokens))  # with no Python call for each
+        except KeyError:
+            return b"".join(map(self.token_bytes, tokens))
 
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 that a token adds to a text, which may be only part of a character."""

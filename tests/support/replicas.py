@@ -17,7 +17,10 @@ from outrider.workers.control import WeightVersion
 from outrider.workers.messages import SamplerParams
 
 TOKENIZER = SimpleNamespace(
-    special_ids=frozenset(), reasoning_format=THINK_TAGS, token_bytes=lambda _: b"x"
+    special_ids=frozenset(),
+    reasoning_format=THINK_TAGS,
+    token_bytes=lambda _: b"x",
+    join_bytes=lambda tokens: b"x" * len(tokens),
 )
 
 

@@ -75,8 +75,9 @@ class KVCacheManager:
         if num_slots <= request.num_slots:
             return True  # as in most steps
         num_slots = self._config.pages_for(num_slots) * self._config.page_size
-        if not all(group.can_grow(request, num_slots) for group in self.groups.values()):
-            return False
+        for group in self.groups.values():
+            if not group.can_grow(request, num_slots):
+                return False
         for group in self.groups.values():
             group.grow(request, num_slots)
         request.num_slots = num_slots

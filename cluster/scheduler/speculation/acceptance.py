@@ -34,7 +34,7 @@ class AcceptanceStats:
         self.num_trees_by_accepted.update(num_accepted)
         if self._draft is None:
             return
-        self._recent.extend(max(count, 0) for count in num_accepted)
+        self._recent.extend([count if count > 0 else 0 for count in num_accepted])
         num_trees = len(self._recent)
         num_hits = num_trees - self._recent.count(0)
         if num_trees >= self._min_trees and num_hits < _MIN_HIT_RATE * num_trees:

@@ -55,6 +55,17 @@ def test_characters_split_over_steps_in_every_way(tokenizer, text):
         assert "".join(detokenize(tokenizer, steps)[0]).removeprefix(" ") == text
 
 
+def test_a_whole_step_gives_the_text_of_its_tokens_one_by_one(tokenizer):
+    """A stop string makes it take them one by one. Random tokens have many broken characters."""
+    rng = random.Random(0)
+    for _ in range(50):
+        steps = [rng.choices(range(262), k=rng.randint(1, 6)) for _ in range(5)]
+        whole, singly = (
+            detokenize(tokenizer, steps, stop=stop)[1] for stop in ([], ["\U0010fffd"])
+        )
+        assert (whole.step_texts, whole.tokens) == (singly.step_texts, singly.tokens)
+
+
 def test_a_stop_string_within_a_step_and_over_steps(tokenizer):
     tokens = tokenizer.encode("x a-a-b cd", add_special_tokens=False)
     counts = set()

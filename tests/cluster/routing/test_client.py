@@ -44,7 +44,7 @@ def test_the_last_text_does_not_wait_for_the_interval(monkeypatch):
 def test_an_output_that_cannot_be_detokenized_fails_only_its_request():
     async def run():
         cluster, broken = Cluster(1, 1), new_state("broken")
-        broken.tokenizer = SimpleNamespace(token_bytes=mock.Mock(side_effect=KeyError("é")))
+        broken.tokenizer = SimpleNamespace(join_bytes=mock.Mock(side_effect=KeyError("é")))
         with pytest.raises(UnavailableError, match="KeyError"):
             await next_chunk(cluster, cluster.client.stream([broken]))
         return cluster
