@@ -1,7 +1,8 @@
 """The FP8 KV cache: e4m3 values, with one scale for a layer's keys and one for its values.
 
-The attention kernels upcast what they load. The caller folds the keys' scale into the softmax
-scale, and multiplies the output by the values' scale.
+The RoPE kernels round what they store, and values past the range saturate. The attention kernels
+upcast what they load. Their caller folds the keys' scale into the softmax scale, and multiplies the
+output by the values' scale.
 """
 
 import torch
@@ -9,13 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.dispatch import Op
 from outrider.kernels.gemm.fp8_split import round_as_e4m3
 from outrider.kernels.gemm.fp8_weights import E4M3
-from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
 
 _LARGEST = tl.constexpr(448.0)  # of e4m3
-_BLOCK = 1024
 
 
 @triton.jit
@@ -26,49 +24,25 @@ def in_compute_type(queries: tl.tensor, kv_ptr: tl.tensor) -> tl.tensor:
     return queries
 
 
-def _store_fp8_torch(
-    fresh: Tensor,  # [num_planes, num_tokens, num_kv_heads, head_dim]
+def write_slots(
+    plane: Tensor,  # [num_slots, ...]: the keys or the values, in the type of `values` or in FP8
     slots: Tensor,  # [num_tokens]
-    scales: tuple[float, float],  # of the keys and of the values
-    kv: Tensor,  # [num_planes, num_slots, num_kv_heads, head_dim] e4m3
+    values: Tensor,  # [num_tokens, ...]
+    scale: float = 1.0,
 ) -> None:
-    """Values past the range saturate."""
-    for values, scale, plane in zip(fresh, scales, kv, strict=False):
+    if plane.dtype == E4M3:
         rounded = (values.float() * (1 / scale)).clamp(-_LARGEST.value, _LARGEST.value).to(E4M3)
-        plane.view(torch.uint8).index_copy_(0, slots, rounded.view(torch.uint8))
+        plane, values = plane.view(torch.uint8), rounded.view(torch.uint8)
+    plane.index_copy_(0, slots, values)
 
 
-@triton.jit(do_not_specialize=["num_slots"])
-def _store_fp8_kernel(
-    fresh_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    kv_ptr: tl.tensor,
-    num_slots: int,
-    keys_factor: float,
-    values_factor: float,
-    SLOT_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
+@triton.jit
+def store_rounded(
+    pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, inverse_scale: float = 1.0
 ) -> None:
-    pdl_trigger_and_wait(USE_PDL)
-    token, plane = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    fresh_ptr += (plane * tl.num_programs(0) + token) * SLOT_SIZE
-    x = tl.load(fresh_ptr + columns, columns < SLOT_SIZE, other=0.0).to(tl.float32)
-    x *= tl.where(plane == 0, keys_factor, values_factor)
-    x = round_as_e4m3(tl.clamp(x, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL))
-    kv_ptr += (plane * num_slots + tl.load(slots_ptr + token)) * SLOT_SIZE
-    tl.store(kv_ptr + columns, x.to(tl.float8e4nv), columns < SLOT_SIZE)
-
-
-def _store_fp8_triton(
-    fresh: Tensor, slots: Tensor, scales: tuple[float, float], kv: Tensor
-) -> None:
-    num_planes, num_tokens, slot_size = fresh.flatten(2).shape
-    factors = (1 / scale for scale in scales)
-    _store_fp8_kernel[num_tokens, num_planes, triton.cdiv(slot_size, _BLOCK)](
-        fresh, slots, kv, kv.shape[1], *factors, slot_size, _BLOCK, **pdl_options(fresh)
-    )
-
-
-store_fp8 = Op(_store_fp8_triton, _store_fp8_torch)
+    """`write_slots` in a kernel. The scale applies only to FP8."""
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        scaled = x.to(tl.float32) * inverse_scale
+        scaled = tl.clamp(scaled, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL)
+        x = round_as_e4m3(scaled).to(tl.float8e4nv)
+    tl.store(pointers, x, mask)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.fp8_kv import store_rounded, write_slots
 from outrider.kernels.dispatch import Op
 from outrider.kernels.norm import add_rms_norm, rms_normalize
 from outrider.kernels.pdl import pdl_options, pdl_trigger_and_wait
@@ -29,9 +30,9 @@ def _mla_rope_and_store_torch(
     heads = torch.cat([raw_queries, raw_kv[:, None, latent_dim:]], dim=1).float()
     low, high = (heads[..., ::2], heads[..., 1::2]) if is_interleaved else heads.chunk(2, dim=-1)
     cos, sin = cos_sin.index_select(0, positions).chunk(2, dim=1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(kv.dtype)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(raw_kv.dtype)
     latents, _ = add_rms_norm.twin(raw_kv[:, :latent_dim], None, norm_weight, eps)
-    kv[0, :, 0].index_copy_(0, slots, torch.cat([latents, rotated[:, -1]], dim=1))
+    write_slots(kv[0, :, 0], slots, torch.cat([latents, rotated[:, -1]], dim=1))
     queries[..., latent_dim:] = rotated[:, :-1]
 
 
@@ -52,8 +53,9 @@ def _rotate(
     high = tl.load(lows + (1 if IS_INTERLEAVED else HALF), inside).to(tl.float32)
     cos = tl.load(angles_ptr + pairs, pairs < HALF)
     sin = tl.load(angles_ptr + HALF + pairs, pairs < HALF)
-    tl.store(dst + pairs, low * cos - high * sin, inside)
-    tl.store(dst + HALF + pairs, high * cos + low * sin, inside)
+    dtype = src.dtype.element_ty
+    store_rounded(dst + pairs, (low * cos - high * sin).to(dtype), inside)
+    store_rounded(dst + HALF + pairs, (high * cos + low * sin).to(dtype), inside)
 
 
 @triton.jit(do_not_specialize=["query_stride", "kv_stride"])
@@ -95,7 +97,7 @@ def _mla_rope_and_store_kernel(
         latent = tl.load(src + dims, dims < LATENT_DIM, other=0.0).to(tl.float32)
         inverse_rms = tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + eps)
         weight = tl.load(norm_ptr + dims, dims < LATENT_DIM)
-        tl.store(dst + dims, rms_normalize(latent, inverse_rms, weight), dims < LATENT_DIM)
+        store_rounded(dst + dims, rms_normalize(latent, inverse_rms, weight), dims < LATENT_DIM)
         key = tl.full([1, 1], LATENT_DIM, tl.int32)
         _rotate(src + key, dst + key, True, angles_ptr, IS_INTERLEAVED, HALF, BLOCK_HALF)
 

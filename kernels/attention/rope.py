@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.attention.fp8_kv import store_rounded, write_slots
 from outrider.kernels.dispatch import Op
 from outrider.kernels.norm import add_rms_norm, rms_normalize
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
@@ -28,6 +29,7 @@ def _rope_and_store_torch(
     cos_sin: Tensor,  # [max_positions, 2, rotary_dim / 2] float32; later dims are not rotated
     kv: Tensor | None,  # [2, num_slots, num_kv_heads, head_dim]; None if there are only queries
     norms: HeadNorms | None,
+    kv_scales: tuple[float, float] = (1.0, 1.0),  # of the keys and the values in an FP8 cache
 ) -> Tensor:
     """Returns the rotated queries: [num_tokens, num_heads, head_dim]."""
     num_kv_heads = 0 if kv is None else kv.shape[2]
@@ -45,8 +47,8 @@ def _rope_and_store_torch(
     low, high, rest = heads.float().tensor_split([half, 2 * half], dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
     if kv is not None:
-        kv[0].index_copy_(0, slots, rotated[:, num_heads:])
-        kv[1].index_copy_(0, slots, values)
+        write_slots(kv[0], slots, rotated[:, num_heads:], kv_scales[0])
+        write_slots(kv[1], slots, values, kv_scales[1])
     return rotated[:, :num_heads]
 
 
@@ -60,16 +62,14 @@ def _norm_weights(norms: tl.tuple, offset: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_pairs(
-    ptr: tl.tensor,
-    heads: tl.tensor,
-    dims: tl.tensor,
+    lows: tl.tensor,  # [heads, pairs] pointers
     gap: tl.tensor,
     halves: tl.tuple,
     mask: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    inverse_scale: float = 1.0,
 ) -> None:
-    tl.store(ptr + heads * HEAD_DIM + dims, halves[0], mask)
-    tl.store(ptr + heads * HEAD_DIM + dims + gap, halves[1], mask)
+    store_rounded(lows, halves[0], mask, inverse_scale)
+    store_rounded(lows + gap, halves[1], mask, inverse_scale)
 
 
 @triton.jit
@@ -81,6 +81,8 @@ def _rope_and_store_kernel(
     cos_sin_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
+    inverse_key_scale: float,
+    inverse_value_scale: float,
     out_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
@@ -131,15 +133,16 @@ def _rope_and_store_kernel(
             raw_low, raw_high = raw_low * inverse_rms, raw_high * inverse_rms
 
     # Three stores, since AMD's backend before Triton 3.9 cannot select between pointers.
-    halves = (low * cos - high * sin, high * cos + low * sin)
-    _store_pairs(out_ptr, token * NUM_HEADS + heads, dims, gap, halves, inside & is_query, HEAD_DIM)
+    dtype = qkv_ptr.dtype.element_ty
+    halves = ((low * cos - high * sin).to(dtype), (high * cos + low * sin).to(dtype))
+    queries = out_ptr + (token * NUM_HEADS + heads) * HEAD_DIM + dims
+    _store_pairs(queries, gap, halves, inside & is_query)
     if NUM_KV_HEADS:
-        keys, is_key = first_head + heads - NUM_HEADS, inside & ~is_query & ~is_value
-        _store_pairs(keys_ptr, keys, dims, gap, halves, is_key, HEAD_DIM)
-        values = keys - NUM_KV_HEADS
-        _store_pairs(
-            values_ptr, values, dims, gap, (raw_low, raw_high), inside & is_value, HEAD_DIM
-        )
+        offsets, is_key = (first_head + heads - NUM_HEADS) * HEAD_DIM + dims, ~is_query & ~is_value
+        _store_pairs(keys_ptr + offsets, gap, halves, inside & is_key, inverse_key_scale)
+        offsets -= NUM_KV_HEADS * HEAD_DIM
+        halves = (raw_low.to(dtype), raw_high.to(dtype))
+        _store_pairs(values_ptr + offsets, gap, halves, inside & is_value, inverse_value_scale)
 
 
 def _rope_and_store_triton(
@@ -149,6 +152,7 @@ def _rope_and_store_triton(
     cos_sin: Tensor,
     kv: Tensor | None,
     norms: HeadNorms | None,
+    kv_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
     num_tokens, num_all_heads, head_dim = qkv.shape
     num_kv_heads = 0 if kv is None else kv.shape[2]
@@ -162,6 +166,7 @@ def _rope_and_store_triton(
         slots,
         cos_sin,
         *((out, out) if kv is None else kv),
+        *(1 / scale for scale in kv_scales),
         out,
         *(norms or (None, None, 0.0, False)),
         num_heads,

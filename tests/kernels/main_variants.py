@@ -11,7 +11,6 @@ from outrider.configs.models.moe_mla import MoEConfig
 from outrider.kernels.activation import gelu_mul, sigmoid_mul, silu_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
 from outrider.kernels.attention.contiguous import RotaryParts, contiguous_attention
-from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata, PageTable, locate
 from outrider.kernels.attention.mla import mla_attention
 from outrider.kernels.attention.mla_rope import mla_rope_and_store
@@ -102,7 +101,6 @@ def launch_attention():
     block = AttentionOptions(0.1, 1024, is_causal=False, has_fixed_window=True)
     paged_attention(bf16(16, 32, 128), kv, blank_metadata(1, 16, False), block, bf16(16, 32, 128))
     fp8_kv = blank(E4M3)(2, 4096, 8, 128)
-    store_fp8(bf16(2, 8, 8, 128), i64(8), (0.5, 2.0), fp8_kv)
     paged_attention(bf16(8, 32, 128), fp8_kv, verify, PLAIN, bf16(8, 32, 128))
     heads, rotary = bf16(4096, 16, 128), RotaryParts(bf16(4096, 16, 64), bf16(4096, 1, 64))
     contiguous_attention(heads, heads, heads, rotary, PLAIN, heads)
@@ -110,8 +108,10 @@ def launch_attention():
     qkv, positions, slots, cos_sin = bf16(8, 48, 128), i32(8), i64(8), f32(4096, 2, 32)
     rope_and_store(qkv, positions, slots, f32(4096, 2, 64), kv, None)
     rope_and_store(qkv, positions, slots, cos_sin, kv, HeadNorms(bf16(128), bf16(128), 1e-6))
+    rope_and_store(qkv, positions, slots, cos_sin, fp8_kv, None, (0.5, 2.0))
     raw, norm = (bf16(8, 16, 64), bf16(8, 576)), (bf16(512), 1e-6)
-    mla_rope_and_store(*raw, positions, slots, cos_sin, True, *norm, mla_kv, bf16(8, 16, 576))
+    for pool in (mla_kv, blank(E4M3)(*mla_kv.shape)):
+        mla_rope_and_store(*raw, positions, slots, cos_sin, True, *norm, pool, bf16(8, 16, 576))
 
 
 def launch_recurrent():

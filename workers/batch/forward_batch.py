@@ -1,7 +1,6 @@
 """The flat batch of tokens that a forward pass runs on: their positions and KV slots."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,10 +23,6 @@ class ForwardBatch:
         for part in parts:
             locate(positions, slots, part)
         return cls(parts, positions, slots)
-
-    @cached_property
-    def token_indices(self) -> Tensor:
-        return torch.arange(len(self.slots), device=self.slots.device)
 
     def with_page_table(self, table: PageTable) -> "ForwardBatch":
         """The same tokens, with their slots in another KV pool."""

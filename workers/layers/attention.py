@@ -1,8 +1,7 @@
 """The attention interface, and grouped-query attention (GQA)."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,6 @@ from outrider.configs.cache_kind import CacheKind
 from outrider.kernels.activation import sigmoid_mul
 from outrider.kernels.attention.batch_invariant import batch_invariant_attention
 from outrider.kernels.attention.cudnn import fits_cudnn_attention, plan_cudnn_attention
-from outrider.kernels.attention.fp8_kv import store_fp8
 from outrider.kernels.attention.metadata import AttentionMetadata
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import gathers_long_chunks, paged_attention
@@ -41,7 +39,6 @@ class Attention(Mixer):
 
     cache_kind = CacheKind.FULL
     cache_layout: KVLayout
-    kv_scales = (1.0, 1.0)  # of the keys and the values in an FP8 cache
 
     def __call__(
         self,
@@ -59,18 +56,6 @@ class Attention(Mixer):
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
         """Attention, the output projection and its all-reduce: [num_tokens, hidden_size]."""
 
-    @contextmanager
-    def _writing(
-        self, forward_batch: ForwardBatch, kv: Tensor, dtype: torch.dtype
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The slots and the tensor to write KV of `dtype` to. FP8 is rounded from a buffer."""
-        if kv.dtype == dtype:
-            yield forward_batch.slots, kv
-            return
-        fresh = kv.new_empty(len(kv), len(forward_batch.slots), *kv.shape[2:], dtype=dtype)
-        yield forward_batch.token_indices, fresh
-        store_fp8(fresh, forward_batch.slots, self.kv_scales, kv)
-
 
 def head_columns(heads: slice, head_dim: int) -> slice:
     return slice(heads.start * head_dim, heads.stop * head_dim)
@@ -85,7 +70,7 @@ class PagedAttention(Attention):
         name: str,
         cos_sin: Tensor,
         window: int | None,
-        kv_scales: tuple[float, float],
+        kv_scales: tuple[float, float],  # of the keys and the values in an FP8 cache
     ) -> None:
         config, self.group, self.kv_scales = context.config, context.groups.attention, kv_scales
         self.head_dim, self.cos_sin = config.head_dim, cos_sin
@@ -180,9 +165,8 @@ class GroupedQueryAttention(PagedAttention):
         if self._gates_size:
             qkv, gates = qkv.tensor_split([-self._gates_size], dim=1)
         qkv = qkv.view(len(qkv), -1, self.head_dim)
-        with self._writing(forward_batch, kv, qkv.dtype) as (slots, to):
-            positions = forward_batch.positions
-            heads = rope_and_store(qkv, positions, slots, self.cos_sin, to, self.head_norms)
+        places = (forward_batch.positions, forward_batch.slots)
+        heads = rope_and_store(qkv, *places, self.cos_sin, kv, self.head_norms, self.kv_scales)
         return Queries(heads, gates)
 
 

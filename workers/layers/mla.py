@@ -83,19 +83,18 @@ class MLAAttention(Attention):
         q = q.unflatten(1, (num_heads, self.head_dim))
         queries = x.new_empty(len(x), num_heads, slot_size)
         _matmul_per_head(q[..., :nope_dim], self.to_keys, queries[..., :rank])
-        with self._writing(forward_batch, kv, x.dtype) as (slots, to):
-            mla_rope_and_store(
-                q[..., nope_dim:],
-                compressed_kv,
-                forward_batch.positions,
-                slots,
-                self.cos_sin,
-                self.is_interleaved,
-                self.kv_norm.weight,
-                self.kv_norm.eps,
-                to,
-                queries,
-            )
+        mla_rope_and_store(
+            q[..., nope_dim:],
+            compressed_kv,
+            forward_batch.positions,
+            forward_batch.slots,
+            self.cos_sin,
+            self.is_interleaved,
+            self.kv_norm.weight,
+            self.kv_norm.eps,
+            kv,
+            queries,
+        )
         return Queries(queries, unabsorbed=q[..., :nope_dim])
 
     def attend(self, queries: Queries, parts: Sequence[AttentionMetadata], kv: Tensor) -> Tensor:
