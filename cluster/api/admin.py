@@ -79,6 +79,7 @@ def admin_routes(api: ApiState) -> APIRouter:
 
     @routes.get("/flush_cache")
     @routes.post("/flush_cache")
+    @routes.post("/reset_prefix_cache")
     async def flush_cache() -> Response:
         if client.refusal or not client.pool.connected:  # incomplete weights are no obstacle
             client.check_accepting()

@@ -20,7 +20,7 @@ from outrider.configs.settings import Settings
 _GET_WITH_EFFECT = "/flush_cache"
 # Matched as prefixes, so that no other spelling that the router accepts gets past.
 _ADMIN_PATHS = (
-    *("/abort_request", "/flush_cache", "/start_profile", "/stop_profile"),
+    *("/abort_request", "/flush_cache", "/reset_prefix_cache", "/start_profile", "/stop_profile"),
     *("/pause", "/resume", "/continue_generation", "/update_weight", "/begin_weight_update"),
     *("/end_weight_update", "/init_weights_update_group", "/destroy_weights_update_group"),
     *("/release_", "/sleep", "/wake_up"),

@@ -258,6 +258,7 @@ def test_flush_cache_and_the_routes_that_describe(server, thinker):
     assert server.call("/flush_cache", b"")[0] == 200
     assert server.info()["pages"]["free"] == server.info()["pages"]["total"]
     assert num_cached() == 0
+    assert (server.call("/reset_prefix_cache", b"")[0], num_cached()) == (200, 0)
     assert server.call("/health_generate")[0] == 200
     assert server.call("/get_model_info") == server.call("/model_info")
     assert server.call("/model_info")[1]["model_path"] == str(thinker)

@@ -116,6 +116,7 @@ BOTH_KEYS = {"api_key": "user", "admin_api_key": "admin"}
         ({"api_key": "user"}, "/metrics", [401, 200, 401]),
         ({"admin_api_key": "admin"}, "/generate", [200, 200, 200]),
         ({"admin_api_key": "admin"}, "/flush_cache", [401, 401, 200]),
+        ({"admin_api_key": "admin"}, "/reset_prefix_cache", [401, 401, 200]),
         (BOTH_KEYS, "/generate", [401, 200, 200]),
         (BOTH_KEYS, "/metrics", [401, 200, 200]),
         (BOTH_KEYS, "/abort_request", [401, 403, 200]),
