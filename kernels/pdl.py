@@ -57,6 +57,13 @@ def pdl_prefetch(pointers: tl.tensor, USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_prefetch_bytes(pointers: tl.tensor, num_bytes: tl.tensor) -> None:
+    """The same for longer ranges, only where PDL runs. Addresses and sizes are multiples of 16."""
+    PTX: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(PTX, "=r,l,r", [pointers.to(tl.int64), num_bytes], tl.int32, False, 1)
+
+
+@triton.jit
 def pdl_trigger_and_wait(USE_PDL: tl.constexpr) -> None:
     """Opens a kernel that has nothing to do before its inputs are ready."""
     pdl_trigger(USE_PDL)

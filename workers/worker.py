@@ -230,7 +230,7 @@ class Worker:
         """Runs the work that no graph holds, so that its kernels do not compile while serving."""
         config, draft, tree_shapes = self._config, self._config.draft, self._config.tree_shapes
         if self._target:
-            longest = (config.chunked_prefill_size, config.context_length)
+            longest = (config.chunked_prefill_size, self.capacity.max_length)
             self._target.plan_long_prefills(getattr(torch, config.dtype), *longest)
         if has_graphs:
             limits = (tree_shapes, config.max_running_requests, config.chunked_prefill_size)

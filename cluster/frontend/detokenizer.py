@@ -19,7 +19,7 @@ class IncrementalDetokenizer:
         fmt: ReasoningFormat = THINK_TAGS,
     ) -> None:
         """Stop strings apply to the answer after any `reasoning`, unless one names its end."""
-        self._stops, self._keeps_stop, self.has_stops = stops, keeps_stop, bool(stops)
+        self.stops, self._keeps_stop = stops, keeps_stop
         spares_reasoning = reasoning != "off" and not any(fmt.end in stop for stop in stops)
         self._splitter = ReasoningSplitter(reasoning, fmt) if spares_reasoning else None
         self._partial_character = b""
@@ -33,19 +33,19 @@ class IncrementalDetokenizer:
         data = self._partial_character + data
         text, num_used = codecs.utf_8_decode(data, "replace", is_last)
         self._partial_character = data[num_used:]
-        if not self.has_stops:
+        if not self.stops:
             return text
         reasoning, answer = self._splitter.feed(text, is_last) if self._splitter else ("", text)
         return reasoning + self._until_stop(answer, is_last, may_stop)
 
     def _until_stop(self, new: str, is_last: bool, may_stop: bool) -> str:
         text = self._held + new
-        found = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        found = [(text.find(stop), stop) for stop in self.stops if stop in text]
         if found and may_stop:
             end, self.matched_stop = min(found)
             return text[: end + self._keeps_stop * len(self.matched_stop)]
         # Each search goes on from that stop's own match, or it would repeat for every token.
-        for index, stop in enumerate(self._stops):
+        for index, stop in enumerate(self.stops):
             tail = "" if is_last or found else self._partial_matches[index] + new
             self._partial_matches[index] = tail[partial_match_start(tail, stop) :]
         self._held = max(self._partial_matches, key=len)

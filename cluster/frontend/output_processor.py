@@ -94,7 +94,7 @@ class RequestState:
         if output.logprobs:
             self.logprobs += output.logprobs
         detokenizer, tokens, num_before = self._detokenizer, self.tokens, len(self.tokens)
-        if detokenizer.has_stops or not self._skipped_ids.isdisjoint(output.tokens):
+        if detokenizer.stops or not self._skipped_ids.isdisjoint(output.tokens):
             text = self._add_one_by_one(output.tokens)
         else:  # as in most steps, and several times as fast
             tokens += output.tokens

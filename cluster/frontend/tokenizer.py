@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -171,8 +171,8 @@ class Tokenizer:
         names = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
         return {"tokenizer_class": type(backend).__name__} | {n: getattr(backend, n) for n in names}
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.join_bytes(tokens).decode(errors="replace")
 
     def join_bytes(self, tokens: Sequence[int]) -> bytes:
         try:

@@ -16,7 +16,7 @@ from outrider.kernels.activation import silu_and_mul, silu_mul
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.gemm.cpu_weights import CpuWeights
 from outrider.kernels.gemm.matvec import matvec
-from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
+from outrider.kernels.pdl import pdl_options, pdl_prefetch_bytes, pdl_trigger, pdl_wait
 
 _MAX_TOKENS = 64
 _PREFETCH_BYTES = 8 * 2**20  # about what memory delivers during a norm
@@ -36,19 +36,6 @@ def _linear_torch(
 ) -> Tensor:
     out = weight.multiply(x, bias) if isinstance(weight, CpuWeights) else F.linear(x, weight, bias)
     return silu_mul(out) if is_gated else out
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Starts reading weights before `pdl_wait`. Addresses and sizes are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [pointers.to(tl.int64), num_bytes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit
@@ -86,9 +73,9 @@ def _linear_kernel(
             rows = tl.minimum(first_output + threads % BLOCK_OUTPUTS, num_outputs - 1).to(tl.int64)
             piece = num_prefetched // (128 // BLOCK_OUTPUTS)
             pieces = weight_ptr + rows * num_inputs + threads // BLOCK_OUTPUTS * piece
-            _prefetch(pieces, 2 * piece)
+            pdl_prefetch_bytes(pieces, 2 * piece)
             if IS_GATED:
-                _prefetch(pieces + up_offset, 2 * piece)
+                pdl_prefetch_bytes(pieces + up_offset, 2 * piece)
     pdl_wait(USE_PDL)
     # Only after the wait, or one GEMM after another would start and crowd the running one.
     pdl_trigger(USE_PDL)
