@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from outrider.kernels.attention.fp8_kv import load_even_and_odd
 from outrider.kernels.attention.metadata import load_slots
 from outrider.kernels.attention.online_softmax import update_softmax
 from outrider.kernels.pdl import pdl_prefetch
@@ -51,13 +52,23 @@ def attend_to_keys(
     """Folds a range of keys into an online softmax."""
     keys_ptr, values_ptr, row_pages_ptr = kv_ptrs
     dims = tl.arange(0, queries.shape[1])[None, :]
+    # Only a tile of 16 pairs takes its values from registers.
+    IS_FP8: tl.constexpr = values_ptr.dtype.element_ty.is_fp8() and queries.dtype.is_fp16()
+    IS_WHOLE: tl.constexpr = queries.shape[1] == HEAD_DIM and HEAD_DIM >= 64
+    IN_HALVES: tl.constexpr = IS_FP8 and IS_WHOLE and queries.shape[0] == 16
+    if IN_HALVES:
+        even_acc, odd_acc = state[0].reshape(16, HEAD_DIM // 2, 2).split()
+        state = (even_acc, state[1], state[2])
     for start in range(first_key, end_key, BLOCK_KEYS):
         indices = start + tl.arange(0, BLOCK_KEYS)
         exists = indices < end_key if MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
-        offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE + dims
+        offsets = load_slots(row_pages_ptr, indices, exists, PAGE_SIZE)[:, None] * SLOT_SIZE
         inside = exists[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(keys_ptr + offsets, inside, other=0.0).to(queries.dtype)
-        values = tl.load(values_ptr + offsets, inside, other=0.0).to(queries.dtype)
+        keys = tl.load(keys_ptr + offsets + dims, inside, other=0.0).to(queries.dtype)
+        if IN_HALVES:
+            evens, odds = load_even_and_odd(values_ptr, offsets, exists[:, None], HEAD_DIM)
+        else:
+            values = tl.load(values_ptr + offsets + dims, inside, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             prefix_length, positions, ancestors = mask_inputs
@@ -69,5 +80,10 @@ def attend_to_keys(
             if WINDOW is not None:
                 visible &= indices[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible & exists[None, :], scores, -float("inf"))
+        if IN_HALVES:  # the compiler computes the two calls' weights once
+            odd_acc = update_softmax((odd_acc, state[1], state[2]), scores, odds, scale)[0]
+            values = evens
         state = update_softmax(state, scores, values, scale)
+    if IN_HALVES:
+        state = (tl.interleave(state[0], odd_acc), state[1], state[2])
     return state

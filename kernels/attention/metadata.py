@@ -39,6 +39,7 @@ class PageTable:
 def load_slots(
     row_pages_ptr: tl.tensor, indices: tl.tensor, mask: tl.tensor, PAGE_SIZE: tl.constexpr
 ) -> tl.tensor:
+    indices = indices.to(tl.uint32)  # a signed division takes several instructions more
     # 64 bits, since a slot times its size passes 2^31 in a large pool.
     pages = tl.load(row_pages_ptr + indices // PAGE_SIZE, mask, other=0).to(tl.int64)
     return pages * PAGE_SIZE + indices % PAGE_SIZE
