@@ -27,6 +27,7 @@ from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_wait
 
 _PROGRAMS_TO_FILL_GPU = 96
 _MAX_TWO_TERM_TOKENS = 64
+_MAX_ROUTER_OUTPUTS = 513  # with a shared expert's gate
 _MAX_REREAD_BYTES = 8 * 2**20
 _MAX_PACKED_TOKENS = 256  # up to here, a copy of the weights costs more than multiplying by it
 
@@ -90,6 +91,8 @@ def _tiling(x: Activations, weight: Matrix) -> GemmTiling:
         choices, row_bytes = [64, 32] if num_rows <= 64 else [128, 64, 32], 256
     elif num_rows <= 64:
         rows, choices, row_bytes = num_rows, [32, 16], 256
+    elif weight.shape[0] <= _MAX_ROUTER_OUTPUTS and num_rows < 1024:
+        rows, choices, row_bytes = 16, [32, 16], 256
     else:
         rows, choices, row_bytes = 128, [256, 128, 64] if x.values.itemsize == 2 else [64], 128
     counts = {n: triton.cdiv(num_rows, rows) * triton.cdiv(weight.shape[0], n) for n in choices}

@@ -22,7 +22,6 @@ from outrider.kernels.moe.clamped_swiglu import ClampedSwiGLU, clamped_swiglu
 from outrider.kernels.pdl import pdl_options, pdl_trigger, pdl_trigger_and_wait, pdl_wait
 
 _MAX_FEW_TOKENS = 256  # up to here, reading the experts takes longer than multiplying
-_BLOCK = 1024
 
 
 class PairGroups(NamedTuple):
@@ -46,13 +45,15 @@ def _list_pairs_kernel(
 ) -> None:
     pdl_trigger_and_wait(USE_PDL)
     expert, count = tl.program_id(0), 0
-    for start in range(0, num_tokens * TOP_K, BLOCK):
-        pairs = start + tl.arange(0, BLOCK)
-        chosen = tl.load(experts_ptr + pairs, pairs < num_tokens * TOP_K, other=-1)
-        is_own = chosen == first_expert + expert
-        places = count + tl.cumsum(is_own.to(tl.int32)) - 1
-        tl.store(lists_ptr + expert * num_tokens + places, pairs, is_own)
-        count += tl.sum(is_own.to(tl.int32))
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    for start in range(0, num_tokens, BLOCK):
+        tokens = (start + tl.arange(0, BLOCK))[:, None]
+        pairs, exists = tokens * TOP_K + choices, (tokens < num_tokens) & (choices < TOP_K)
+        is_own = tl.load(experts_ptr + pairs, exists, other=-1) == first_expert + expert
+        own = tl.max(tl.where(is_own, pairs, -1), 1)  # a token has one at most
+        is_listed = (own >= 0).to(tl.int32)
+        tl.store(lists_ptr + expert * num_tokens + count + tl.cumsum(is_listed) - 1, own, own >= 0)
+        count += tl.sum(is_listed)
     tl.store(counts_ptr + expert, count)
 
 
@@ -62,8 +63,9 @@ def group_pairs(experts: Tensor, local: range) -> PairGroups:
         return PairGroups(experts, local)
     # A token's experts differ, so no list is longer than this.
     lists, counts = experts.new_empty(len(local), num_tokens), experts.new_empty(len(local))
+    block = (1024 if num_tokens <= _MAX_FEW_TOKENS else 8192) // triton.next_power_of_2(top_k)
     _list_pairs_kernel[(len(local),)](
-        experts, lists, counts, num_tokens, local.start, top_k, _BLOCK, **pdl_options(experts)
+        experts, lists, counts, num_tokens, local.start, top_k, block, **pdl_options(experts)
     )
     return PairGroups(experts, local, lists, counts)
 

@@ -51,7 +51,7 @@ def test_every_fp8_value_is_read_exactly(dtype):
     assert_twins_agree(scaled_mm, torch.eye(16).to(dtype), weight, False, torch.float32)
 
 
-@pytest.mark.parametrize("num_tokens", [1, 3])
+@pytest.mark.parametrize("num_tokens", [1, 3, 100, 600])
 def test_a_float32_result_is_never_rounded(dtype, num_tokens):
     x, weight = torch.randn(num_tokens, 300).to(dtype), uneven(20, 300).to(dtype)
     assert assert_twins_agree(scaled_mm, x, weight, False, torch.float32).dtype == torch.float32
