@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from outrider.configs.engine import EngineConfig
 from outrider.workers.messages import Filters, StepSize
 
-MAX_GRAPH_CHUNK_TOKENS = 1024  # past this the GPU is the slower side, and a graph gains little
+# 1,024, and a token for each padding chunk. Past that, a graph gains little on the GPU's own time.
+MAX_GRAPH_CHUNK_TOKENS = 1040
 _CHUNK_TOKENS = (128, 256, 512, MAX_GRAPH_CHUNK_TOKENS)
 
 
