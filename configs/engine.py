@@ -211,7 +211,7 @@ def resolve(settings: Settings, hardware: Hardware) -> EngineConfig:
     # As in SGLang, attention groups split these two limits, since the MLP sees all their tokens.
     max_running = settings.max_running_requests or _default_max_running(model, topology, on_gpu)
     max_running = ceil(max_running / topology.attn_dp_size)
-    chunk_size = settings.chunked_prefill_size or (4096 if on_gpu else 512)
+    chunk_size = settings.chunked_prefill_size or _default_chunk_size(model, on_gpu)
     chunk_size = context_length if chunk_size == -1 else ceil(chunk_size / topology.attn_dp_size)
     tree_shapes = choose_tree_shapes(settings, model, draft, device, max_running)
     if topology.has_dedicated_draft and tree_shapes.largest == NO_SPECULATION:
@@ -273,6 +273,11 @@ def check_kv_cache_dtype(settings: Settings, dtype: str) -> None:
             f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported with --dtype {dtype}: "
             "Outrider has no KV cache in another type than the weights, except FP8"
         )
+
+
+def _default_chunk_size(model: ModelConfig, on_gpu: bool) -> int:
+    """A larger chunk delays decoding longer, but with experts 4,096 would wait for the host."""
+    return (8192 if model.moe else 4096) if on_gpu else 512
 
 
 def _default_max_running(model: ModelConfig, topology: Topology, on_gpu: bool) -> int:

@@ -39,7 +39,7 @@ class BatchSettings(FlagGroup):
     chunked_prefill_size: Count | None = Field(
         None,
         le=2**20,
-        description="prompt tokens per step (default: 4096 on a GPU, 512 on a CPU; -1: no limit)",
+        description="prompt tokens per step (default: 4096; MoE: 8192; CPU: 512; -1: no limit)",
     )
     disable_radix_cache: bool = Field(False, description="turn off prefix caching")
     enable_hierarchical_cache: bool = Field(

@@ -59,3 +59,9 @@ def test_attention_groups_share_the_batch_and_the_chunk():
     config = resolved("tp=2 attn_dp_size=2 max_running_requests=10 chunked_prefill_size=64")
     assert (config.max_running_requests, config.chunked_prefill_size) == (5, 32)
     assert config.effective_settings()["max_running_requests"] == 10
+
+
+@pytest.mark.parametrize(("shape", "size"), [("llama-3.1-8b", 4096), ("qwen3-30b-a3b", 8192)])
+def test_a_model_with_experts_prefills_larger_chunks(shape, size):
+    line = f"model_path=configs/shapes/{shape} load_format=dummy"
+    assert resolved(line, num_gpus=1).chunked_prefill_size == size
