@@ -25,6 +25,9 @@ class StructuredOutputs(Body):
     choice: Choices | None = None
 
 
+_NO_STRUCTURED_OUTPUTS = StructuredOutputs.model_construct()
+
+
 class SamplingBody(Body, SharedSamplingFields):
     model: str = "default"
     stream: bool = False
@@ -57,7 +60,7 @@ class SamplingBody(Body, SharedSamplingFields):
 
     def _constraint(self, schema: Schema | None) -> dict[str, Any]:
         """The one structured-output constraint, under whichever server's name it came."""
-        vllm = self.structured_outputs or StructuredOutputs.model_construct()
+        vllm = self.structured_outputs or _NO_STRUCTURED_OUTPUTS
         aliases = {
             "json_schema": (
                 self.json_schema,

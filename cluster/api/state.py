@@ -50,9 +50,16 @@ class ApiState:
             name = self.config.model_name
             raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
 
-    async def preprocess(self, work: Callable[[InputProcessor], T], num_choices: int = 1) -> T:
-        """Reserves queue places, then tokenizes in a thread, so that no stream stalls for it."""
+    async def preprocess(
+        self, work: Callable[[InputProcessor], T], num_choices: int = 1, is_quick: bool = False
+    ) -> T:
+        """Reserves queue places, then tokenizes in a thread, so that no stream stalls for it.
+
+        Quick work stays here, because handing it to a thread would take longer.
+        """
         self._reserve(num_choices)
+        if is_quick and num_choices == 1:
+            return work(self.input_processor)
         return await asyncio.to_thread(work, self.input_processor)
 
     async def admit(
@@ -60,9 +67,10 @@ class ApiState:
         num_choices: int,
         preprocess: Callable[[InputProcessor], list[RequestState]],
         rid: str | list[str] | None,
+        is_quick: bool = False,
     ) -> list[RequestState]:
         arrival_time = time.monotonic()
-        states = await self.preprocess(preprocess, num_choices)
+        states = await self.preprocess(preprocess, num_choices, is_quick)
         for index, state in enumerate(states):
             state.arrival_time = arrival_time
             state.id = rid[index] if isinstance(rid, list) else rid or state.id
@@ -70,7 +78,11 @@ class ApiState:
         return states
 
     async def admit_chat(
-        self, num_choices: int, translate: Callable[[], ChatRequest], rid: str
+        self,
+        num_choices: int,
+        translate: Callable[[], ChatRequest],
+        rid: str,
+        is_quick: bool = False,
     ) -> list[ChatReply]:
         replies: list[ChatReply] = []
 
@@ -78,7 +90,7 @@ class ApiState:
             replies.extend(ChatPreprocessor(self.config, translate()).preprocess(processor))
             return [reply.state for reply in replies]
 
-        await self.admit(num_choices, preprocess, rid)
+        await self.admit(num_choices, preprocess, rid, is_quick)
         return replies
 
     async def respond(self, writer: Writer, stream: bool) -> Response:

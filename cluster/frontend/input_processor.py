@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import uuid
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +45,7 @@ class InputProcessor(PromptEncoder):
         self._eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
         seed = config.settings.seed  # which no two API servers may share
         self._seeds = random.Random(None if seed is None else seed + (api_rank << 64))
+        self._ids = random.Random()  # uuid would make a system call for each
         self._encode_prediction = lru_cache(1)(self._tokenize_prediction)  # a batch may share one
         self._grammars = GrammarBuilder(
             config.tokenizer_folder, self._vocab_size, config.eos_token_ids, tokenizer
@@ -102,12 +102,15 @@ class InputProcessor(PromptEncoder):
             prediction=self._prediction(params),
         )
         requests = (
-            new_request(id=uuid.uuid4().hex, sampling=_sampler_params(choice, self._seeds))
+            new_request(id=self._new_id(), sampling=_sampler_params(choice, self._seeds))
             for choice in params.choices()
         )
         stops_spare_reasoning = output.stops_spare_reasoning and is_parsed
         parsing = (output.tag_ids, reasoning, stops_spare_reasoning, not_enforced)
         return [RequestState(r, params, self.tokenizer, return_params, *parsing) for r in requests]
+
+    def _new_id(self) -> str:
+        return f"{self._ids.getrandbits(128):032x}"
 
     def _thinking_budget(
         self, params: SamplingParams, reasoning: ReasoningState, is_expected: bool, room: int

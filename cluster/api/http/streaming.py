@@ -67,6 +67,7 @@ def event_stream(updates: AsyncGenerator[dict[int, str], None], writer: Writer) 
     """Streams the events that `writer` makes of each choice's new text."""
 
     async def body() -> AsyncGenerator[bytes, None]:
+        last_events: list[Json] = []
         try:
             async with aclosing(updates):
                 async for chunk in _in_turns(encode(writer.first_events())):
@@ -74,11 +75,14 @@ def event_stream(updates: AsyncGenerator[dict[int, str], None], writer: Writer) 
                 async for texts in updates:
                     # A list, since the requests move on during the turns.
                     events = [event for item in texts.items() for event in writer.events(*item)]
+                    if all(state.finish_reason for state in writer.states):
+                        last_events += events  # which saves a write
+                        continue
                     async for chunk in _in_turns(encode(events)):
                         yield chunk
-            last_events = list(writer.last_events())
+            last_events += writer.last_events()
         except Exception as error:
-            last_events = list(writer.error_events(error))
+            last_events += writer.error_events(error)
         async for chunk in _in_turns(chain(encode(last_events), ending)):
             yield chunk
 

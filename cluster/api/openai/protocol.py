@@ -84,6 +84,10 @@ class OpenAIBody(SamplingBody):
         named = self.response_format and self.response_format.json_schema
         return bool(named and named.strict)
 
+    @property
+    def has_constraint(self) -> bool:
+        return bool(self.response_format or self._constraint(None))
+
     def sampling_params(self, **own: Any) -> SamplingParams:
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

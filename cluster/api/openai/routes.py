@@ -7,11 +7,18 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from outrider.cluster.api.http.body import Json
-from outrider.cluster.api.openai.protocol import ChatBody, CompletionBody
+from outrider.cluster.api.openai.protocol import ChatBody, CompletionBody, OpenAIBody
 from outrider.cluster.api.openai.serving import ChatWriter, CompletionWriter
 from outrider.cluster.api.state import ApiState
 from outrider.cluster.frontend.input_processor import InputProcessor
 from outrider.cluster.frontend.output_processor import RequestState
+
+_MAX_QUICK_BYTES = 2048  # of a body, which takes under a millisecond to tokenize
+
+
+async def _is_quick(request: Request, body: OpenAIBody) -> bool:
+    """Even a short grammar can take long to check."""
+    return len(await request.body()) <= _MAX_QUICK_BYTES and not body.has_constraint
 
 
 def openai_routes(api: ApiState) -> APIRouter:
@@ -27,7 +34,8 @@ def openai_routes(api: ApiState) -> APIRouter:
         body = await ChatBody.read(request)
         api.check_model(body.model)
         rid = body.rid or f"chatcmpl-{uuid.uuid4().hex}"
-        replies = await api.admit_chat(body.n, body.chat_request, rid)
+        is_quick = await _is_quick(request, body) and not body.tools
+        replies = await api.admit_chat(body.n, body.chat_request, rid, is_quick)
         return await api.respond(ChatWriter(body, replies, name), body.stream)
 
     @routes.post("/completions", openapi_extra=CompletionBody.openapi())
@@ -41,7 +49,8 @@ def openai_routes(api: ApiState) -> APIRouter:
             return [state for prompt in body.prompt for state in choices(prompt, *params)]
 
         rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
-        states = await api.admit(body.n * len(body.prompt), preprocess, rid)
+        is_quick = await _is_quick(request, body)
+        states = await api.admit(body.n * len(body.prompt), preprocess, rid, is_quick)
         return await api.respond(CompletionWriter(body, states, name), body.stream)
 
     @routes.get("/models")
