@@ -21,7 +21,7 @@ class Logits(NamedTuple):
 
     values: Tensor  # [num_logits, this rank's shard of the vocabulary]
     positions: Tensor  # [num_logits], of the token that is to be sampled
-    hidden: Tensor  # [num_tokens, hidden_size]: the final hidden states, of every token
+    hidden: Tensor  # the final hidden states: of every token if anything reads them, else of these
     # These two are only there if requests may ask for them.
     aux_hidden: Tensor | None = None  # [num_tokens, num_layers_returned * hidden_size]
     routed_experts: Tensor | None = None  # [num_tokens, num_layers * top_k] int32

@@ -47,25 +47,37 @@ class Decoder:
         tokens: Tensor,  # [num_tokens]
         caches: CacheViews,
         aux_layers: Sequence[int] = (),
+        outputs: Tensor | None = None,  # [num_outputs]: token indices; see `needs_every_output`
     ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the final hidden states and each aux layer's input: [num_tokens, hidden_size]."""
+        """Returns the final hidden states and each aux layer's input: [num_tokens, hidden_size].
+
+        With `outputs`, only those tokens go through the last MLP and have final hidden states.
+        """
         aux_hidden_states, x, residual = {}, self.embed(tokens), None
         epilogue = self._epilogues and self._epilogues(tokens, x)
         for index, layer in enumerate(self.layers):
             x, residual = layer.input_norm(x, residual)
             if index in aux_layers:
                 aux_hidden_states[index] = residual
+            if isinstance(layer, MixerLayer):
+                view = caches[layer.mixer.cache_kind]
+                x = layer.mixer(x, view.forward_batch, view.layer(self._cache_indices[index]))
+            if outputs is not None and layer is self.layers[-1]:
+                x, residual = x.index_select(0, outputs), residual.index_select(0, outputs)
             if isinstance(layer, MLPLayer):
                 x = layer.mlp(x)
             else:
-                view = caches[layer.mixer.cache_kind]
-                cache = view.layer(self._cache_indices[index])
-                x, residual = layer(x, residual, view.forward_batch, cache)
+                x, residual = layer.post_mixer(x, residual)
             if epilogue:
                 x, residual = epilogue(index, x + residual), None
         hidden, aux_hidden_states[len(self.layers)] = self.norm(x, residual)
         aux_hidden_states[FINAL_HIDDEN] = hidden
         return hidden, [aux_hidden_states[index] for index in aux_layers]
+
+    def needs_every_output(self, aux_layers: Sequence[int]) -> bool:
+        """Whether the last layer must run whole, so that a call cannot name its `outputs`."""
+        is_read = FINAL_HIDDEN in aux_layers or len(self.layers) in aux_layers
+        return bool(is_read or self._epilogues or self.routed_experts)
 
     @property
     def _mixers(self) -> list[Mixer]:

@@ -60,32 +60,40 @@ class ModelRunner:
         """Returns the packed `StepOutput`."""
         return self.finish(inputs, self.verify(inputs)).packed
 
-    def verify(self, inputs: InputBatch, is_even: bool = False) -> TargetOutput:
-        """Runs the target, as far as its logits. With `is_even`, all trees have one size."""
+    def verify(self, inputs: InputBatch, is_split: bool = False) -> TargetOutput:
+        """Runs the target, as far as its logits.
+
+        A split step is for the host, so its trees have one size and it keeps every hidden state.
+        """
         requests, tree_rows, shape = self.requests, inputs.tree_rows, inputs.size.shape
         trees = Tree(*(x[:, : shape.width].index_select(0, tree_rows) for x in requests.trees))
         nodes = None
         if shape.max_size:
-            nodes = requests.node_budget.choose(tree_rows, trees, shape.size, is_even)
+            nodes = requests.node_budget.choose(tree_rows, trees, shape.size, is_split)
             trees = nodes.cut(trees)
         flatten = nodes.gather if nodes else torch.flatten
         lengths, ancestors = requests.lengths.index_select(0, tree_rows), flatten(trees.ancestors)
         batch = inputs.forward_batch(requests.page_table, lengths, shape.size, ancestors, nodes)
         tokens = concat(flatten(trees.tokens), inputs.chunk_tokens)
         caches = {kind: pool.view(batch) for kind, pool in self.pools.items()}
-        hidden, states = self.target(tokens, caches, self.aux_layers + self.returned_layers)
+        num_nodes, layers = len(ancestors), self.aux_layers + self.returned_layers
+
+        def at_logits(x: Tensor) -> Tensor:
+            return concat(x[:num_nodes], x[num_nodes:].index_select(0, inputs.chunk_ends))
+
+        outputs = None
+        needs_all = is_split or self.nan_check or self.target.needs_every_output(layers)
+        if inputs.size.num_chunks and not needs_all:
+            outputs = at_logits(torch.arange(len(tokens), device=tokens.device))
+        hidden, states = self.target(tokens, caches, layers, outputs)
         aux_hidden_states, returned = states[: len(self.aux_layers)], states[len(self.aux_layers) :]
 
-        num_nodes = len(ancestors)
-        to_sample, positions = (
-            concat(x[:num_nodes], x[num_nodes:].index_select(0, inputs.chunk_ends))
-            for x in (hidden, batch.positions)
-        )
+        to_sample = at_logits(hidden) if outputs is None else hidden
         node_rows = flatten(tree_rows[:, None].expand_as(trees.tokens)).contiguous()
         values, rows = self.target.lm_head.logits(to_sample), concat(node_rows, inputs.chunk_rows)
         routed = self.target.routed_experts
         extras = (torch.cat(returned, 1) if returned else None, routed.take() if routed else None)
-        logits = Logits(values, positions + 1, hidden, *extras)
+        logits = Logits(values, at_logits(batch.positions) + 1, hidden, *extras)
         return TargetOutput(trees, nodes, lengths, batch, caches, aux_hidden_states, logits, rows)
 
     def finish(self, inputs: InputBatch, verified: TargetOutput) -> FinishedStep:

@@ -18,7 +18,7 @@ class EagerSplitStep:
         self._runner, self._inputs = runner, inputs
 
     def verify(self) -> Logits:
-        self._verified = self._runner.verify(self._inputs, is_even=True)
+        self._verified = self._runner.verify(self._inputs, is_split=True)
         return self._verified.logits
 
     def finish(self) -> FinishedStep:

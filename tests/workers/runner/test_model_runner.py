@@ -1,6 +1,7 @@
 """The step under a scripted drafter, so that a test decides what is accepted."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from outrider.workers.messages import (
 from outrider.workers.runner.cuda_graphs import GraphPool
 from outrider.workers.runner.warmup import compile_in_parallel, eager_sizes
 from tests.support import tiny
-from tests.support.engines import GREEDY, SEEDED, make_engine, worker_of
+from tests.support.engines import GREEDY, SEEDED, make_engine, record_calls, worker_of
 from tests.support.scripted_drafter import scripted
 
 SHAPE = TreeShape(4, 3, 10)
@@ -50,6 +51,14 @@ def test_the_last_sibling_at_every_depth(target, head, plain, page_size, params)
     torch.testing.assert_close(
         first_rows_kv(engine, length), first_rows_kv(plain, length), atol=1e-4, rtol=0
     )
+
+
+def test_a_prompts_last_mlp_runs_for_one_token_unless_all_are_read(monkeypatch, target):
+    engine = make_engine(target, disable_radix_cache=True, disable_cuda_graph=True)
+    sizes = record_calls(monkeypatch, worker_of(engine).runner.target.layers[-1].mlp, "down_proj")
+    ask = partial(engine.generate, input_ids=PROMPT, sampling_params=GREEDY | {"max_new_tokens": 1})
+    assert ask()["output_ids"] == ask(return_logprob=True, logprob_start_len=0)["output_ids"]
+    assert list(map(len, sizes)) == [1, len(PROMPT)]
 
 
 def summary(result):
