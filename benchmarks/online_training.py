@@ -31,6 +31,7 @@ from outrider import Engine
 from outrider.cli.bench.report import table
 from outrider.cluster.frontend.generate_args import GenerateArgs
 from outrider.cluster.scheduler.speculation import online_training as planning
+from outrider.cluster.scheduler.speculation.recorder import Recorder
 from outrider.configs.checkpoint import hub
 from outrider.configs.settings import DEFAULT_MODEL
 
@@ -132,9 +133,9 @@ def learner(options: argparse.Namespace, flags: Flags) -> Engine:
 
 @contextmanager
 def without_training(engine: Engine) -> Iterator[None]:
-    """Inside, no request is learned from, no training step runs, and no time is earned for one."""
+    """Inside, no new request is recorded, no training step runs, and no time is earned for one."""
     core = engine._client.core
-    with patch.object(core, "training", None), patch.object(planning.TrainingPlanner, "add", skip):
+    with patch.object(core, "training", None), patch.object(Recorder, "start", skip):
         yield
     core.training.start_serving()
 

@@ -106,7 +106,7 @@ def main() -> None:
             num_steps = sum(result["meta_info"]["spec_verify_ct"] for result in results)
             line = f"step {step}: reward {rewards.mean():.2f}, {num_tokens} tokens"
             line += f", accept length {num_tokens / max(num_steps, 1):.2f}"
-            if flags.train_draft:  # on these rollouts, with labels from the new weights
+            if flags.train_draft:  # on the features that the rollouts left
                 line += ", {steps} draft steps, {swaps} swaps".format(**engine.train_draft())
             print(line, flush=True)
 

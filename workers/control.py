@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from msgspec import Struct
 
 from outrider.configs.errors import RequestError
-from outrider.workers.messages import TrainingSample
+from outrider.workers.messages import RecordedText
 
 PauseMode = Literal["retract", "in_place"]  # running requests are preempted, or keep their KV
 Selector = Literal["all", "target", "draft"]  # "all" is the target and its own MTP layer
@@ -138,19 +138,19 @@ class Discard(Struct, frozen=True, tag=True):
 class StartTraining(Struct, frozen=True, tag=True):
     """Fits the drafter in training to the traffic, before its first step."""
 
-    texts: list[TrainingSample]
+    texts: list[RecordedText]
 
 
 class TrainDraft(Struct, frozen=True, tag=True):
     """One optimizer step of that drafter, which is called the candidate."""
 
-    texts: list[TrainingSample]
+    texts: list[RecordedText]
 
 
 class CompareDrafts(Struct, frozen=True, tag=True):
     """A rank replies with `DraftScores` for its share of the texts."""
 
-    texts: list[TrainingSample]
+    texts: list[RecordedText]
 
 
 class DraftScores(NamedTuple):

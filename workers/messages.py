@@ -103,6 +103,7 @@ class NewRequest(Struct, frozen=True, array_like=True):
     logprob_params: LogprobParams | None = None
     id: str = ""  # by which the ranks find its grammar
     prediction: Sequence[int] = ()  # with its lead
+    feature_pages: dict[int, int] | None = None  # of the feature store, by page table column
 
 
 class NewPages(Struct, frozen=True, array_like=True):
@@ -257,6 +258,14 @@ class TrainingSample:
         return len(self.tokens) - self.prompt_length
 
 
+@dataclass(frozen=True)
+class RecordedText(TrainingSample):
+    """A sample whose hidden states are in the feature store."""
+
+    slots: list[int]  # of each token but the last
+    group: int  # the attention group that served it, whose ranks alone have them
+
+
 class RankSpec(Struct, frozen=True):
     """A rank's place on its node."""
 
@@ -273,6 +282,7 @@ class Capacity(Struct, frozen=True):
     num_pages: dict[CacheKind, int]  # of each cache group, without the scratch page
     max_length: int  # of a request: the context length, or less if the cache is small
     num_host_pages: dict[CacheKind, int] = field(default_factory=dict)  # for evicted prefixes
+    num_feature_pages: int = 0  # of online training's feature store
 
 
 class StepCost(Struct, frozen=True, array_like=True):

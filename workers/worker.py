@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -49,6 +50,7 @@ from outrider.workers.runner.torch_profiler import TorchProfiler
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.sleep.memory_saver import MemorySaver
 from outrider.workers.start_up_log import phase
+from outrider.workers.training.feature_store import FeatureWriter
 from outrider.workers.training.online import OnlineTrainer, new_head_weights
 from outrider.workers.weights.updater import WeightUpdater
 
@@ -75,6 +77,8 @@ class Worker:
         if config.settings.speculative_online_training:
             with phase("Preparing online training", is_first):
                 self._online_trainer = OnlineTrainer(config, groups, models)
+                with self.memory_saver.region("kv_cache"):
+                    self._online_trainer.allocate_store(groups.world, local_world_size)
         self._is_sharded = self._target is not None and groups.attention.size > 1
         self._allocate_request_state()
         sizes = graph_sizes(config, self._is_sharded)
@@ -157,6 +161,8 @@ class Worker:
             else:
                 self._channel = DraftChannel(self.groups, self._feature_buffer)
         self._host_sampler = target and HostSampler(config, target.lm_head, self._requests)
+        trainer = self._online_trainer
+        self._feature_writer = FeatureWriter(trainer.store, self._requests) if trainer else None
         self._nan_check = None
         if target and config.settings.enable_nan_detection:
             self._nan_check = NanCheck(max_rows, self.groups.attention, self.device)
@@ -185,11 +191,13 @@ class Worker:
         work_bytes += staging_bytes(max(page_bytes.values())) if has_host_cache else 0
         num_bytes = (free_bytes, self.weight_bytes, work_bytes)
         capacity = sizing.fit_pools(config, world, *num_bytes, page_bytes)
+        if trainer := self._online_trainer:
+            capacity = msgspec.structs.replace(capacity, num_feature_pages=trainer.store.num_pages)
         if not has_host_cache:
             return capacity
         pages = (capacity.num_pages, page_bytes)
         on_host = sizing.fit_host_pools(config, world, local_world_size, *pages)
-        return Capacity(capacity.num_pages, capacity.max_length, on_host)
+        return msgspec.structs.replace(capacity, num_host_pages=on_host)
 
     def _build_host_pools(self) -> dict[CacheKind, HostPool]:
         by_page = {kind: pool.by_page() for kind, pool in self._pools.items()}
@@ -224,7 +232,8 @@ class Worker:
         simulated = self._config.settings.speculative_simulated_accept_length
         optional = (draft_runner, feature_buffer, self._nan_check, simulated)
         returned = tuple(self._config.settings.aux_hidden_state_layers)
-        return ModelRunner(self._target, requests, pools, aux_layers, *optional, returned)
+        writer = self._feature_writer
+        return ModelRunner(self._target, requests, pools, aux_layers, *optional, returned, writer)
 
     def _warm_up(self, has_graphs: bool) -> None:
         """Runs the work that no graph holds, so that its kernels do not compile while serving."""
@@ -257,6 +266,8 @@ class Worker:
     def _update_requests(self, plan: StepPlan) -> tuple[str, ...]:
         """Takes in the new requests and pages. Returns the requests whose grammars are ready."""
         self._requests.add_requests(plan.new_requests)
+        if self._feature_writer and plan.new_requests:
+            self._feature_writer.add_requests(plan.new_requests)
         if plan.excerpts:
             self._requests.set_excerpts(plan.excerpts)
         self._requests.add_pages(plan)

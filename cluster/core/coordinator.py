@@ -47,7 +47,10 @@ class Coordinator:
         suffix_cache = SuffixCache(size) if size else None
         is_untrained = config.settings.load_format == "dummy" or (draft and draft.is_new)
         return cls(
-            [Scheduler(own, suffix_cache, training) for _ in range(config.topology.attn_dp_size)],
+            [
+                Scheduler(own, suffix_cache, training, n)
+                for n in range(config.topology.attn_dp_size)
+            ],
             TreeShapeTuner(config.tree_shapes, costs, num_microbatches, is_ngram),
             AcceptanceStats(None if is_untrained else draft),
         )

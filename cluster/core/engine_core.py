@@ -25,13 +25,15 @@ class EngineCore:
         self._config, self.executor = config, executor
         self.status = CoreStatus(WeightVersion(config.settings.weight_version))
         is_training = config.settings.speculative_online_training
-        self.training = OnlineTraining(config) if is_training else None
+        self.training = OnlineTraining(config, executor.capacity) if is_training else None
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request, the prefix cache and what the tuner has seen."""
         executor, planner = self.executor, self.training.planner if self.training else None
         executor.drain()
+        if planner:
+            planner.recorder.discard_recordings()
         self._busy_since = time.thread_time()
         self.coordinator = Coordinator.of(
             self._config, executor.capacity, executor.step_costs, planner
@@ -74,11 +76,15 @@ class EngineCore:
                 if pause_mode != "in_place":
                     self.coordinator.retract()
                 self.flush_cache()
+                if self.training:
+                    self.training.planner.recorder.on_new_weights()
         replies = self.executor.control(call)
         released = frozenset(tag for reply in replies for tag in reply.released)
         if "kv_cache" in released:
             self.coordinator.retract()
             self.flush_cache()
+            if self.training:  # the feature store is released with it
+                self.training.planner.forget_texts()
         num_missing = max(reply.num_missing for reply in replies)
         self.status = CoreStatus(version, pause_mode, num_missing, released)
         return replies

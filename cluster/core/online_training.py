@@ -7,6 +7,7 @@ from outrider.cluster.core.executor import Executor
 from outrider.cluster.scheduler.speculation.online_training import TrainingPlanner
 from outrider.configs.engine import EngineConfig
 from outrider.workers.control import ControlCall, SwapDraft
+from outrider.workers.messages import Capacity
 
 logger = logging.getLogger(__name__)
 
@@ -14,8 +15,9 @@ _MAX_CREDIT = 0.1  # seconds: time that went unused must not become one long sta
 
 
 class OnlineTraining:
-    def __init__(self, config: EngineConfig) -> None:
-        self.planner = TrainingPlanner(*config.online_training_limits)
+    def __init__(self, config: EngineConfig, capacity: Capacity) -> None:
+        store = (capacity.num_feature_pages, config.settings.page_size)
+        self.planner = TrainingPlanner(*store, *config.online_training_limits)
         share = config.settings.speculative_online_training_share
         self._per_serving_second = share / (1 - share)
         self._credit, self._serving_since = 0.0, time.monotonic()

@@ -49,7 +49,7 @@ class SequenceState:
         logits = self.request.logits_params
         return len(logits.biases) // 4 if logits else 0
 
-    def as_new_request(self, row: int) -> NewRequest:
+    def as_new_request(self, row: int, feature_pages: dict[int, int] | None) -> NewRequest:
         request, prompt, output = self.request, [], []
         if logits := request.logits_params:
             prompt = request.prompt if logits.penalties[0] != 1 else []
@@ -59,7 +59,7 @@ class SequenceState:
             logprobs = replace(logprobs, start=self.max_cached_tokens)
         predicted = request.prediction and (*request.prompt[-PREDICTION_LEAD:], *request.prediction)
         params = (request.sampling, logits, prompt, output, logprobs)
-        return NewRequest(row, *params, request.id, predicted)
+        return NewRequest(row, *params, request.id, predicted, feature_pages)
 
     def commit(self, accepted: list[int], num_drafts: int = 0) -> EngineCoreOutput:
         """Turns a step's tokens into output, up to a stop token, the length limit or the budget."""

@@ -38,8 +38,10 @@ class Scheduler:
         config: SchedulerConfig,
         suffix_cache: SuffixCache | None = None,
         training: TrainingPlanner | None = None,
+        group: int = 0,
     ) -> None:
         self.config, self.suffix_cache, self.training = config, suffix_cache, training
+        self._group = group
         self.kv_cache = KVCacheManager(config)
         self.waiting = WaitingQueue()
         # Both are by priority, then oldest first. The last is the first to be preempted.
@@ -90,8 +92,6 @@ class Scheduler:
             request, tokens = running.sequence.request, running.sequence.tokens
             if self.suffix_cache and len(tokens) > len(request.prompt):
                 self.suffix_cache.add(request.cache_salt, tokens, len(request.prompt))
-            if self.training and request.speculates:
-                self.training.add(tokens, len(request.prompt))
         self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)
 
@@ -281,7 +281,10 @@ class Scheduler:
         self._catch_up.on_admit(request, self.kv_cache.host.copies.loads)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = request.length_bound
-        batch.new_requests.append(sequence.as_new_request(request.row))
+        feature_pages = (
+            self.training.recorder.start(request, self._group) if self.training else None
+        )
+        batch.new_requests.append(sequence.as_new_request(request.row, feature_pages))
         return request
 
     def _preempt(self, request: RunningRequest) -> RunningRequest:
@@ -301,6 +304,8 @@ class Scheduler:
         self._free_rows.append(request.row)
         self._features.add(request.sequence.request, -1)
         self._catch_up.on_end(request)
+        if self.training:
+            self.training.recorder.stop(request)
         self.kv_cache.free(request)
 
     def _commit_tokens(

@@ -22,6 +22,9 @@ class OnlineTrainingSettings(FlagGroup):
     speculative_online_training_share: float = Field(
         0.04, ge=0, le=0.5, description="share of the time that it may take while requests run"
     )
+    speculative_online_training_memory_share: float = Field(
+        0.25, gt=0, lt=1, description="share of each device's memory that it may take"
+    )
     speculative_online_training_batch_tokens: Count | None = Field(
         None,
         ge=32,

@@ -27,7 +27,7 @@ from outrider.configs.workload import KINDS, RequestSizes
 from outrider.workers.profiling import roofline
 from tests.support import tiny
 from tests.support.draft_heads import DIALECTS
-from tests.support.engines import client_of, config_of, make_engine, record_calls, worker_of
+from tests.support.engines import client_of, config_of, make_engine, worker_of
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 SMALL = {"dtype": "float32", "max_running_requests": 2, "max_total_tokens": 1024}
@@ -300,11 +300,18 @@ def test_online_training(load, target, tmp_path, monkeypatch):
     parts = load("online_training").CHATS
     assert not {*parts["traffic"]["topics"].split()} & {*parts["unseen"]["topics"].split()}
     script, flags = online_training_of(load, target)
-    learned = record_calls(monkeypatch, script.planning.TrainingPlanner, "add")
+    seeds, start = [], script.Recorder.start
+
+    def watch(recorder, running, group):
+        seeds.append(running.sequence.request.sampling.seed)
+        return start(recorder, running, group)
+
+    monkeypatch.setattr(script.Recorder, "start", watch)
     script.time, run = SimpleNamespace(monotonic=count().__next__), tmp_path / "run.json"
     script.run("learn", run, "--new", "--seconds", 40, "--points", 2, "--streams", 4, *flags)
     first, _, last = json.loads(run.read_text())["points"]
-    assert first["requests"] == 0 < last["requests"] == len(learned)  # so no unseen prompt was
+    assert first["requests"] == 0 < last["requests"] <= len(seeds)
+    assert min(seeds) == script.FIRST_TRAFFIC_SEED  # so no unseen prompt was recorded
     script.run("plot", tmp_path / "runs.png", run)
     assert (tmp_path / "runs.png").exists()
 

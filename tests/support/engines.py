@@ -43,6 +43,13 @@ def step_of(engine):
     return worker_of(engine).runner
 
 
+def recorded_texts(engine):
+    """What online training holds, held out or not, in the order in which the requests started."""
+    recorder = client_of(engine).core.training.planner.recorder
+    pooled = sorted((*recorder.trained_on, *recorder.held_out), key=lambda each: each.number)
+    return [each.text for each in pooled]
+
+
 def output_ids(results):
     return [result["output_ids"] for result in results]
 

@@ -22,6 +22,7 @@ _MAX_HOST_PAGES = 2**30
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
 _MIN_TYPICAL_TOKENS = 1024  # of a request, for dividing memory between the two KV pools
+_TRAINING_HINT = ". That step includes what --speculative-online-training-memory-share allows"
 
 
 def free_bytes(device: torch.device, local_world_size: int) -> int:
@@ -74,6 +75,8 @@ def fit_pools(
             f"{weight_bytes / GIB:.2f} and the largest step {work_bytes / GIB:.2f}. "
             f"One full context would fit in {needed / GIB:.2f} GiB. "
             f"Raise that flag, or {how_to_shrink_steps(config)}"
+            + settings.speculative_online_training
+            * _TRAINING_HINT
         )
     if max_length < config.context_length and world.rank == 0:
         logger.warning("The KV pool limits a request to %d tokens", max_length)

@@ -26,6 +26,7 @@ from outrider.workers.runner.draft_runner import DraftRunner
 from outrider.workers.sampling.nan_check import NanCheck
 from outrider.workers.sampling.sampler import sample
 from outrider.workers.sampling.simulated_acceptance import simulate_accept
+from outrider.workers.training.feature_store import FeatureWriter
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class ModelRunner:
     nan_check: NanCheck | None
     simulated_accept_length: float | None
     returned_layers: tuple[int, ...]  # aux layers whose hidden states requests may ask for
+    feature_writer: FeatureWriter | None  # under online training
 
     def __call__(self, inputs: InputBatch) -> Tensor:
         """Returns the packed `StepOutput`."""
@@ -98,7 +100,11 @@ class ModelRunner:
             self.feature_buffer.features(inputs.size).copy_(_features(inputs, verified, paths))
         elif self.draft_runner:
             entries = None if inputs.size.shape.depth else verified.forward_batch
-            trees = self.draft_runner(output, _features(inputs, verified, paths), entries)
+            features = _features(inputs, verified, paths)
+            if self.feature_writer:
+                hidden = _at_entries(inputs, verified, paths, verified.logits.hidden)
+                self.feature_writer.write(output, hidden, features)
+            trees = self.draft_runner(output, features, entries)
         self.requests.advance(inputs.rows, output.lengths, trees or output.last_tokens)
         return FinishedStep(output, output.pack(), paths)
 
@@ -135,14 +141,18 @@ def _features(inputs: InputBatch, verified: TargetOutput, paths: Tensor) -> Tens
     """The aux hidden states of each entry: [num_entries, num_aux_layers * hidden_size]."""
     if not verified.aux_hidden_states:
         return verified.logits.values.new_empty(inputs.size.num_entries, 0)
-    features = torch.cat(verified.aux_hidden_states, dim=1)
+    return _at_entries(inputs, verified, paths, torch.cat(verified.aux_hidden_states, dim=1))
+
+
+def _at_entries(inputs: InputBatch, verified: TargetOutput, paths: Tensor, x: Tensor) -> Tensor:
+    """[num_tokens, ...] -> [num_entries, ...]"""
     if inputs.size.shape.depth == 0:  # a lone root is its own path
-        return features
+        return x
     if nodes := verified.nodes:
         indices = nodes.indices.gather(1, paths.long()).flatten()
     else:
         indices = path_indices(inputs, paths)
-    return concat(features.index_select(0, indices), features[inputs.size.num_nodes :])
+    return concat(x.index_select(0, indices), x[inputs.size.num_nodes :])
 
 
 @dataclass(frozen=True)

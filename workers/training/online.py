@@ -1,14 +1,16 @@
 """A rank's part in online training: it trains a copy of its drafter, and swaps that copy in.
 
-The ranks of an attention group split each batch and add their gradients, as in `train-draft`. The
-target that serves also labels the texts, so the labels follow its weight updates.
+The ranks split each batch and add their gradients, as in `train-draft`. A batch comes from the
+feature store, so the target's layers never run for it.
 """
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -17,19 +19,23 @@ from outrider.configs.errors import ConfigError
 from outrider.configs.models.schema import read_fields
 from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.draft_config import Eagle3Config
+from outrider.configs.speculative.feature_store import store_page_range
 from outrider.workers import control
-from outrider.workers.distributed.groups import Groups
+from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.drafters.block.drafter import BlockDrafter
 from outrider.workers.drafters.checkpoint import read_vocabulary
 from outrider.workers.drafters.eagle3 import Eagle3
-from outrider.workers.messages import TrainingSample
+from outrider.workers.kv_cache.sizing import GIB
+from outrider.workers.messages import RecordedText
 from outrider.workers.model_loader import Models, open_weights
 from outrider.workers.out_of_memory import explain_oom
 from outrider.workers.training.block import TrainableBlockDrafter
+from outrider.workers.training.data import collate
 from outrider.workers.training.drafter import TrainableDrafter
 from outrider.workers.training.eagle3 import TrainableHead, vocabulary_maps
+from outrider.workers.training.feature_store import FeatureStore
 from outrider.workers.training.online_dir import OnlineTrainingDir
-from outrider.workers.training.target import FrozenTarget
+from outrider.workers.training.target import FrozenTarget, TrainBatch
 from outrider.workers.training.trainer import Trainer
 from outrider.workers.training.vocabulary import TokenCounts
 from outrider.workers.weights.checkpoint import NamedTensors
@@ -66,6 +72,8 @@ class OnlineTrainer:
         assert isinstance(drafter, Eagle3 | BlockDrafter)
         self._config, self._group, self._parameters = config, groups.attention, parameters
         self._device = torch.device(config.device)
+        self._group_index = config.topology.group_of(groups.world.rank)
+        self.store = FeatureStore(config, 0)  # until `allocate_store`
         self._is_untrained, self._num_steps = draft.is_new, 0
         self._token_counts = TokenCounts(config.model.vocab_size)
         if self._device.type == "cuda":
@@ -79,7 +87,9 @@ class OnlineTrainer:
             # The second has the weights that are served, to compare the first with.
             self._candidate, self._served = self._new_module(), self._new_module()
             self._served_frozen = self._frozen  # which labels in that one's vocabulary
-            self._trainer = Trainer(self._candidate, self._frozen, self._group, _REMEDY)
+            self._trainer = Trainer(
+                self._candidate, self._frozen, self._own_batch, groups.world, _REMEDY
+            )
         if unknown := (parameters.shapes.keys() - {"d2t"}) ^ self._candidate.tensors().keys():
             raise ConfigError(
                 "--speculative-online-training takes a drafter with the tensors that train-draft "
@@ -87,11 +97,9 @@ class OnlineTrainer:
             )
         if self._device.type == "cuda":
             self._take_largest_step()
-            self.num_bytes = torch.cuda.max_memory_reserved() - num_other_bytes
+            self._own_bytes = torch.cuda.max_memory_reserved() - num_other_bytes
         else:
-            self.num_bytes = _BYTES_PER_WEIGHT * sum(map(Tensor.numel, self._served.parameters()))
-        if not groups.world.rank:
-            logger.info("Online training takes %.2f GiB on each rank", self.num_bytes / 2**30)
+            self._own_bytes = _BYTES_PER_WEIGHT * sum(map(Tensor.numel, self._served.parameters()))
 
         self._dir = None
         if (path := config.settings.speculative_online_training_dir) and not groups.world.rank:
@@ -99,6 +107,37 @@ class OnlineTrainer:
                 Path(path), self._config_fields(draft.folder), draft.folder
             )
         self._start_from(draft.folder, groups)
+
+    @property
+    def num_bytes(self) -> int:
+        return self._own_bytes + self.store.num_bytes
+
+    def allocate_store(self, world: Group, local_world_size: int) -> None:
+        """Gives the feature store what the trainer leaves of the share, if it can use that much."""
+        config, page_bytes = self._config, self.store.num_bytes  # of the scratch page
+        settings, total = config.settings, _total_bytes(self._device, local_world_size)
+        share, page_size = settings.speculative_online_training_memory_share, settings.page_size
+        least, most = store_page_range(config.online_training_limits[1], page_size)
+        fitting = (int(share * total) - self.num_bytes) // page_bytes
+        # Page numbers are shared, so the rank with the least room decides.
+        if (num_pages := world.minimum(min(fitting, most), self._device)) < least:
+            needed = share * total + (least - num_pages) * page_bytes
+            raise ConfigError(
+                f"online training needs {needed / GIB:.2f} of {total / GIB:.2f} GiB: raise "
+                f"--speculative-online-training-memory-share from {share} to at least "
+                f"{math.ceil(100 * needed / total) / 100}, or {_REMEDY}"
+            )
+        with explain_oom("the feature store", "lower --speculative-online-training-memory-share"):
+            self.store = FeatureStore(config, num_pages)
+        if not world.rank:
+            logger.info(
+                "Online training takes %.1f%% of each rank's memory: %.2f GiB to train, and %.2f "
+                "GiB for the features of %d tokens",
+                100 * self.num_bytes / total,
+                self._own_bytes / GIB,
+                self.store.num_bytes / GIB,
+                num_pages * page_size,
+            )
 
     @torch.inference_mode(False)
     def run(self, command: control.TrainingCommand) -> control.DraftScores | None:
@@ -122,7 +161,14 @@ class OnlineTrainer:
     def _has_own_vocabulary(self) -> bool:
         return isinstance(self._candidate, TrainableHead) and "d2t" in self._parameters.shapes
 
-    def _learning_rate(self, texts: Sequence[TrainingSample]) -> float:
+    def _own_batch(self, frozen: FrozenTarget, texts: Sequence[RecordedText]) -> TrainBatch | None:
+        """The ranks of an attention group split the texts that it served."""
+        served = [text for text in texts if text.group == self._group_index]
+        if not (own := served[self._group.rank :: self._group.size]):
+            return None
+        return frozen.label(collate(own, self._device), *self.store.read(own))
+
+    def _learning_rate(self, texts: Sequence[RecordedText]) -> float:
         first = _FIRST_RATE if self._is_untrained else _LAST_RATE
         rate = max(first * min(_DECAY_STEPS / self._num_steps, 1) ** 0.5, _LAST_RATE)
         # A larger batch has less noise, so it can take a longer step, up to train-draft's.
@@ -140,10 +186,14 @@ class OnlineTrainer:
     def _take_largest_step(self) -> None:
         """Compiles the kernels and shows the peak of memory. It changes no weight."""
         num_output, length = self._config.online_training_limits
-        longest = TrainingSample([0] * length, length - num_output)
+
+        def blank(size: int, prompt_length: int) -> RecordedText:
+            return RecordedText([0] * size, prompt_length, [0] * (size - 1), self._group_index)
+
+        longest = blank(length, length - num_output)
         # Many short texts take other kernels, and compiling those would use up minutes' share.
         short = min(num_output, _USUAL_ANSWER)
-        usual = TrainingSample([0] * (short + short // 2 + 1), short // 2 + 1)
+        usual = blank(short + short // 2 + 1, short // 2 + 1)
         for samples in ([longest], [usual] * (num_output // short)):
             self._trainer.train_steps([(samples, 0.0)])
             self._trainer.compare(samples, self._served, self._served_frozen)
@@ -179,7 +229,7 @@ class OnlineTrainer:
         self._frozen.set_vocabulary(vocabulary)
         self._swap()
 
-    def _refresh_vocabulary(self, texts: Sequence[TrainingSample]) -> None:
+    def _refresh_vocabulary(self, texts: Sequence[RecordedText]) -> None:
         """A head can never draft a token that it lacks, however long it trains."""
         if not self._has_own_vocabulary:
             return
@@ -204,6 +254,13 @@ class OnlineTrainer:
         if "d2t" not in self._parameters.shapes:
             return {}
         return vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
+
+
+def _total_bytes(device: torch.device, local_world_size: int) -> int:
+    """Ranks on CPUs share their cluster node's memory."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total // local_world_size
+    return torch.cuda.mem_get_info(device)[1]
 
 
 def _as_weights(tensors: dict[str, Tensor], config: EngineConfig) -> Weights:

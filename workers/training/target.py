@@ -1,4 +1,4 @@
-"""The frozen target, which computes a draft head's inputs and labels anew for every step."""
+"""The frozen target, which gives a draft head its inputs and labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -75,7 +75,7 @@ class FrozenTarget:
 
     @torch.no_grad()
     def __call__(self, by_rank: Sequence[Sequence[TrainingSample]]) -> TrainBatch | None:
-        """Returns this rank's batch. A sharded target's ranks run all their samples together."""
+        """Prefills this rank's batch. A sharded target's ranks run all their samples together."""
         device, rank = self.vocabulary.device, self.group.rank
         if not any(by_rank):
             return None
@@ -87,7 +87,16 @@ class FrozenTarget:
             start = sum(len(s.tokens) for samples in by_rank[:rank] for s in samples)
             text = collate(by_rank[rank], device)
             hidden, features = (x[start : start + len(text.tokens)] for x in (hidden, features))
+        return self.label(text, hidden, features)
 
+    @torch.no_grad()
+    def label(
+        self,
+        text: TextBatch,
+        hidden: Tensor,  # [num_tokens, hidden_size]: the final hidden states
+        features: Tensor,  # [num_tokens, num_aux_layers * hidden_size]
+    ) -> TrainBatch:
+        """Needs only the target's embedding and LM head."""
         logits = self.unsharded.lm_head.logits(pick(hidden, text.windows).flatten(0, 1))
         best = self.draft_ids[logits.argmax(1)]
         # Not renormalized: a position counts for as much as the draft could get right there.
@@ -110,6 +119,5 @@ class FrozenTarget:
         metadata = AttentionMetadata(table, rows, text.starts, rows * 0, length)
         forward_batch = ForwardBatch.locate(len(text.tokens), metadata)
         caches = {kind: layout.temporary_view(forward_batch) for kind, layout in layouts.items()}
-        with torch.inference_mode():  # in which a server's target was built
-            hidden, aux_hidden_states = self.target(text.tokens, caches, self.aux_layers)
+        hidden, aux_hidden_states = self.target(text.tokens, caches, self.aux_layers)
         return hidden, torch.cat(aux_hidden_states, dim=1)

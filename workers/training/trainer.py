@@ -5,8 +5,10 @@ steps.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -33,13 +35,21 @@ from outrider.workers.training.target import FrozenTarget, TrainBatch
 _REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
 _DIVERGED_WEIGHT = 1e4
 
+Sample = TypeVar("Sample", bound=TrainingSample)
 
-class Trainer:
+
+class Trainer(Generic[Sample]):
     def __init__(
-        self, head: TrainableDrafter, frozen: FrozenTarget, world: Group, remedy: str
+        self,
+        head: TrainableDrafter,
+        frozen: FrozenTarget,
+        own_batch: Callable[[FrozenTarget, Sequence[Sample]], TrainBatch | None],
+        world: Group,
+        remedy: str,
     ) -> None:
-        """`remedy` is the advice for a batch that runs out of memory."""
+        """`own_batch` labels this rank's part of a batch. `remedy` is for one that is too large."""
         self._head, self._frozen_target, self._world, self._remedy = head, frozen, world, remedy
+        self._own_batch = own_batch
         sizes = [parameter.numel() for parameter in head.parameters()]
         self._gradients = head.feature_scale.new_zeros(sum(sizes))  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
@@ -51,15 +61,14 @@ class Trainer:
             torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
         ]
 
-    @classmethod
+    @staticmethod
     def of_new_drafter(
-        cls,
         config: EngineConfig,
         target_groups: Groups,  # the ranks that hold one copy of the target
         world: Group,
         settings: TrainingSettings,
         vocabulary: Sequence[int],  # the target's id for each of the draft's
-    ) -> "Trainer":
+    ) -> "Trainer[TrainingSample]":
         eagle3, is_eagle3 = (
             head_config(config.model, len(vocabulary)),
             settings.algorithm == "EAGLE3",
@@ -75,10 +84,10 @@ class Trainer:
                 if is_eagle3
                 else TrainableBlockDrafter(block_config(config.model, settings, frozen), frozen)
             )
-            return cls(head.to(config.device), frozen, world, _REMEDY)
+            return Trainer(head.to(config.device), frozen, partial(_prefill, world), world, _REMEDY)
 
     @torch.no_grad()
-    def initialize(self, samples: Sequence[TrainingSample], is_new: bool = True) -> None:
+    def initialize(self, samples: Sequence[Sample], is_new: bool = True) -> None:
         """Scales the features by their size in `samples`. A new drafter starts from the target."""
         head = self._head
         squares = torch.zeros_like(head.feature_scale)
@@ -94,14 +103,14 @@ class Trainer:
             head.fc.weight *= head.feature_scale / scale  # so that it computes the same
         head.feature_scale.copy_(scale)
 
-    def train_steps(self, steps: Sequence[tuple[Sequence[TrainingSample], float]]) -> list[float]:
+    def train_steps(self, steps: Sequence[tuple[Sequence[Sample], float]]) -> list[float]:
         """Takes a step for each batch and learning rate. Returns the losses."""
         with explain_oom("a training step", self._remedy):
             losses = [self._step(*step) for step in steps]
         return self._world.all_reduce(torch.stack(losses)).tolist()
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[Sequence[TrainingSample]]) -> EvalResult:
+    def evaluate(self, batches: Sequence[Sequence[Sample]]) -> EvalResult:
         """Evaluates this rank's part of each batch."""
         labelled = filter(None, map(self._label, batches))
         with explain_oom("the held-out conversations", self._remedy):
@@ -114,7 +123,7 @@ class Trainer:
 
     @torch.no_grad()
     def compare(
-        self, samples: Sequence[TrainingSample], other: TrainableDrafter, others: FrozenTarget
+        self, samples: Sequence[Sample], other: TrainableDrafter, others: FrozenTarget
     ) -> tuple[EvalResult, EvalResult]:
         """Evaluates this drafter and `other`, on this rank's part of `samples`.
 
@@ -128,7 +137,7 @@ class Trainer:
         with explain_oom("the held-out texts", self._remedy):
             first = result(self._head, batch := self._label(samples))
             if not others.vocabulary.equal(self._frozen_target.vocabulary):
-                batch = self._label(samples, others)
+                batch = self._own_batch(others, samples)
             return first, result(other, batch)
 
     @torch.no_grad()
@@ -191,7 +200,7 @@ class Trainer:
                     if key.startswith(f"{name}:")
                 }
 
-    def _step(self, samples: Sequence[TrainingSample], learning_rate: float) -> Tensor:
+    def _step(self, samples: Sequence[Sample], learning_rate: float) -> Tensor:
         loss = self._gradients.new_zeros(())
         if batch := self._label(samples):
             num_tokens = sum(sample.answer_length for sample in samples)
@@ -206,13 +215,16 @@ class Trainer:
         self._gradients.zero_()
         return loss.detach()
 
-    def _label(
-        self, samples: Sequence[TrainingSample], frozen: FrozenTarget | None = None
-    ) -> TrainBatch | None:
-        """Runs the target on this rank's part of `samples`."""
-        frozen = frozen or self._frozen_target
-        ranks = range(first := self._world.rank - frozen.group.rank, first + frozen.group.size)
-        return frozen([samples[rank :: self._world.size] for rank in ranks])
+    def _label(self, samples: Sequence[Sample]) -> TrainBatch | None:
+        return self._own_batch(self._frozen_target, samples)
+
+
+def _prefill(
+    world: Group, frozen: FrozenTarget, samples: Sequence[TrainingSample]
+) -> TrainBatch | None:
+    """Runs the target on this rank's part of `samples`."""
+    ranks = range(first := world.rank - frozen.group.rank, first + frozen.group.size)
+    return frozen([samples[rank :: world.size] for rank in ranks])
 
 
 def _guess(head: TrainableDrafter, batch: TrainBatch, choice: int | None) -> Guesses:

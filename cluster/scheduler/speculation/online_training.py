@@ -1,4 +1,4 @@
-"""Plans online training: which finished requests to learn from, and when to swap the drafter.
+"""Plans online training: which recorded texts to learn from, and when to swap the drafter.
 
 Each command is one batch, so that it delays a request only briefly. Some prompts are held out, and
 a swap needs the trained drafter to do better on them than the one that serves.
@@ -7,65 +7,50 @@ a swap needs the trained drafter to do better on them than the one that serves.
 import random
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from outrider.cluster.ipc.stats import DraftTrainingStats
+from outrider.cluster.scheduler.speculation.recorder import Recorder
 from outrider.configs.training import padded_length
 from outrider.workers import control
 from outrider.workers.control import DraftScores
-from outrider.workers.messages import TrainingSample
+from outrider.workers.messages import RecordedText
 
-_HELD_OUT_EVERY = 8
 _NUM_USES = 4  # of each text: more would teach it by heart
-_MAX_TEXTS = 1024  # that wait to be used
 _MIN_TEXTS = 8  # so that a batch mixes several
 _FIRST_TEXTS = 64  # fewer would be learned by heart before any is held out
-_MAX_HELD_OUT = 64  # the newest, as traffic changes
 _MIN_HELD_OUT = 4
-_KEPT_START = 16  # of a prompt that is cut: models need their first tokens as attention sinks
 _COMPARED_BATCHES = 8
 _STEPS_TO_COMPARE = (8, 32)  # at least, when the texts run out, and at most
 _MIN_GAIN = 1.02  # a swap empties the prefix cache, so it must be worth that
 
 
-@dataclass
-class _Pooled:
-    text: TrainingSample
-    num_uses: int = 0
-
-
 class TrainingPlanner:
-    def __init__(self, max_output: int, max_length: int) -> None:
+    def __init__(self, num_pages: int, page_size: int, max_output: int, max_length: int) -> None:
         """The limits are a batch's tokens with its padding: those trained on, and all."""
+        self.recorder = Recorder(num_pages, page_size, max_output, max_length)
+        self._pool, self._held_out = self.recorder.trained_on, self.recorder.held_out
         self._max_output, self._max_length = max_output, max_length
         self._rng = random.Random(0)
-        self._pool: deque[_Pooled] = deque(maxlen=_MAX_TEXTS)
-        self._held_out: deque[TrainingSample] = deque(maxlen=_MAX_HELD_OUT)
         self._queued: deque[control.TrainingCommand] = deque()
         self._scores: list[DraftScores] = []
         self._has_started, self._steps_uncompared, self._pending_gain = False, 0, 1.0
         self.stats = DraftTrainingStats()
 
-    def add(self, tokens: list[int], prompt_length: int) -> None:
-        if len(tokens) < prompt_length + 2:  # a draft follows the first output token
-            return
-        text = self._cut(tokens, prompt_length)
-        # By the prompt, or one sample of `n` would be tested on what its twins had taught.
-        if hash(tuple(tokens[:prompt_length])) % _HELD_OUT_EVERY:
-            self._pool.append(_Pooled(text))
-        else:
-            self._held_out.append(text)
+    def forget_texts(self) -> None:
+        """For when the feature store loses its contents. A comparison under way is given up."""
+        self.recorder.clear()
+        if self._held_out.is_pinned:
+            self._queued.clear()
+            self._end_comparison()
 
     @property
     def has_work(self) -> bool:
         return bool(self._queued) or self._can_train or self._should_compare
 
     def next_command(self) -> control.TrainingCommand:
-        """Needs `has_work`. Give the ranks' answer to `observe` before asking for another."""
+        """Needs `has_work`. Run it before the next step, and give the answer to `observe`."""
         if not self._queued and self._should_compare:
-            self._steps_uncompared, newest = 0, [*self._held_out]
-            while newest and len(self._queued) < _COMPARED_BATCHES:
-                self._queued.append(control.CompareDrafts(self._take_batch(newest)))
+            self._start_comparison()
         if self._queued:
             return self._queued.popleft()
         self._rng.shuffle(shuffled := [*self._pool])
@@ -76,8 +61,9 @@ class TrainingPlanner:
             self._has_started = True
             return control.StartTraining(batch)
         for pooled in shuffled[-len(batch) :]:
-            pooled.num_uses += 1
-        self._pool = deque((p for p in self._pool if p.num_uses < _NUM_USES), _MAX_TEXTS)
+            self._pool.use(pooled)
+            if pooled.num_uses == _NUM_USES:
+                self._pool.remove(pooled)
         return control.TrainDraft(batch)
 
     def observe(self, command: control.TrainingCommand, scores: Iterable[DraftScores]) -> None:
@@ -90,7 +76,7 @@ class TrainingPlanner:
                 self._scores += scores
                 if not self._queued:
                     self._judge(DraftScores(*map(sum, zip(*self._scores, strict=True))))
-                    self._scores.clear()
+                    self._end_comparison()
             case control.SwapDraft():
                 self.stats = stats._replace(
                     num_swaps=stats.num_swaps + 1,
@@ -100,12 +86,27 @@ class TrainingPlanner:
 
     @property
     def _can_train(self) -> bool:
-        return len(self._pool) >= (_MIN_TEXTS if self._has_started else _FIRST_TEXTS)
+        # A small store may never hold many long texts.
+        may_start = self._has_started or self._pool.is_half_full
+        return len(self._pool) >= (_MIN_TEXTS if may_start else _FIRST_TEXTS)
 
     @property
     def _should_compare(self) -> bool:
         needed = _STEPS_TO_COMPARE[self._can_train]
         return self._steps_uncompared >= needed and len(self._held_out) >= _MIN_HELD_OUT
+
+    def _start_comparison(self) -> None:
+        by_age = sorted(self._held_out, key=lambda pooled: pooled.number)
+        self._steps_uncompared, newest = 0, [pooled.text for pooled in by_age]
+        while newest and len(self._queued) < _COMPARED_BATCHES:
+            self._queued.append(control.CompareDrafts(self._take_batch(newest)))
+        for pooled in by_age:  # all of them, so that the next comparison can have newer ones
+            self._held_out.use(pooled)
+        self._held_out.is_pinned = True
+
+    def _end_comparison(self) -> None:
+        self._scores.clear()
+        self._held_out.is_pinned = False
 
     def _judge(self, total: DraftScores) -> None:
         if not total.num_tokens:
@@ -115,26 +116,14 @@ class TrainingPlanner:
         if self._pending_gain >= _MIN_GAIN:
             self._queued.append(control.SwapDraft())
 
-    def _cut(self, tokens: list[int], prompt_length: int) -> TrainingSample:
-        """A random stretch of the output that fits a batch, with the tokens before it."""
-        start = self._rng.randint(prompt_length, max(len(tokens) - self._max_output, prompt_length))
-        output, room = tokens[start : start + self._max_output], self._max_length
-        room -= len(output)
-        if start <= room:
-            return TrainingSample(tokens[:start] + output, start)
-        first = min(_KEPT_START, room // 2)
-        return TrainingSample(
-            tokens[:first] + tokens[start - (room - first) : start] + output, room
-        )
-
-    def _take_batch(self, texts: list[TrainingSample]) -> list[TrainingSample]:
+    def _take_batch(self, texts: list[RecordedText]) -> list[RecordedText]:
         """Removes texts from the end of the list, for as long as they fit."""
         batch = [texts.pop()]
         while texts and self._fits([*batch, texts[-1]]):
             batch.append(texts.pop())
         return batch
 
-    def _fits(self, batch: Sequence[TrainingSample]) -> bool:
+    def _fits(self, batch: Sequence[RecordedText]) -> bool:
         output = padded_length(max(len(text.tokens) - text.prompt_length for text in batch))
         length = padded_length(max(len(text.tokens) for text in batch))
         return len(batch) * output <= self._max_output and len(batch) * length <= self._max_length

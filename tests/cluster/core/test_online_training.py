@@ -14,6 +14,7 @@ from outrider.configs.models.model_config import read_model_config
 from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
 from outrider.workers.messages import TrainingSample
+from outrider.workers.models.decoder import Decoder
 from tests.support import tiny
 from tests.support.engines import (
     GREEDY,
@@ -21,6 +22,7 @@ from tests.support.engines import (
     client_of,
     make_engine,
     output_ids,
+    recorded_texts,
     tokens_a_step,
     worker_of,
 )
@@ -63,10 +65,12 @@ def learned(small, tmp_path_factory):
     engine = learner(small, speculative_online_training_dir=str(folder))
     before = serve(engine, 0, 32)
     serve(engine, 1, 300)
-    return engine, folder, before, engine.train_draft()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "__call__", lambda *_: pytest.fail("training ran the target"))
+        return engine, folder, before, engine.train_draft()
 
 
-def test_a_server_with_no_head_learns_one(small, learned):
+def test_a_server_with_no_head_learns_one_without_running_the_target(small, learned):
     engine, _, before, stats = learned
     after = serve(engine, 2, 32)
     assert tokens_a_step(after) > 1.3 * tokens_a_step(before)
@@ -105,10 +109,12 @@ def test_the_saved_config_has_the_rope_base_that_was_served(target, head, tmp_pa
 
 
 def test_a_nan_in_the_first_batch_does_not_end_the_learning(target, head):
-    engine, texts = learner(target, head), [TrainingSample(p, 4) for p in tiny.prompts(20, 30)]
-    worker, name = worker_of(engine), "model.embed_tokens.weight"
-    embeddings = load_file(target / "model.safetensors")[name]
-    engine.update_weights_from_tensor({name: embeddings * torch.nan})
+    engine = learner(target, head)
+    serve(engine, 0, 2)
+    worker, texts = worker_of(engine), recorded_texts(engine)
+    with torch.inference_mode():
+        worker._online_trainer.store.hidden[texts[0].slots] = torch.nan
+        worker._online_trainer.store.features[texts[0].slots] = torch.nan
     for command in (control.StartTraining(texts), control.TrainDraft(texts)):
         worker.control(command)
     assert all(x.isfinite().all() for x in worker._online_trainer._candidate.tensors().values())
@@ -119,10 +125,7 @@ def test_starting_to_train_leaves_a_trained_head_as_it_is(target, head):
     expected = tokens_a_step(serve(make_engine(target, head), 0, 16))
     results = serve(engine, 0, 16)
     assert tokens_a_step(results) == expected
-    texts = [
-        TrainingSample(p + r["output_ids"], 4) for p, r in zip(prompts(0, 16), results, strict=True)
-    ]
-    worker = worker_of(engine)
+    worker, texts = worker_of(engine), recorded_texts(engine)
     worker._online_trainer._take_largest_step()
     worker.control(control.StartTraining(texts))
     scores = worker.control(control.CompareDrafts(texts))
@@ -133,10 +136,7 @@ def test_the_vocabulary_follows_the_traffic_and_is_served_only_after_a_swap(smal
     folder = {"speculative_online_training_dir": str(tmp_path)}
     engine = learner(small, **folder)
     worker, results = worker_of(engine), serve(engine, 0, 8)
-    texts = [
-        TrainingSample(p + r["output_ids"], 4) for p, r in zip(prompts(0, 8), results, strict=True)
-    ]
-    trainer = worker._online_trainer
+    trainer, texts = worker._online_trainer, recorded_texts(engine)
     old = trainer._frozen.vocabulary.tolist()
     uses = Counter(token for result in results for token in result["output_ids"])
     wanted = {token for token, _ in uses.most_common(10)} - {*old}
@@ -209,6 +209,27 @@ def test_while_busy_it_takes_its_share_of_the_time_and_changes_no_token(target, 
     )
     assert spent["control"] == pytest.approx(spent["results"] / 4, abs=0.021)
     assert spent["control"] > 0.05
+
+
+def test_it_goes_on_learning_across_weight_updates(small):
+    """As under RL, every text is from older weights by the time that it is trained on."""
+    engine, tensors = learner(small), load_file(small / "model.safetensors")
+    steps = []
+    for first in range(3):
+        serve(engine, first, 50, SHORT | {"max_new_tokens": 4})
+        engine.update_weights_from_tensor(tensors)
+        steps.append(engine.train_draft()["steps"])
+    assert 0 == steps[0] < steps[1] < steps[2]
+
+
+def test_a_reset_returns_the_pages_of_running_requests(target, head):
+    engine = learner(target, head)
+    next(stream := engine.generate(input_ids=[1, 2], sampling_params=SHORT, stream=True))
+    store = client_of(engine).core.training.planner.recorder.store
+    assert store.counts().held
+    client_of(engine).reset()
+    assert not store.counts().held
+    stream.close()
 
 
 def test_requests_without_speculation_are_not_learned_from(target, head):

@@ -1,0 +1,154 @@
+"""Chooses the requests that online training records, and gives them pages of the feature store.
+
+A request gets all its pages when it starts to run, so its steps cost the scheduler nothing. Ranks
+run steps in order, so a page can go to a new request while a step that writes it is in flight.
+"""
+
+import random
+from dataclasses import dataclass
+
+from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
+from outrider.cluster.scheduler.request import RunningRequest
+from outrider.cluster.scheduler.speculation.text_pool import PooledText, TextPool
+from outrider.configs.speculative.feature_store import longest_text
+from outrider.workers.messages import RecordedText
+
+_HELD_OUT_EVERY = 8
+_MAX_TEXTS, _MAX_HELD_OUT = 1024, 64
+_STALE_AFTER = 16 * _MAX_TEXTS  # requests, as traffic changes
+_KEPT_START = 16  # of a prompt that is cut: models need their first tokens as attention sinks
+
+
+@dataclass(frozen=True)
+class _Recording:
+    pool: TextPool
+    number: int
+    group: int
+    spans: tuple[range, range]  # the positions of its tokens: the first few, and the stretch
+    answer_start: int
+    cached: list[int]  # the page table's columns that the prefix cache skipped
+    pages: dict[int, int]  # by column, for the others
+
+    @property
+    def num_reserved(self) -> int:
+        return len(self.cached) + len(self.pages)
+
+
+class Recorder:
+    def __init__(self, num_pages: int, page_size: int, max_output: int, max_length: int) -> None:
+        """The limits are a text's tokens: those trained on, and all."""
+        self._page_size, self.store = page_size, PagePool(num_pages)
+        self._max_length = min(max_length, longest_text(num_pages, page_size))
+        self._max_output = min(max_output, self._max_length // 2)
+        self.held_out = TextPool(self.store, num_pages // 4, _MAX_HELD_OUT)
+        self.trained_on = TextPool(self.store, num_pages - num_pages // 4, _MAX_TEXTS)
+        self._recordings: dict[RunningRequest, _Recording] = {}
+        self._rng, self._last_output_length = random.Random(0), 0
+        self._num_started = self._first_of_these_weights = 0
+
+    def start(self, running: RunningRequest, group: int) -> dict[int, int] | None:
+        """If a request that was just admitted is to be recorded, its pages by column."""
+        request, number, size = running.sequence.request, self._num_started, self._page_size
+        if not request.speculates:
+            return None
+        self._num_started += 1
+        answer_start, spans = self._choose_stretch(running)
+        if spans[1].stop < answer_start + 2:  # a draft follows the first output token
+            return None
+        # By the prompt, or one sample of `n` would be tested on what its twins had taught.
+        is_held_out = hash(tuple(request.prompt)) % _HELD_OUT_EVERY == 0
+        pool = self.held_out if is_held_out else self.trained_on
+        first = range(-(-spans[0].stop // size))
+        rest = range(max(spans[1].start // size, first.stop), -(-spans[1].stop // size))
+        stale_before = max(self._first_of_these_weights, number - _STALE_AFTER)
+        if not pool.reserve(len(first) + len(rest), stale_before):
+            return None
+        columns, num_hit = [*first, *rest], running.length_bound // size
+        cached = [column for column in columns if column < num_hit]
+        own = columns[len(cached) :]
+        pages = dict(zip(own, self.store.allocate(len(own)), strict=True))
+        recording = _Recording(pool, number, group, spans, answer_start, cached, pages)
+        self._recordings[running] = recording
+        return pages
+
+    def stop(self, running: RunningRequest) -> None:
+        """Keeps what a request has committed, whether it finished, was aborted or was preempted."""
+        length = len(running.sequence.tokens)
+        self._last_output_length = length - running.prefill_end
+        if not (recording := self._recordings.pop(running, None)):
+            return
+        if length < recording.answer_start + 2:
+            self._discard(recording)
+            return
+        # The last token has no features, since it was never an input.
+        end = min(length, recording.spans[1].stop) - 1
+        pages = {c: page for c, page in recording.pages.items() if c * self._page_size < end}
+        self.store.release([page for c, page in recording.pages.items() if c not in pages])
+        pages |= self._share_prefix(recording, pages, running.sequence.page_hashes)
+        text = self._text(recording, pages, running.sequence.tokens, end)
+        recording.pool.cancel(recording.num_reserved)
+        recording.pool.add(PooledText(text, [*pages.values()], recording.number))
+
+    def discard_recordings(self) -> None:
+        """For when the running requests are forgotten."""
+        while self._recordings:
+            self._discard(self._recordings.popitem()[1])
+
+    def on_new_weights(self) -> None:
+        """The texts so far are stale: still of use, but only until a new one needs their room."""
+        self._first_of_these_weights = self._num_started
+        self.store.flush()
+
+    def clear(self) -> None:
+        self.discard_recordings()
+        for pool in (self.trained_on, self.held_out):
+            for pooled in [*pool]:
+                pool.remove(pooled)
+        self.store.flush()
+
+    def _choose_stretch(self, running: RunningRequest) -> tuple[int, tuple[range, range]]:
+        """Where the part that is trained on starts, and the positions of the whole text.
+
+        That is anywhere in a long output, whose length is taken to be that of the last one.
+        """
+        limit = running.sequence.request.max_length
+        expected = min(self._last_output_length, limit - running.prefill_end)
+        start = running.prefill_end
+        if expected > self._max_output:
+            start += self._rng.randint(0, expected - self._max_output)
+        end = min(start + self._max_output, limit)
+        room = self._max_length - (end - start)
+        first = min(_KEPT_START, room // 2, start - 1)
+        return start, (range(first), range(max(start - room + first, first), end))
+
+    def _share_prefix(
+        self, recording: _Recording, pages: dict[int, int], hashes: list[bytes]
+    ) -> dict[int, int]:
+        """Offers a text's own pages to later ones, and acquires those of its prefix cache hit.
+
+        The store has these if the request that computed them was recorded too.
+        """
+        if recording.number < self._first_of_these_weights:
+            return {}
+        prefix_cache, group = self.store.prefix_cache, b"%d" % recording.group
+        for column, page in pages.items():
+            if column < len(hashes):
+                prefix_cache.insert(page, hashes[column] + group)
+        keys = {column: hashes[column] + group for column in recording.cached}
+        found = {column: key for column, key in keys.items() if self.store.is_cached(key)}
+        return dict(zip(found, self.store.acquire([*found.values()]), strict=True))
+
+    def _text(
+        self, recording: _Recording, pages: dict[int, int], tokens: list[int], end: int
+    ) -> RecordedText:
+        """The tokens before `end` that have a page, and the one at `end`."""
+        size, (first, rest) = self._page_size, recording.spans
+        positions = [n for n in (*first, *range(rest.start, end)) if n // size in pages]
+        slots = [pages[n // size] * size + n % size for n in positions]
+        prompt_length = len(positions) - (end - recording.answer_start)
+        own = [tokens[n] for n in (*positions, end)]
+        return RecordedText(own, prompt_length, slots, recording.group)
+
+    def _discard(self, recording: _Recording) -> None:
+        recording.pool.cancel(recording.num_reserved)
+        self.store.release([*recording.pages.values()])
