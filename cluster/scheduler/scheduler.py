@@ -281,10 +281,8 @@ class Scheduler:
         self._catch_up.on_admit(request, self.kv_cache.host.copies.loads)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = request.length_bound
-        feature_pages = (
-            self.training.recorder.start(request, self._group) if self.training else None
-        )
-        batch.new_requests.append(sequence.as_new_request(request.row, feature_pages))
+        pages = self.training.recorder.start(request, self._group) if self.training else None
+        batch.new_requests.append(sequence.as_new_request(request.row, feature_pages=pages))
         return request
 
     def _preempt(self, request: RunningRequest) -> RunningRequest:

@@ -22,7 +22,6 @@ _MAX_HOST_PAGES = 2**30
 # A CPU's memory is shared with everything else, and the prefix cache would fill all it was given.
 _DEFAULT_CPU_POOL_BYTES = GIB
 _MIN_TYPICAL_TOKENS = 1024  # of a request, for dividing memory between the two KV pools
-_TRAINING_HINT = ". That step includes what --speculative-online-training-memory-share allows"
 
 
 def free_bytes(device: torch.device, local_world_size: int) -> int:
@@ -69,14 +68,15 @@ def fit_pools(
     if max_length < 2 or min(num_pages.values()) < 1:
         needed = fixed_bytes + (config.context_length + lookahead) * token_bytes
         needed += page_bytes.get(CacheKind.RECURRENT, 0) * (settings.max_mamba_cache_size or 1)
+        remedy = how_to_shrink_steps(config)
+        if settings.speculative_online_training:  # which is counted with the largest step
+            remedy += ", or --speculative-online-training-memory-share"
         raise ConfigError(
             f"no room for KV: --mem-fraction-static {fraction} allows "
             f"{fraction * total_bytes / GIB:.2f} of {total_bytes / GIB:.2f} GiB, the weights take "
             f"{weight_bytes / GIB:.2f} and the largest step {work_bytes / GIB:.2f}. "
             f"One full context would fit in {needed / GIB:.2f} GiB. "
-            f"Raise that flag, or {how_to_shrink_steps(config)}"
-            + settings.speculative_online_training
-            * _TRAINING_HINT
+            f"Raise that flag, or {remedy}"
         )
     if max_length < config.context_length and world.rank == 0:
         logger.warning("The KV pool limits a request to %d tokens", max_length)

@@ -17,7 +17,13 @@ from outrider.workers.messages import SCRATCH_PAGE, NewRequest, RecordedText
 
 
 class FeatureStore:
-    def __init__(self, config: EngineConfig, num_pages: int) -> None:
+    def __init__(self, config: EngineConfig) -> None:
+        """It has only its scratch page at first, since its size depends on the trainer's."""
+        self._config = config
+        self.allocate(0)
+
+    def allocate(self, num_pages: int) -> None:
+        config = self._config
         assert config.draft
         page_size, width = config.settings.page_size, config.model.hidden_size
         self.num_pages, num_slots = num_pages, (num_pages + 1) * page_size

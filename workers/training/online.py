@@ -8,6 +8,7 @@ import copy
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -70,10 +71,11 @@ class OnlineTrainer:
         assert draft
         assert parameters
         assert isinstance(drafter, Eagle3 | BlockDrafter)
-        self._config, self._group, self._parameters = config, groups.attention, parameters
+        self._config, self._parameters = config, parameters
         self._device = torch.device(config.device)
         self._group_index = config.topology.group_of(groups.world.rank)
-        self.store = FeatureStore(config, 0)  # until `allocate_store`
+        self.store = FeatureStore(config)
+        own_batch = partial(_read_batch, self.store, self._group_index, groups.attention)
         self._is_untrained, self._num_steps = draft.is_new, 0
         self._token_counts = TokenCounts(config.model.vocab_size)
         if self._device.type == "cuda":
@@ -87,9 +89,7 @@ class OnlineTrainer:
             # The second has the weights that are served, to compare the first with.
             self._candidate, self._served = self._new_module(), self._new_module()
             self._served_frozen = self._frozen  # which labels in that one's vocabulary
-            self._trainer = Trainer(
-                self._candidate, self._frozen, self._own_batch, groups.world, _REMEDY
-            )
+            self._trainer = Trainer(self._candidate, self._frozen, own_batch, groups.world, _REMEDY)
         if unknown := (parameters.shapes.keys() - {"d2t"}) ^ self._candidate.tensors().keys():
             raise ConfigError(
                 "--speculative-online-training takes a drafter with the tensors that train-draft "
@@ -128,7 +128,7 @@ class OnlineTrainer:
                 f"{math.ceil(100 * needed / total) / 100}, or {_REMEDY}"
             )
         with explain_oom("the feature store", "lower --speculative-online-training-memory-share"):
-            self.store = FeatureStore(config, num_pages)
+            self.store.allocate(num_pages)
         if not world.rank:
             logger.info(
                 "Online training takes %.1f%% of each rank's memory: %.2f GiB to train, and %.2f "
@@ -160,13 +160,6 @@ class OnlineTrainer:
     @property
     def _has_own_vocabulary(self) -> bool:
         return isinstance(self._candidate, TrainableHead) and "d2t" in self._parameters.shapes
-
-    def _own_batch(self, frozen: FrozenTarget, texts: Sequence[RecordedText]) -> TrainBatch | None:
-        """The ranks of an attention group split the texts that it served."""
-        served = [text for text in texts if text.group == self._group_index]
-        if not (own := served[self._group.rank :: self._group.size]):
-            return None
-        return frozen.label(collate(own, self._device), *self.store.read(own))
 
     def _learning_rate(self, texts: Sequence[RecordedText]) -> float:
         first = _FIRST_RATE if self._is_untrained else _LAST_RATE
@@ -254,6 +247,20 @@ class OnlineTrainer:
         if "d2t" not in self._parameters.shapes:
             return {}
         return vocabulary_maps(self._frozen.vocabulary.cpu(), self._config.model.vocab_size)
+
+
+def _read_batch(
+    store: FeatureStore,
+    group_index: int,
+    group: Group,
+    frozen: FrozenTarget,
+    texts: Sequence[RecordedText],
+) -> TrainBatch | None:
+    """This rank's part of a batch. The ranks of an attention group split the texts it served."""
+    served = [text for text in texts if text.group == group_index]
+    if not (own := served[group.rank :: group.size]):
+        return None
+    return frozen.label(collate(own, store.hidden.device), *store.read(own))
 
 
 def _total_bytes(device: torch.device, local_world_size: int) -> int:

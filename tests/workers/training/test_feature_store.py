@@ -1,6 +1,7 @@
 """What steps record for online training is what a prefill of the same text computes."""
 
 import re
+import weakref
 
 import pytest
 import torch
@@ -64,6 +65,14 @@ def test_trees_chunks_prefix_hits_and_split_steps(target, head, page_size):
     hits = serve_and_check(engine, [[*prompt, 5] for prompt in PROMPTS[3:]])
     assert all(result["meta_info"]["cached_tokens"] >= 64 for result in hits)
     serve_and_check(engine, tiny.prompts(9, 20, seed=1), return_logprob=True)
+
+
+def test_an_unrecorded_request_does_not_write_to_its_rows_earlier_pages(target, head):
+    engine = make_engine(target, head, **ONLINE)
+    serve_and_check(engine, PROMPTS)
+    others = tiny.prompts(30, 30, 30, 30, seed=1)
+    engine.generate(input_ids=others, sampling_params=GREEDY | {"speculative": False})
+    check_against_prefill(engine, recorded_texts(engine))
 
 
 def test_steps_that_do_not_speculate(target, head, monkeypatch):
@@ -150,6 +159,13 @@ def test_a_sleep_forgets_the_texts_and_a_weight_update_keeps_them(target, head):
     engine.resume_memory_occupation()
     assert not recorded_texts(engine)
     serve_and_check(engine, PROMPTS[3:])
+
+
+def test_a_shutdown_frees_the_store_at_once(target, head):
+    engine = make_engine(target, head, **ONLINE)
+    store = weakref.ref(worker_of(engine)._online_trainer.store)
+    engine.shutdown()
+    assert store() is None
 
 
 def test_the_trainer_and_the_store_stay_within_the_memory_share(target, head, monkeypatch):
