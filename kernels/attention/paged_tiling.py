@@ -65,8 +65,8 @@ def _for_small_trees(kv: Tensor, num_tiles: int) -> AttentionTiling | None:
         return AttentionTiling(16, 64, 1, 4, _PROGRAMS_TO_FILL_GPU)
     if head_dim == 64:
         return None
-    if num_tiles <= 128 and is_16_bits:
+    if 16 < num_tiles <= 128:
         return AttentionTiling(16, 128, 5, 4, _PROGRAMS_TO_FILL_GPU // 2)
-    if num_tiles <= 256:
+    if num_tiles <= 384:
         return AttentionTiling(16, 64, 3, 4, _PROGRAMS_TO_FILL_GPU * 3 // 2)
     return AttentionTiling(16, 32, 3, 2, _PROGRAMS_TO_FILL_GPU * 3)

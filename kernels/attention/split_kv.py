@@ -183,6 +183,7 @@ def merge_splits(splits: Splits, metadata: AttentionMetadata, out: Tensor) -> No
     num_items, num_kv_heads, block_pairs, head_dim = splits.partials.shape
     group = out.shape[1] // num_kv_heads
     num_places = min(block_pairs, metadata.max_queries * group)
+    is_many = not splits.num_splits and head_dim <= 128  # small programs, so that all fit at once
     _merge_splits_kernel[num_places, num_kv_heads, triton.cdiv(num_items, splits.num_splits or 2)](
         out,
         metadata.cu_seqlens,
@@ -194,5 +195,6 @@ def merge_splits(splits: Splits, metadata: AttentionMetadata, out: Tensor) -> No
         head_dim,
         max(triton.next_power_of_2(head_dim), 16),
         MAX_SPLITS,
+        num_warps=2 if is_many else 4,
         **pdl_options(out),
     )
