@@ -167,8 +167,8 @@ class Scheduler:
             if chunk.is_last:
                 self._prefilling.remove(request)
                 outputs.append(self._commit_tokens(request, [token]))
-            elif cached := self.kv_cache.commit(request, chunk.start + len(chunk.tokens)):
-                self._catch_up.on_cached(request, cached)
+            else:
+                self._commit_kv(request, chunk.start + len(chunk.tokens))
         return outputs
 
     def _new_excerpts(self, batch: ScheduledBatch) -> dict[int, list[int]]:
@@ -312,14 +312,18 @@ class Scheduler:
         request.num_outputs_in_flight -= 1
         output = request.sequence.commit(accepted, num_drafts)
         self._num_output_tokens += len(output.tokens)
-        # The last token has no KV yet.
-        if cached := self.kv_cache.commit(request, len(request.sequence.tokens) - 1):
-            self._catch_up.on_cached(request, cached)
+        self._commit_kv(request, len(request.sequence.tokens) - 1)  # the last token has no KV yet
         if output.finish_reason:
             self.finish(output.id)
         elif request.sequence.forced_token is not None:  # only a prefill can end with one
             self._requeue(request)
         return output
+
+    def _commit_kv(self, request: RunningRequest, num_tokens: int) -> None:
+        if cached := self.kv_cache.commit(request, num_tokens):
+            self._catch_up.on_cached(request, cached)
+            if self.training:
+                self.training.recorder.on_cached(request, cached)
 
     def _commit_logprobs_and_failures(
         self, batch: ScheduledBatch, result: StepResult

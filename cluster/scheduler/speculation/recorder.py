@@ -1,7 +1,7 @@
 """Chooses the requests that online training records, and gives them pages of the feature store.
 
-A request gets all its pages when it starts to run, so its steps cost the scheduler nothing. Ranks
-run steps in order, so a page can go to a new request while a step that writes it is in flight.
+A request gets all its pages when it starts to run, so its steps allocate nothing. Ranks run steps
+in order, so a page can go to a new request while a step that writes it is in flight.
 """
 
 import random
@@ -26,12 +26,7 @@ class _Recording:
     group: int
     spans: tuple[range, range]  # the positions of its tokens: the first few, and the stretch
     answer_start: int
-    cached: list[int]  # the page table's columns that the prefix cache skipped
-    pages: dict[int, int]  # by column, for the others
-
-    @property
-    def num_reserved(self) -> int:
-        return len(self.cached) + len(self.pages)
+    pages: dict[int, int]  # by the page table's column. Those of a prefix cache hit are shared.
 
 
 class Recorder:
@@ -47,7 +42,7 @@ class Recorder:
         self._num_started = self._first_of_these_weights = 0
 
     def start(self, running: RunningRequest, group: int) -> dict[int, int] | None:
-        """If a request that was just admitted is to be recorded, its pages by column."""
+        """If a request that was just admitted is to be recorded, the pages that it writes."""
         request, number, size = running.sequence.request, self._num_started, self._page_size
         if not request.speculates:
             return None
@@ -60,16 +55,26 @@ class Recorder:
         pool = self.held_out if is_held_out else self.trained_on
         first = range(-(-spans[0].stop // size))
         rest = range(max(spans[1].start // size, first.stop), -(-spans[1].stop // size))
-        stale_before = max(self._first_of_these_weights, number - _STALE_AFTER)
-        if not pool.reserve(len(first) + len(rest), stale_before):
-            return None
         columns, num_hit = [*first, *rest], running.length_bound // size
-        cached = [column for column in columns if column < num_hit]
-        own = columns[len(cached) :]
+        own = [column for column in columns if column >= num_hit]
+        # The store has a hit's pages if the request that computed them was recorded too.
+        keys = {column: _key(running, column, group) for column in columns if column < num_hit}
+        found = {column: key for column, key in keys.items() if self.store.is_cached(key)}
+        stale_before = max(self._first_of_these_weights, number - _STALE_AFTER)
+        if not pool.reserve(len(found) + len(own), stale_before):
+            return None
+        shared = dict(zip(found, self.store.acquire([*found.values()]), strict=True))
         pages = dict(zip(own, self.store.allocate(len(own)), strict=True))
-        recording = _Recording(pool, number, group, spans, answer_start, cached, pages)
+        recording = _Recording(pool, number, group, spans, answer_start, shared | pages)
         self._recordings[running] = recording
         return pages
+
+    def on_cached(self, running: RunningRequest, columns: range) -> None:
+        """Offers pages as the prefix cache gets them, for the requests that will skip them."""
+        if recording := self._recordings.get(running):
+            for column in columns:
+                if page := recording.pages.get(column):
+                    self.store.prefix_cache.insert(page, _key(running, column, recording.group))
 
     def stop(self, running: RunningRequest) -> None:
         """Keeps what a request has committed, whether it finished, was aborted or was preempted."""
@@ -84,9 +89,8 @@ class Recorder:
         end = min(length, recording.spans[1].stop) - 1
         pages = {c: page for c, page in recording.pages.items() if c * self._page_size < end}
         self.store.release([page for c, page in recording.pages.items() if c not in pages])
-        pages |= self._share_prefix(recording, pages, running.sequence.page_hashes)
         text = self._text(recording, pages, running.sequence.tokens, end)
-        recording.pool.cancel(recording.num_reserved)
+        recording.pool.cancel(len(recording.pages))
         recording.pool.add(PooledText(text, [*pages.values()], recording.number))
 
     def discard_recordings(self) -> None:
@@ -121,23 +125,6 @@ class Recorder:
         first = min(_KEPT_START, room // 2, start - 1)
         return start, (range(first), range(max(start - room + first, first), end))
 
-    def _share_prefix(
-        self, recording: _Recording, pages: dict[int, int], hashes: list[bytes]
-    ) -> dict[int, int]:
-        """Offers a text's own pages to later ones, and acquires those of its prefix cache hit.
-
-        The store has these if the request that computed them was recorded too.
-        """
-        if recording.number < self._first_of_these_weights:
-            return {}
-        prefix_cache, group = self.store.prefix_cache, b"%d" % recording.group
-        for column, page in pages.items():
-            if column < len(hashes):
-                prefix_cache.insert(page, hashes[column] + group)
-        keys = {column: hashes[column] + group for column in recording.cached}
-        found = {column: key for column, key in keys.items() if self.store.is_cached(key)}
-        return dict(zip(found, self.store.acquire([*found.values()]), strict=True))
-
     def _text(
         self, recording: _Recording, pages: dict[int, int], tokens: list[int], end: int
     ) -> RecordedText:
@@ -150,5 +137,10 @@ class Recorder:
         return RecordedText(own, prompt_length, slots, recording.group)
 
     def _discard(self, recording: _Recording) -> None:
-        recording.pool.cancel(recording.num_reserved)
+        recording.pool.cancel(len(recording.pages))
         self.store.release([*recording.pages.values()])
+
+
+def _key(running: RunningRequest, column: int, group: int) -> bytes:
+    """Only the attention group that computed a page has its contents."""
+    return running.sequence.page_hashes[column] + b"%d" % group

@@ -52,9 +52,12 @@ def check_text(text, ranks, events):
 
 
 def check_pages(recorder, num_pages, events):
-    """No page is lost, and one that a request writes is nobody else's."""
+    """No page is lost, and one that a request has yet to fill is nobody else's."""
     kept = [page for pooled in (*recorder.trained_on, *recorder.held_out) for page in pooled.pages]
-    written = [page for each in recorder._recordings.values() for page in each.pages.values()]
+    written = []
+    for running, recording in recorder._recordings.items():
+        for column, page in recording.pages.items():
+            (kept if column < running.num_cached_pages else written).append(page)
     assert len({*kept, *written}) == len({*kept}) + len(written) == recorder.store.counts().held
     assert all(0 < page <= num_pages for page in (*kept, *written))
     events.update(["shared"] * (len({*kept}) < len(kept)))

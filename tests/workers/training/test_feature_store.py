@@ -98,6 +98,12 @@ def test_a_text_starts_after_a_cached_prefix_that_was_not_recorded(target, head)
         torch.testing.assert_close(own, expected[64:], atol=1e-3, rtol=1e-3)
 
 
+def test_a_sample_that_ends_before_the_one_that_computed_their_prompt_has_it_too(target, head):
+    engine, params = make_engine(target, head, **ONLINE), [SEEDED, SEEDED | {"max_new_tokens": 3}]
+    results = serve_and_check(engine, [PROMPTS[4]] * 2, params)
+    assert results[1]["meta_info"]["cached_tokens"] > 0
+
+
 def test_a_preempted_request_leaves_a_text_for_each_run(target, head):
     engine = make_engine(target, head, max_total_tokens=200, **ONLINE)
     prompts, params = tiny.prompts(20, 20, 20, 20), GREEDY | {"max_new_tokens": 70}
