@@ -86,9 +86,9 @@ class TrainingPlanner:
 
     @property
     def _can_train(self) -> bool:
-        # A small store may never hold many long texts.
-        may_start = self._has_started or self._pool.is_half_full
-        return len(self._pool) >= (_MIN_TEXTS if may_start else _FIRST_TEXTS)
+        # The store may never hold that many at once: if it is small, or if each rollout empties it.
+        has_enough = self._pool.num_added >= _FIRST_TEXTS or self._pool.is_half_full
+        return (self._has_started or has_enough) and len(self._pool) >= _MIN_TEXTS
 
     @property
     def _should_compare(self) -> bool:

@@ -5,6 +5,7 @@ in order, so a page can go to a new request while a step that writes it is in fl
 """
 
 import random
+from collections import deque
 from dataclasses import dataclass
 
 from outrider.cluster.scheduler.kv_cache.page_pool import PagePool
@@ -38,7 +39,7 @@ class Recorder:
         self.held_out = TextPool(self.store, num_pages // 4, _MAX_HELD_OUT)
         self.trained_on = TextPool(self.store, num_pages - num_pages // 4, _MAX_TEXTS)
         self._recordings: dict[RunningRequest, _Recording] = {}
-        self._rng, self._last_output_length = random.Random(0), 0
+        self._rng, self._output_lengths = random.Random(0), deque([0], maxlen=_MAX_TEXTS)
         self._num_started = self._first_of_these_weights = 0
 
     def start(self, running: RunningRequest, group: int) -> dict[int, int] | None:
@@ -79,7 +80,7 @@ class Recorder:
     def stop(self, running: RunningRequest) -> None:
         """Keeps what a request has committed, whether it finished, was aborted or was preempted."""
         length = len(running.sequence.tokens)
-        self._last_output_length = length - running.prefill_end
+        self._output_lengths.append(length - running.prefill_end)
         if not (recording := self._recordings.pop(running, None)):
             return
         if length < recording.answer_start + 2:
@@ -113,10 +114,11 @@ class Recorder:
     def _choose_stretch(self, running: RunningRequest) -> tuple[int, tuple[range, range]]:
         """Where the part that is trained on starts, and the positions of the whole text.
 
-        That is anywhere in a long output, whose length is taken to be that of the last one.
+        That is anywhere in a long output, whose length is taken to be that of a recent one. The
+        last one would not do, since a batch's longest output ends last.
         """
         limit = running.sequence.request.max_length
-        expected = min(self._last_output_length, limit - running.prefill_end)
+        expected = min(self._rng.choice(self._output_lengths), limit - running.prefill_end)
         start = running.prefill_end
         if expected > self._max_output:
             start += self._rng.randint(0, expected - self._max_output)

@@ -26,6 +26,7 @@ class TextPool:
         self._unused: dict[PooledText, None] = {}
         self._used: dict[PooledText, None] = {}
         self._num_pages = 0  # of those texts, without the reservations
+        self.num_added = 0
         self.is_pinned = False  # no text is evicted, because queued commands name them
 
     def __len__(self) -> int:
@@ -59,6 +60,7 @@ class TextPool:
         self._take_room(len(pooled.pages), 1)
         self._num_pages += len(pooled.pages)
         self._unused[pooled] = None
+        self.num_added += 1
 
     def use(self, pooled: PooledText) -> None:
         pooled.num_uses += 1

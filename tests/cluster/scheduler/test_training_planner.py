@@ -21,12 +21,21 @@ LARGE_STORE, SMALL_STORE = (2**16, 4), (16 * (128 // 4 + 3), 4)  # pages, and th
 
 def serve(planner, tokens, prompt_length):
     """Returns whether the request was recorded."""
-    request = EngineCoreRequest("", tokens[:prompt_length], SamplerParams(0), len(tokens))
-    running = RunningRequest(SequenceState.of(request), 0, prompt_length, 0, 0, 0)
-    pages = planner.recorder.start(running, 0)
-    running.sequence.tokens = tokens
-    planner.recorder.stop(running)
-    return bool(pages)
+    return serve_together(planner, [tokens], prompt_length, len(tokens))
+
+
+def serve_together(planner, texts, prompt_length, max_length):
+    """All start at once, and the longest ends last. Returns how many were given pages."""
+    running, num_recorded = {}, 0
+    for tokens in texts:
+        request = EngineCoreRequest("", tokens[:prompt_length], SamplerParams(0), max_length)
+        own = RunningRequest(SequenceState.of(request), 0, prompt_length, 0, 0, 0)
+        running[own] = tokens
+        num_recorded += bool(planner.recorder.start(own, 0))
+    for own in sorted(running, key=lambda each: len(running[each])):
+        own.sequence.tokens = running[own]
+        planner.recorder.stop(own)
+    return num_recorded
 
 
 def commands_of(planner, candidate_steps=100):
@@ -88,6 +97,27 @@ def test_all_parts_of_long_outputs_are_learned_from():
         serve(planner, [name, *range(1, 1000)], 1)
     starts = [p.text.tokens[p.text.prompt_length] for p in planner.recorder.trained_on]
     assert {start // 200 for start in starts} == {*range(5)}
+
+
+def test_a_rollouts_longest_output_does_not_cost_the_next_its_texts():
+    planner = TrainingPlanner(*LARGE_STORE, 32, 128)
+    for first in (0, 100):
+        texts = [[first + n] * (30 if n else 1000) for n in range(100)]
+        serve_together(planner, texts, 1, 1000)
+    assert len(planner.recorder.trained_on) + len(planner.recorder.held_out) > 190
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_it_starts_although_each_rollouts_texts_displace_the_last(sleeps):
+    """Room is reserved for 1,024 tokens of output, so fewer than 64 requests get it at once."""
+    planner, has_work = TrainingPlanner(4096, 16, 1024, 4096), []
+    for first in (0, 100):
+        serve_together(planner, [[first + n] * 50 for n in range(100)], 10, 4096)
+        has_work.append(planner.has_work)
+        if sleeps:
+            planner.forget_texts()
+        planner.recorder.on_new_weights()
+    assert has_work == [False, True]
 
 
 def test_a_full_store_records_only_in_place_of_used_or_stale_texts(monkeypatch):
