@@ -106,6 +106,11 @@ class StageTensors(Struct, frozen=True, tag=True):
 Stage = StageBroadcast | StageFolder | StageTensors
 
 
+def may_be_partial(stage: Stage) -> bool:
+    """Whether it may be one of several calls that update the target."""
+    return not isinstance(stage, StageFolder) and stage.selector != "draft"
+
+
 class WeightVersion(Struct, frozen=True):
     name: str  # the trainer's, which need not change
     number: int = 0  # of the target's updates so far
@@ -121,6 +126,14 @@ class WeightVersion(Struct, frozen=True):
         folder = stage.path if isinstance(stage, StageFolder) else None
         name = self.name if name is None else str(name)  # a trainer may pass its step's number
         return WeightVersion(name, self.number + 1, folder, fingerprints, stage.selector)
+
+    def is_left_mixed(self, refused: Stage, number_at_pause: int | None) -> bool:
+        """Whether earlier calls of this pause have loaded part of an update that is now broken.
+
+        slime sends no bracket, so its pause stands for one.
+        """
+        has_changed = number_at_pause is not None and self.number > number_at_pause
+        return has_changed and not self.folder and may_be_partial(refused)
 
 
 class Commit(Struct, frozen=True, tag=True):

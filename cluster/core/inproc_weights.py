@@ -20,10 +20,7 @@ def update_weights(client: InprocClient, stage: control.Stage, name: str | None)
         client.control(stage)
     except RequestError:
         is_cut = client.core.status.num_missing > before.num_missing
-        # Earlier calls of this pause have loaded part of an update that is now broken.
-        is_part = not isinstance(stage, control.StageFolder) and stage.selector != "draft"
-        if is_part and client.paused_version is not None and not before.version.folder:
-            is_cut |= before.version.number > client.paused_version
+        is_cut |= before.version.is_left_mixed(stage, client.paused_version)
         client.control(control.Discard(invalidates=is_cut))
         raise
     client.control(control.Commit(before.version.after(stage, name)))

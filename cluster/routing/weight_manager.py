@@ -131,9 +131,8 @@ class WeightManager:
     async def _stage(self, stage: control.Stage) -> frozenset[str]:
         num_missing = {replica: replica.status.num_missing for replica in self._replicas()}
         replies = await self._call(stage)
-        is_part = isinstance(stage, control.StageBroadcast) and stage.selector != "draft"
         has_lost = any(r.status.num_missing > n or not replies[r] for r, n in num_missing.items())
-        is_cut = is_part and has_lost
+        is_cut = has_lost and control.may_be_partial(stage)
         try:
             raise_refusal(replies)
             if is_cut or not any(replies.values()):
@@ -141,9 +140,8 @@ class WeightManager:
         except OutriderError:
             # Earlier calls of this bracket have loaded part of an update that is now broken.
             is_cut |= bool(self._bracket) and self.version.number > self._number_at_begin
-            # slime sends no bracket, so its pause stands for one.
-            if is_part and self._pause_mode and not self.version.folder:
-                is_cut |= self.version.number > self._number_at_pause
+            number_at_pause = self._number_at_pause if self._pause_mode else None
+            is_cut |= self.version.is_left_mixed(stage, number_at_pause)
             await self._call(Discard(invalidates=is_cut))
             if is_cut:  # a version with no source, so that a new replica waits like the others
                 self.version = WeightVersion(self.version.name, self.version.number + 1)
