@@ -189,9 +189,16 @@ def plot(options: argparse.Namespace, _: Flags) -> None:
 
 
 def cost(options: argparse.Namespace, flags: Flags) -> None:
-    """One engine takes turns with training and without. It never swaps, so its drafter is fixed."""
-    with learner(options, flags) as engine, patch.object(planning, "_MIN_GAIN", math.inf):
+    """Engines with the flag and without take turns. The first never swaps, so they draft alike."""
+    shared = {name: x for name, x in flags.items() if "online_training" not in name}
+    with (
+        learner(options, flags) as engine,
+        learner(options, shared | {"speculative_online_training": False}) as baseline,
+        patch.object(planning, "_MIN_GAIN", math.inf),
+    ):
         traffic, training, rows = Traffic(engine, options), engine._client.core.training, []
+        untrained = Traffic(baseline, options)
+        untrained.run(options.seconds)
         while training.planner.stats.num_steps < WARMUP_STEPS:
             traffic.run(options.seconds, lambda: training.has_work)
             traffic.abort()
@@ -206,8 +213,8 @@ def cost(options: argparse.Namespace, flags: Flags) -> None:
             began, steps = traffic.seconds, training.planner.stats.num_steps
             rate = traffic.run(options.seconds, has_repaid)
             seconds, steps = traffic.seconds - began, training.planner.stats.num_steps - steps
-            with without_training(engine):
-                row = {"tokens/s, training": rate, "tokens/s, not": traffic.run(seconds)}
+            row = {"tokens/s, training": rate, "tokens/s, not": untrained.run(seconds)}
+            training.start_serving()  # the other engine's turn earns no time
             rows.append({"seconds": seconds, "training steps": steps} | row)
     print(table(rows))
     on, off = (sum(row[name] * row["seconds"] for row in rows) for name in [*rows[0]][2:])
@@ -279,11 +286,11 @@ def parse_command() -> tuple[argparse.Namespace, Flags]:
 
     def add(run: Callable[..., None], **defaults: float) -> argparse.ArgumentParser:
         own = commands.add_parser(run.__name__, allow_abbrev=False)
-        own.set_defaults(run=run)
+        own.set_defaults(run=run, new=False)
         for name, value in defaults.items():
             flag = f"--{name.replace('_', '-')}"
             own.add_argument(flag, type=type(value), default=value, help="default: %(default)s")
-        if "streams" in defaults:
+        if run in (learn, same):
             own.add_argument("--new", action="store_true", help="start from no head")
         return own
 
