@@ -32,6 +32,8 @@ def bench_remotely(
     for run in plan_runs(prompts, settings, TOKEN_IDS):
         try:
             yield asyncio.run(measure(root, run))
+        except OutriderError as error:
+            raise OutriderError(f"{url} failed: {error}") from None
         except Exception as error:  # the HTTP library's, or any that a malformed reply causes
             raise OutriderError(f"{url} failed: {type(error).__name__}: {error}") from None
 

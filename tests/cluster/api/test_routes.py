@@ -244,7 +244,7 @@ def test_bench_against_the_server(server, tmp_path, monkeypatch):
 def test_a_workload_against_the_server(server, tmp_path, monkeypatch, capsys):
     flags = f"bench --url {server.url} --workloads burst-2 --output {tmp_path}/out.json".split()
     assert main(flags) == 1
-    assert "status 401" in capsys.readouterr().err
+    assert "failed: status 401" in capsys.readouterr().err
     monkeypatch.setenv("OPENAI_API_KEY", server.client.api_key)
     monkeypatch.setattr("outrider.cli.bench.serving.TOKEN_IDS", range(200))
     before = server.info()["num_output_tokens"]
