@@ -294,6 +294,7 @@ class StepCost(Struct, frozen=True, array_like=True):
     # For each further token of context. Attention is bound by one or the other.
     arithmetic_seconds: float = 0
     read_seconds: float = 0  # a token that requests share is read once
+    sampling_seconds: float = 0  # for each request that is not greedy
 
 
 class Probe(Struct, frozen=True):

@@ -123,10 +123,12 @@ class FeatureCounts:
     """How many running requests use each feature that changes how a step runs."""
 
     filters: Counter[Filters] = field(default_factory=Counter)
+    sampled: int = 0  # not greedy
     host_sampling: int = 0
     no_speculation: int = 0
 
     def add(self, request: EngineCoreRequest, count: int) -> None:
         self.filters[request.sampling.filters] += count
+        self.sampled += count * (request.sampling.temperature > 0)
         self.host_sampling += count * bool(request.logits_params or request.logprob_params)
         self.no_speculation += count * (not request.speculates)

@@ -67,9 +67,8 @@ class Scheduler:
         """With no request running, that of one which is about to start."""
         num_tokens = sum([request.length_bound for request in self.running.values()])
         num_stored = self.kv_cache.counts(CacheKind.FULL).held * self.config.page_size
-        return Load(
-            max(len(self.running), 1), num_tokens, num_stored, self._features.host_sampling > 0
-        )
+        num_rows, features = max(len(self.running), 1), self._features
+        return Load(num_rows, num_tokens, num_stored, features.host_sampling > 0, features.sampled)
 
     def counts(self) -> SchedulerStats:
         steps = (self._num_verify_steps, self._num_verified_tokens)

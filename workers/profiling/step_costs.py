@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -25,12 +27,18 @@ from outrider.workers.worker import Worker
 
 # The rows and the context that attention's cost is measured at: too few rows to share a prefix.
 _LONG_CONTEXTS = {"cuda": (4, 8192), "cpu": (1, 2048)}
+_SAMPLED_ROWS = {"cuda": 32, "cpu": 4}  # that sampling's cost is measured at
 _NUM_PASSES = 2
 _MAX_EXCESS = 2  # a step may take this many times as long as one with more work
 _CPU_ROWS = (1, 2, 4, 16)  # a CPU's steps are slow to measure, and their cost is near linear
 _BANDWIDTH_BYTES = 2**28  # far more than the L2 cache, and still free beside the KV pool
 
-_Point = tuple[TreeShape, int, int]  # with the rows and their context
+
+class _Point(NamedTuple):
+    shape: TreeShape
+    num_rows: int
+    length: int = TIMED_LENGTH
+    temperature: float = 0
 
 
 def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
@@ -44,16 +52,19 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
         return costs
 
     points = [
-        (shape, num_rows)
+        _Point(shape, num_rows)
         for shape, max_rows in config.tree_shapes.max_rows.items()
         for num_rows in decode_batch_sizes(max_rows)
         if config.device == "cuda" or num_rows in (*_CPU_ROWS, max_rows)
     ]
     doing = "Measuring the cost of each tree shape, once for this model and device"
     with phase(doing, world.rank == 0):
-        timed = _best_times(worker, config, [(*point, TIMED_LENGTH) for point in points])
-        slopes = _context_slopes(worker, config)
-    costs = [StepCost(s, n, seconds, *slopes[s]) for (s, n, _), seconds in timed.items()]
+        timed = _best_times(worker, config, points)
+        slopes, sampling = _context_slopes(worker, config), _sampling_seconds(worker, config)
+    costs = [
+        StepCost(shape, num_rows, seconds, *slopes[shape], sampling[shape])
+        for (shape, num_rows, *_), seconds in timed.items()
+    ]
     costs = [_clamp_outlier(cost, costs) for cost in costs]
     if world.rank == 0:
         with contextlib.suppress(OSError):  # without a cache, the next start measures again
@@ -78,7 +89,8 @@ def _context_slopes(worker: Worker, config: EngineConfig) -> dict[TreeShape, tup
     if lengths[1] < 4 * TIMED_LENGTH:
         return dict.fromkeys(max_rows, (0.0, 0.0))
     rows = {shape: min(count, most_rows) for shape, count in max_rows.items()}
-    timed = _best_times(worker, config, [(s, n, each) for s, n in rows.items() for each in lengths])
+    points = [_Point(shape, count, each) for shape, count in rows.items() for each in lengths]
+    timed = _best_times(worker, config, points)
     bandwidth = math.inf  # on a CPU the arithmetic takes longer
     if config.device == "cuda":
         num_shards = min(
@@ -90,10 +102,21 @@ def _context_slopes(worker: Worker, config: EngineConfig) -> dict[TreeShape, tup
         return max(at(lengths[1]) - at(lengths[0]), 0) / (lengths[1] - lengths[0])
 
     def slopes(shape: TreeShape) -> tuple[float, float]:
-        arithmetic = slope(lambda length: timed[shape, rows[shape], length] / rows[shape])
+        arithmetic = slope(lambda length: timed[_Point(shape, rows[shape], length)] / rows[shape])
         return arithmetic, slope(partial(roofline.step_bytes, config, shape, 1)) / bandwidth
 
     return {shape: slopes(shape) for shape in max_rows}
+
+
+def _sampling_seconds(worker: Worker, config: EngineConfig) -> dict[TreeShape, float]:
+    """What a row adds if it is not greedy: noise over the vocabulary, for each of its nodes."""
+    greedy = [
+        _Point(shape, min(max_rows, _SAMPLED_ROWS[config.device]))
+        for shape, max_rows in config.tree_shapes.max_rows.items()
+    ]
+    pairs = [(point._replace(temperature=1), point) for point in greedy]
+    timed = _best_times(worker, config, [*chain(*pairs)])
+    return {p.shape: max(timed[sampled] - timed[p], 0) / p.num_rows for sampled, p in pairs}
 
 
 def _clamp_outlier(cost: StepCost, costs: list[StepCost]) -> StepCost:
@@ -114,13 +137,19 @@ def _clamp_outlier(cost: StepCost, costs: list[StepCost]) -> StepCost:
 
 @torch.inference_mode()
 def _time_step(
-    worker: Worker, config: EngineConfig, shape: TreeShape, num_rows: int, length: int
+    worker: Worker,
+    config: EngineConfig,
+    shape: TreeShape,
+    num_rows: int,
+    length: int,
+    temperature: float,
 ) -> float:
     """Seconds to advance every row once. No row has pages yet, so all goes to the scratch page."""
     rows, is_dedicated = list(range(num_rows)), config.topology.has_dedicated_draft
     requests, generator = worker.runner.requests, torch.Generator(worker.device).manual_seed(0)
     # With a dedicated draft, one half of the batch is drafted while the other is verified.
     batches = [rows[::2], rows[1::2]] if is_dedicated and shape.depth and num_rows > 1 else [rows]
+    requests.sampling.temperatures[rows] = temperature
 
     def launch() -> None:
         requests.lengths.fill_(length)

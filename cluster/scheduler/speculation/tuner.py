@@ -1,10 +1,10 @@
 """Chooses each step's tree shape: the one that is expected to give the most tokens a second.
 
-Step costs are measured at start-up, and grow with the context. A step also takes no less than the
-host's own work for it. Acceptance is summed up in one number, the *hit rate* of the drafter's first
-guess. A simple model turns a hit rate into an accept length for any tree shape, so what is seen
-under one shape predicts all the others. While speculation is off, an occasional *probe*, a few
-steps with the smallest tree, keeps the hit rate up to date.
+Step costs are measured at start-up, and grow with the context and with sampling. A step also takes
+no less than the host's own work for it. Acceptance is summed up in one number, the *hit rate* of
+the drafter's first guess. A simple model turns a hit rate into an accept length for any tree shape,
+so what is seen under one shape predicts all the others. While speculation is off, an occasional
+*probe*, a few steps with the smallest tree, keeps the hit rate up to date.
 """
 
 import heapq
@@ -50,6 +50,7 @@ class Load(NamedTuple):
     num_tokens: int = 0  # in their contexts
     num_stored_tokens: int = 0  # the same, with a shared prefix counted once
     needs_even_trees: bool = False  # as penalties, grammars and logprobs do
+    num_sampled_rows: int = 0  # the others are greedy
 
 
 def expected_accept_length(shape: TreeShape, hit_rate: float) -> float:
@@ -100,6 +101,7 @@ class TreeShapeTuner:
         self._lengths = {s: _lengths_by_hit_rate(s) for s in max_rows}
         self._seconds = {s: _cost_by_rows(costs, s, max_rows[s]) for s in max_rows}
         self._slopes = {c.shape: (c.arithmetic_seconds, c.read_seconds) for c in costs}
+        self._sampling_seconds = {c.shape: c.sampling_seconds for c in costs}
         self._host_seconds = deque([0.0] * _HOST_STEPS, _HOST_STEPS)
         # Of the last steps, which drafted the trees that the next one verifies.
         self._recent_shapes = deque([NO_SPECULATION] * num_microbatches, num_microbatches)
@@ -167,7 +169,8 @@ class TreeShapeTuner:
         attention = max(
             arithmetic * (load.num_tokens - num_timed), read * load.num_stored_tokens, 0
         )
-        return self._seconds[shape][load.num_rows] + attention
+        sampling = self._sampling_seconds[shape] * load.num_sampled_rows
+        return self._seconds[shape][load.num_rows] + attention + sampling
 
     def _update_hit_rate(self, shape: TreeShape, num_trees: int, num_tokens: int) -> None:
         self._num_trees_seen += num_trees

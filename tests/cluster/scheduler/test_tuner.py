@@ -132,6 +132,15 @@ def test_long_contexts_make_a_tree_pay_unless_they_are_shared():
     assert tuner.choose(Load(200, long, 16_000)) == NO_SPECULATION
 
 
+def test_sampled_requests_get_smaller_trees_where_noise_is_slow():
+    costs = [
+        StepCost(c.shape, c.num_rows, c.seconds, sampling_seconds=1e-4 * c.shape.size)
+        for c in COSTS
+    ]
+    tuner = TreeShapeTuner(TREE_SHAPES, costs)
+    assert tuner.choose(Load(8, num_sampled_rows=8)).size < tuner.choose(Load(8)).size
+
+
 def test_a_tree_fills_the_time_that_the_host_takes_but_not_one_pause():
     tuner = TreeShapeTuner(TREE_SHAPES, COSTS)
     tuner.hit_rate = 0.3

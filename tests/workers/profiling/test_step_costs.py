@@ -30,7 +30,7 @@ def test_a_disturbed_step_cost_is_not_believed(target, head, tmp_path, monkeypat
     def seconds(shape, num_rows):
         return num_rows * (1 + shape.size / 8)
 
-    def time_step(worker, config, shape, num_rows, length):
+    def time_step(worker, config, shape, num_rows, length, temperature):
         return 99 if (shape, num_rows) == (NO_SPECULATION, 1) else seconds(shape, num_rows)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -42,7 +42,7 @@ def test_a_disturbed_step_cost_is_not_believed(target, head, tmp_path, monkeypat
 
 
 def test_context_has_a_cost_for_each_tree_shape(target, head, tmp_path, monkeypatch):
-    def time_step(worker, config, shape, num_rows, length):
+    def time_step(worker, config, shape, num_rows, length, temperature):
         return 1 + 1e-5 * shape.size * num_rows * length
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -54,6 +54,30 @@ def test_context_has_a_cost_for_each_tree_shape(target, head, tmp_path, monkeypa
         assert (cost.read_seconds > 0) == torch.cuda.is_available()
 
 
+def test_sampling_is_timed_and_priced_for_the_requests_that_sample(
+    target, head, tmp_path, monkeypatch
+):
+    def time_step(worker, config, shape, num_rows, *rest):
+        real_step(worker, config, shape, num_rows, *rest)
+        return 1 + 1e-3 * shape.size * int(
+            worker.runner.requests.sampling.temperatures[:num_rows].sum()
+        )
+
+    real_step, loads = step_costs._time_step, []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(step_costs, "_time_step", time_step)
+    engine = make_engine(target, head, shape=None, disable_cuda_graph=True)
+    for cost in client_of(engine).executor.step_costs:
+        assert cost.sampling_seconds == pytest.approx(1e-3 * cost.shape.size)
+    assert not worker_of(engine).runner.requests.sampling.temperatures.any()
+
+    tuner = client_of(engine).core.coordinator.tuner
+    monkeypatch.setattr(tuner, "choose", lambda load: loads.append(load) or tuner.shape)
+    params = [{"temperature": t, "max_new_tokens": 30, "ignore_eos": True} for t in (0, 1, 0.5)]
+    engine.generate(["a", "b", "c"], params)
+    assert {load.num_sampled_rows for load in loads if load.num_rows == 3} == {2}
+
+
 def test_timed_steps_choose_experts_as_real_requests_do(families, monkeypatch):
     def counting(layer, x):
         routes = route(layer, x)
@@ -63,5 +87,5 @@ def test_timed_steps_choose_experts_as_real_requests_do(families, monkeypatch):
     engine = make_engine(families["Qwen3Moe"], max_running_requests=32, disable_cuda_graph=True)
     route, shares = MoE.route, []
     monkeypatch.setattr(MoE, "route", counting)
-    step_costs._time_step(worker_of(engine), config_of(engine), NO_SPECULATION, 32, 256)
+    step_costs._time_step(worker_of(engine), config_of(engine), NO_SPECULATION, 32, 256, 0)
     assert shares[0] > 0.7
