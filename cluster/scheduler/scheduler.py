@@ -47,6 +47,7 @@ class Scheduler:
         # Both are by priority, then oldest first. The last is the first to be preempted.
         self.running: dict[str, RunningRequest] = {}
         self._prefilling: list[RunningRequest] = []  # those whose prompt is not all committed
+        self._has_backlog = False  # whether the last step's prompts took all of its budget
         self._grammar_queue = GrammarQueue(config.max_running_requests + _GRAMMARS_AHEAD)
         self._catch_up = CatchUpPlanner(config.page_size, config.chunked_prefill_size)
         self._features = FeatureCounts()
@@ -208,34 +209,38 @@ class Scheduler:
         """
         budget = self.config.chunked_prefill_size
         under_way = [request for request in self._prefilling if not request.is_decoding]
+        first = next(iter(self.waiting), None) if self._has_backlog else None
         if under_way:
-            first = under_way[0]
-            while not self.kv_cache.allocate(first, self._chunk_end(batch, first, budget)):
+            oldest, first = under_way[0], under_way[0].sequence
+            while not self.kv_cache.allocate(oldest, self._chunk_end(batch, oldest, budget)):
                 if len(under_way) == 1:
                     return  # it waits for pages, and nothing else may take them
                 self._preempt(under_way.pop())  # or each could wait for the other's pages
                 may_admit = False
-            if may_admit:
-                share = budget // 2
-                budget += self._admit_prompts(batch, share, ahead_of=first) - share
+        if first and may_admit:
+            share = budget // 2
+            budget += self._admit_prompts(batch, share, ahead_of=first) - share
         for request in under_way:
             if (budget := self._schedule_chunk(batch, request, budget)) <= 0:
-                return
+                break
         if may_admit:
-            self._admit_prompts(batch, budget)
+            budget = self._admit_prompts(batch, budget)
+        self._has_backlog = budget <= 0
 
     def _admit_prompts(
-        self, batch: ScheduledBatch, budget: int, ahead_of: RunningRequest | None = None
+        self, batch: ScheduledBatch, budget: int, ahead_of: SequenceState | None = None
     ) -> int:
         """Starts waiting requests, and returns the budget that is left."""
         num_admitted = len(batch.new_requests)
         for sequence in self.waiting:
             if budget <= 0 or not self._free_rows:
                 break
-            num_affordable = budget // _token_cost(batch, len(sequence.tokens))
-            only_whole = ahead_of and ahead_of.priority <= sequence.request.priority
-            if only_whole and not self.kv_cache.has_all_but(sequence, num_affordable):
-                continue
+            if ahead_of and ahead_of.request.priority <= sequence.request.priority:
+                num_affordable = budget // _token_cost(batch, len(sequence.tokens))
+                # Much shorter than the first, or a batch's own prompts would take this share too.
+                num_short = min(num_affordable, len(ahead_of.tokens) // 2)
+                if not self.kv_cache.has_all_but(sequence, num_short):
+                    continue
             if should_wait_for_prefix(sequence, self._prefilling, self.config):
                 continue
             if not (request := self._admit(batch, sequence)):

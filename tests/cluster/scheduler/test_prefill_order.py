@@ -1,5 +1,6 @@
 """Which prompts are prefilled when, with two steps in flight."""
 
+import random
 from collections import deque
 
 import pytest
@@ -79,6 +80,22 @@ def test_a_request_that_waits_for_a_prefix_holds_up_no_other():
 def test_a_short_prompt_starts_at_once_beside_a_long_one():
     steps, _ = serve([(0, list(range(131_000))), (0, [3] * 50_000), (5, [5] * 100)])
     assert (2, 100) in steps[5]
+
+
+@pytest.mark.parametrize("lengths", [[512], [1000], [2048], [4096], range(300, 2000, 7)], ids=str)
+@pytest.mark.parametrize("short", [20, 100])
+def test_a_short_prompt_starts_within_three_steps_behind_a_scoring_batch(lengths, short):
+    batch = [(0, [n] * length) for n, length in enumerate(random.Random(0).choices(lengths, k=200))]
+    steps, _ = serve([*batch, (5, [200] * short)], answer_length=1)
+    assert any((200, short) in chunks for chunks in steps[5:8])
+    assert num_prefilled(steps[:10]) == 10 * BUDGET
+
+
+def test_short_prompts_leave_a_batch_half_of_the_budget():
+    batch, short = [(0, [n] * 1024) for n in range(40)], [(2, [n] * 256) for n in range(40, 200)]
+    steps, _ = serve([*batch, *short], answer_length=1)
+    for chunks in steps[2:6]:
+        assert sum(length for name, length in chunks if name < len(batch)) == BUDGET // 2
 
 
 def test_short_prompts_leave_a_long_one_half_of_the_budget():
