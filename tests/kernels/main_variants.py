@@ -102,6 +102,9 @@ def launch_attention():
     paged_attention(bf16(16, 32, 128), kv, blank_metadata(1, 16, False), block, bf16(16, 32, 128))
     fp8_kv = blank(E4M3)(2, 4096, 8, 128)
     paged_attention(bf16(8, 32, 128), fp8_kv, verify, PLAIN, bf16(8, 32, 128))
+    paged_attention(
+        bf16(16, 32, 128), fp8_kv, blank_metadata(16, 1, True), PLAIN, bf16(16, 32, 128)
+    )
     heads, rotary = bf16(4096, 16, 128), RotaryParts(bf16(4096, 16, 64), bf16(4096, 1, 64))
     contiguous_attention(heads, heads, heads, rotary, PLAIN, heads)
 
