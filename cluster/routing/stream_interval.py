@@ -6,7 +6,7 @@ A process writes only so many chunks a second, and opens requests in the time th
 from collections import deque
 
 # For all of an API server's streams together.
-_CHUNKS_PER_SECOND = 4000
+_CHUNKS_PER_SECOND = 6000
 _PROXY_CHUNKS_PER_SECOND = 1500
 _MAX_INTERVAL = 0.1
 _BURST = 8  # so many requests that open within `_MAX_INTERVAL` are a burst
