@@ -60,7 +60,7 @@ class _Layer(nn.Module):
         self.config, size, eps = config, config.hidden_size, config.rms_norm_eps
         self.self_attn = drafter.attention_projections(config, size)
         self.self_attn.update({f"{n}_norm": nn.RMSNorm(config.head_dim, eps) for n in "qk"})
-        self.mlp = drafter.GatedMLP(config)
+        self.mlp = drafter.TrainableMLP(config)
         self.input_layernorm = nn.RMSNorm(size, eps)
         self.post_attention_layernorm = nn.RMSNorm(size, eps)
 

@@ -92,7 +92,7 @@ def attention_projections(layer: ModelConfig, input_size: int) -> nn.ModuleDict:
     )
 
 
-class GatedMLP(nn.ModuleDict):
+class TrainableMLP(nn.ModuleDict):
     def __init__(self, layer: ModelConfig) -> None:
         sizes = (layer.hidden_size, layer.intermediate_size)
         super().__init__(dict(_linears(gate_proj=sizes, up_proj=sizes, down_proj=sizes[::-1])))

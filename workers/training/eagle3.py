@@ -25,7 +25,7 @@ class TrainableHead(TrainableDrafter):
         hidden_size, self._aux_layers = layer.hidden_size, config.aux_layers
         self.num_steps = NUM_DRAFT_STEPS
         self.attention = drafter.attention_projections(layer, 2 * hidden_size)
-        self.mlp = drafter.GatedMLP(layer)
+        self.mlp = drafter.TrainableMLP(layer)
         names = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         self.norms = nn.ModuleDict({n: nn.RMSNorm(hidden_size, layer.rms_norm_eps) for n in names})
         self.fc = nn.Linear(len(config.aux_layers) * hidden_size, hidden_size, bias=False)

@@ -127,14 +127,14 @@ class ThinkingOptions(Body):
     budget_tokens: TokenCount | None = None
 
 
-class OutputFormat(Body):
+class JsonOutputFormat(Body):
     type: Literal["json_schema"]
     definition: Schema = Field(alias="schema")
 
 
 class OutputConfig(Body):
     effort: Effort | None = None
-    format: OutputFormat | None = None
+    format: JsonOutputFormat | None = None
 
 
 class CountTokensBody(SamplingBody):
@@ -149,7 +149,7 @@ class CountTokensBody(SamplingBody):
     tool_choice: Choice = Choice()
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+    output_format: JsonOutputFormat | None = None  # the older place of `output_config.format`
     chat_template_kwargs: dict[str, Any] = {}
     n: Literal[1] = 1
 
