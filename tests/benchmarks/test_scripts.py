@@ -323,7 +323,8 @@ def test_online_trainings_cost_speed_and_tokens(load, target, tmp_path, capsys):
     assert re.search(r"after \| +[1-9]\d* \| +[1-9]\d* \| +32 \|", capsys.readouterr().out)
     script.run("speed", tmp_path, *flags)
     assert "head and n-gram" in capsys.readouterr().out
-    script.run("cost", "--new", "--turns", 1, *flags, "--speculative-online-training-share", 0.5)
+    flags = [*flags, "--speculative-draft-model-path", tmp_path]
+    script.run("cost", "--turns", 1, *flags, "--speculative-online-training-share", 0.5)
     assert re.search(r"\| +[\d.]+ \| +[1-9]\d* \|.*Training costs", capsys.readouterr().out, re.S)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -19,9 +20,11 @@ COMMAND = [sys.executable, "-m", "outrider.cli"]
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Between Ray's ports and the kernel's, which any socket may take while a server starts."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(20_000, 30_000)))
+            return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=20, pause=0.02):
