@@ -75,7 +75,9 @@ class KVLayout:
         return page_size * self.bytes_per_slot
 
     def pool(self, table: PageTable, num_pages: int) -> KVPool:
-        return KVPool(table, self.allocate(num_pages * table.page_size, table.pages.device))
+        kv = self.allocate(num_pages * table.page_size, table.pages.device)
+        kv.view(torch.uint8)[:, :, : table.page_size] = 0  # the scratch page: timed steps read it
+        return KVPool(table, kv)
 
     def temporary_view(self, forward_batch: ForwardBatch) -> KVView:
         """For whole texts that fill the first slots. Nothing is kept, so the layers share one."""

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TUNING_SHAPES
+from outrider.workers.kv_cache.kv_pool import KVLayout
 from outrider.workers.layers.moe import MoE
 from outrider.workers.messages import StepCost
 from outrider.workers.profiling import step_costs
@@ -84,6 +85,8 @@ def test_timed_steps_choose_experts_as_real_requests_do(families, monkeypatch):
         shares.append(len(routes.experts.unique()) / layer.config.num_experts)
         return routes
 
+    allocate = KVLayout.allocate  # whose memory may hold anything
+    monkeypatch.setattr(KVLayout, "allocate", lambda *own: allocate(*own).fill_(torch.nan))
     engine = make_engine(families["Qwen3Moe"], max_running_requests=32, disable_cuda_graph=True)
     route, shares = MoE.route, []
     monkeypatch.setattr(MoE, "route", counting)
