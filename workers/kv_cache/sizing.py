@@ -24,8 +24,15 @@ _DEFAULT_CPU_POOL_BYTES = GIB
 _MIN_TYPICAL_TOKENS = 1024  # of a request, for dividing memory between the two KV pools
 
 
+def memory_bytes(device: torch.device, local_world_size: int) -> int:
+    """All of a rank's memory. Ranks on CPUs share their cluster node's."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total // local_world_size
+    return torch.cuda.mem_get_info(device)[1]
+
+
 def free_bytes(device: torch.device, local_world_size: int) -> int:
-    """The memory that a rank may use. Ranks on CPUs share their cluster node's."""
+    """The part of `memory_bytes` that a rank may still use."""
     if device.type == "cpu":
         return psutil.virtual_memory().available // local_world_size
     torch.cuda.empty_cache()

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -26,7 +25,7 @@ from outrider.workers.distributed.groups import Group, Groups
 from outrider.workers.drafters.block.drafter import BlockDrafter
 from outrider.workers.drafters.checkpoint import read_vocabulary
 from outrider.workers.drafters.eagle3 import Eagle3
-from outrider.workers.kv_cache.sizing import GIB
+from outrider.workers.kv_cache.sizing import GIB, memory_bytes
 from outrider.workers.messages import RecordedText
 from outrider.workers.model_loader import Models, open_weights
 from outrider.workers.out_of_memory import explain_oom
@@ -115,7 +114,7 @@ class OnlineTrainer:
     def allocate_store(self, world: Group, local_world_size: int) -> None:
         """Gives the feature store what the trainer leaves of the share, if it can use that much."""
         config, page_bytes = self._config, self.store.num_bytes  # of the scratch page
-        settings, total = config.settings, _total_bytes(self._device, local_world_size)
+        settings, total = config.settings, memory_bytes(self._device, local_world_size)
         share, page_size = settings.speculative_online_training_memory_share, settings.page_size
         least, most = store_page_range(config.online_training_limits[1], page_size)
         fitting = (int(share * total) - self.num_bytes) // page_bytes
@@ -261,13 +260,6 @@ def _read_batch(
     if not (own := served[group.rank :: group.size]):
         return None
     return frozen.label(collate(own, store.hidden.device), *store.read(own))
-
-
-def _total_bytes(device: torch.device, local_world_size: int) -> int:
-    """Ranks on CPUs share their cluster node's memory."""
-    if device.type == "cpu":
-        return psutil.virtual_memory().total // local_world_size
-    return torch.cuda.mem_get_info(device)[1]
 
 
 def _as_weights(tensors: dict[str, Tensor], config: EngineConfig) -> Weights:

@@ -175,7 +175,7 @@ def test_a_shutdown_frees_the_store_at_once(target, head):
 
 
 def test_the_trainer_and_the_store_stay_within_the_memory_share(target, head, monkeypatch):
-    monkeypatch.setattr("outrider.workers.training.online._total_bytes", lambda *_: total)
+    monkeypatch.setattr("outrider.workers.training.online.memory_bytes", lambda *_: total)
 
     def num_bytes(share):
         own = ONLINE | {"speculative_online_training_memory_share": share}
