@@ -36,6 +36,7 @@ from outrider.kernels.sampling.sample import best_tokens
 from outrider.kernels.sampling.topk_topp import SamplingTable, find_cutoffs
 from outrider.kernels.speculative.accept import Accepted, accept
 from outrider.kernels.speculative.compact_kv import compact
+from outrider.kernels.speculative.distillation import loss_terms
 from outrider.kernels.speculative.ngram import Predictions, Texts, merge_ngram
 from outrider.kernels.speculative.shortlist_tree import grow_from_shortlists
 from outrider.kernels.speculative.tree import Candidates, Tree, grow, select
@@ -141,6 +142,7 @@ def launch_recurrent():
 def launch_gemms():
     for num_tokens, is_gated in ((1, True), (8, True), (64, False)):
         linear(bf16(num_tokens, 4096), bf16(6144, 4096), None, is_gated)
+    linear(bf16(48, 14_336), bf16(4096, 14_336))
     for num_tokens, block, is_gated in ((1, 128, False), (8, 128, True), (512, None, False)):
         scaled_mm(bf16(num_tokens, 4096), fp8(6144, 4096, block), is_gated)
     for num_tokens, encoding in (
@@ -195,6 +197,8 @@ def launch_speculation():
     predictions = Predictions(i32(65, 4112), i32(65), i32(65))
     tree = select(i32(1), merge_ngram(*candidates, texts, predictions, 1, 7, 20.0), 8)
     compact(bf16(32, 2, 4096, 8, 128), i64(1, 8), accept(i32(1, 8), tree, 6))
+    logits = bf16(4, 80, VOCAB_SIZE).requires_grad_()
+    loss_terms(logits, bf16(4, 80, VOCAB_SIZE), i64(4, 80)).cross_entropy.sum().backward()
 
 
 def launch_main_variants():

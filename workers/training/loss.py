@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from outrider.kernels.speculative.distillation import loss_terms
 from outrider.workers.training.drafter import Guesses
 from outrider.workers.training.target import TrainBatch
 
 _STEP_DISCOUNT = 0.8
+# Greedy requests accept only the argmax, so it counts for more than its probability.
+_ARGMAX_WEIGHT = 0.25
 # A tree expands a node only if its path is about this likely. Other positions count for little.
 _EXPANDED = math.log(0.03)
 _UNREACHED_WEIGHT = 0.2
@@ -23,18 +26,18 @@ _MISS_WEIGHT = 1.5
 def summed_loss(guesses: Guesses, batch: TrainBatch) -> Tensor:
     """Cross-entropy against the target, weighted by how likely drafting is to reach a position."""
     losses, path_logprob = [], torch.zeros_like(batch.best, dtype=torch.float32)
-    tokens = torch.stack([batch.best, batch.written], dim=2)
     for step, logits in enumerate(guesses.logits):
-        ahead, logprobs = guesses.predicted(step), logits.log_softmax(-1)
-        path_logprob = path_logprob[:, : logits.shape[1]]
-        cross_entropy = -(batch.labels[:, ahead] * logprobs).sum(-1, dtype=torch.float32)
-        picked = logprobs.gather(2, tokens[:, ahead].clamp(min=0)).float()
-        best, written = picked.masked_fill(tokens[:, ahead] < 0, -torch.inf).unbind(2)
+        ahead, path_logprob = guesses.predicted(step), path_logprob[:, : logits.shape[1]]
+        best, written = batch.best[:, ahead], batch.written[:, ahead]
+        terms = loss_terms(logits, batch.labels[:, ahead], best.clamp(min=0))
+        cross_entropy = terms.cross_entropy.lerp(-terms.logprob * (best >= 0), _ARGMAX_WEIGHT)
+        miss = 1 - terms.logprob.exp() * (best >= 0)
         is_reached = (path_logprob - _EXPANDED).sigmoid()
         weight = _UNREACHED_WEIGHT + (1 - _UNREACHED_WEIGHT) * is_reached
-        loss = weight * cross_entropy + _MISS_WEIGHT * (1 - best.exp())
+        loss = weight * cross_entropy + _MISS_WEIGHT * miss
         losses.append(_STEP_DISCOUNT**step * (loss * batch.text.is_answer[:, ahead]).sum())
-        path_logprob = path_logprob + written.detach()
+        logit = logits.detach().gather(2, written.clamp(min=0)[..., None])[..., 0]
+        path_logprob = path_logprob + (logit - terms.lse).masked_fill(written < 0, -torch.inf)
     return torch.stack(losses).sum() * guesses.stride
 
 

@@ -17,9 +17,6 @@ from outrider.workers.model_loader import load_models
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.training.data import TextBatch, collate, pick
 
-# Greedy requests accept only the argmax, so it counts for more than its probability.
-_ARGMAX_WEIGHT = 0.25
-
 
 @dataclass(frozen=True)
 class TrainBatch:
@@ -71,7 +68,9 @@ class FrozenTarget:
         """`vocabulary` is the target's id for each of the draft's tokens."""
         self.vocabulary = vocabulary
         self.draft_ids = vocabulary.new_full([self.target.lm_head.vocab_size], -1)
-        self.draft_ids[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
+        own = torch.arange(len(vocabulary), device=vocabulary.device)
+        self.draft_ids[vocabulary] = own
+        self._is_whole = self.draft_ids.equal(own)
 
     @torch.no_grad()
     def __call__(self, by_rank: Sequence[Sequence[TrainingSample]]) -> TrainBatch | None:
@@ -98,11 +97,10 @@ class FrozenTarget:
     ) -> TrainBatch:
         """Needs only the target's embedding and LM head."""
         logits = self.unsharded.lm_head.logits(pick(hidden, text.windows).flatten(0, 1))
-        best = self.draft_ids[logits.argmax(1)]
-        # Not renormalized: a position counts for as much as the draft could get right there.
-        labels = logits.softmax(1).index_select(1, self.vocabulary).mul_(1 - _ARGMAX_WEIGHT)
-        bonus = (_ARGMAX_WEIGHT * (best >= 0)).to(labels.dtype)
-        labels.scatter_add_(1, best.clamp(min=0)[:, None], bonus[:, None])
+        best, labels = self.draft_ids[logits.argmax(1)], logits.softmax(1)
+        if not self._is_whole:
+            # Not renormalized: a position counts for as much as the draft could get right there.
+            labels = labels.index_select(1, self.vocabulary)
         return TrainBatch(
             text,
             self.unsharded.embed_tokens(text.tokens),
