@@ -14,3 +14,5 @@ class AttentionOptions(NamedTuple):
     # For a block drafter, and only in `paged_attention` without a tree mask.
     is_causal: bool = True  # if not, a sequence's queries all see each other
     has_fixed_window: bool = False  # they all see `window` positions before the first of them
+    # A step of so few tokens has skinny GEMMs, which deep pipelines would leave no L1 cache.
+    max_skinny_tokens: int = 0

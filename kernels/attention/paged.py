@@ -197,7 +197,7 @@ def _launch(
     num_kv_heads = kv.shape[2]
     group = num_heads // num_kv_heads
     block_dim = max(triton.next_power_of_2(head_dim), 16)
-    tiling = choose_tiling(queries, kv, metadata)
+    tiling = choose_tiling(queries, kv, metadata, len(queries) <= options.max_skinny_tokens)
     sizes = TileSizes(num_kv_heads, group, tiling.pairs, tiling.num_programs)
     shared_lengths = shared and shared.lengths
     splits = split_keys(out, metadata, sizes, _is_large(queries), options.window, shared_lengths)
@@ -246,7 +246,7 @@ def _paged_attention_triton(
     scale, window, is_large = options.scale, options.window, gathers_long_chunks(queries)
     long_chunks, runs = metadata.by_length if is_large else ([], [metadata])
     for run in runs:
-        can_share = is_large and window is None
+        can_share = is_large and window is None and len(queries) > options.max_skinny_tokens
         shared = attend_to_shared_prefixes(queries, kv, run, scale) if can_share else None
         _launch(queries, kv, run, options, out, shared)
     for tokens, slots in long_chunks:

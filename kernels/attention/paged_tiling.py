@@ -20,12 +20,18 @@ class AttentionTiling(NamedTuple):
     num_programs: int  # that fill the GPU
 
 
-def choose_tiling(queries: Tensor, kv: Tensor, metadata: AttentionMetadata) -> AttentionTiling:
+def choose_tiling(
+    queries: Tensor, kv: Tensor, metadata: AttentionMetadata, is_skinny: bool
+) -> AttentionTiling:
     (_, num_heads, head_dim), num_kv_heads = queries.shape, kv.shape[2]
     num_pairs = metadata.max_queries * num_heads // num_kv_heads
     tiling = _for_any_step(queries, num_pairs, num_seq_heads := len(metadata) * num_kv_heads)
     if metadata.ancestors is not None and num_pairs <= 16 and queries.itemsize == 2:
         tiling = _for_small_trees(kv, num_seq_heads) or tiling
+    if is_skinny and head_dim > 64 and tiling.num_stages > 1:  # in under 48 KiB of shared memory
+        if num_pairs <= 16:
+            return AttentionTiling(16, 64, 2, 4, _PROGRAMS_TO_FILL_GPU * 3 // 2)
+        return AttentionTiling(64, 32, 2, 4, _PROGRAMS_TO_FILL_GPU)
     has_short_keys = (kv.itemsize == 1 and head_dim <= 128) or (
         kv.itemsize == 2 and head_dim <= 64 <= num_heads
     )

@@ -1,7 +1,8 @@
 """GEMM for the few tokens of a decode step, which is bound by reading the weights.
 
 Unlike cuBLAS, this kernel starts early (PDL) and prefetches weights into the L2 cache while the
-small kernels before it leave memory idle. It also fuses SwiGLU. Larger batches go to cuBLAS.
+small kernels before it leave memory idle. It also fuses SwiGLU. Larger batches go to cuBLAS,
+and the smallest to matvec.py or skinny.py.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from outrider.kernels.activation import silu_and_mul, silu_mul
 from outrider.kernels.dispatch import Op, has_large_shared_memory
 from outrider.kernels.gemm.cpu_weights import CpuWeights
 from outrider.kernels.gemm.matvec import matvec
+from outrider.kernels.gemm.skinny import skinny_gemm
 from outrider.kernels.pdl import pdl_options, pdl_prefetch_bytes, pdl_trigger, pdl_wait
 
 _MAX_TOKENS = 64
@@ -33,6 +35,7 @@ def _linear_torch(
     weight: Tensor | CpuWeights,  # [num_outputs, num_inputs]; if gated, the gate's rows, then up's
     bias: Tensor | None = None,
     is_gated: bool = False,
+    max_skinny_tokens: int = 0,  # the most that go to skinny.py's kernel
 ) -> Tensor:
     out = weight.multiply(x, bias) if isinstance(weight, CpuWeights) else F.linear(x, weight, bias)
     return silu_mul(out) if is_gated else out
@@ -169,10 +172,16 @@ def small_batch_gemm(
 
 
 def _linear_triton(
-    x: Tensor, weight: Tensor | CpuWeights, bias: Tensor | None = None, is_gated: bool = False
+    x: Tensor,
+    weight: Tensor | CpuWeights,
+    bias: Tensor | None = None,
+    is_gated: bool = False,
+    max_skinny_tokens: int = 0,
 ) -> Tensor:
     if isinstance(weight, CpuWeights) or not fits_small_batch_gemm(x):
         return _linear_torch(x, weight, bias, is_gated)
+    if 1 < len(x) <= max_skinny_tokens:
+        return skinny_gemm(x, weight, is_gated, bias)
     return (matvec if len(x) == 1 else small_batch_gemm)(x, weight, is_gated, bias=bias)
 
 

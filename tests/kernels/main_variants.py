@@ -142,7 +142,7 @@ def launch_recurrent():
 def launch_gemms():
     for num_tokens, is_gated in ((1, True), (8, True), (64, False)):
         linear(bf16(num_tokens, 4096), bf16(6144, 4096), None, is_gated)
-    linear(bf16(48, 14_336), bf16(4096, 14_336))
+    linear(bf16(3, 4096), bf16(6144, 4096), bf16(6144), True, 4)
     for num_tokens, block, is_gated in ((1, 128, False), (8, 128, True), (512, None, False)):
         scaled_mm(bf16(num_tokens, 4096), fp8(6144, 4096, block), is_gated)
     for num_tokens, encoding in (

@@ -77,7 +77,10 @@ class PagedAttention(Attention):
         scale, windows = config.attention_scale or self.head_dim**-0.5, (window, context.max_window)
         least = min(filter(None, windows), default=None)
         self.options = AttentionOptions(
-            scale * kv_scales[0], least, may_use_cudnn=context.uses_cudnn
+            scale * kv_scales[0],
+            least,
+            may_use_cudnn=context.uses_cudnn,
+            max_skinny_tokens=context.max_skinny_tokens,
         )
         self._attend = batch_invariant_attention if context.batch_invariant else paged_attention
         self.heads, self.kv_heads = self.group.shard_heads(config.num_heads, config.num_kv_heads)

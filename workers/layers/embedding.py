@@ -57,7 +57,9 @@ class ParallelLMHead:
         if self.batch_invariant:
             logits = batch_invariant_linear(hidden, self.weight)
         elif isinstance(self.weight, Tensor):
-            logits = linear(hidden, self._prepacked(self.weight))
+            logits = linear(
+                hidden, self._prepacked(self.weight), None, False, self.context.max_skinny_tokens
+            )
         else:
             logits = scaled_mm(hidden, self.weight)
         cap = self.context.config.logit_softcap

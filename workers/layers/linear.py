@@ -21,6 +21,7 @@ class Linear:
 
     def __init__(self, context: LoadContext, parts: Sequence[MatrixPart], bias: bool) -> None:
         self._weight, self._batch_invariant = context.read_matrices(parts), context.batch_invariant
+        self._max_skinny_tokens = context.max_skinny_tokens
         self._weight.prepack()
         context.parameters.on_refresh(self._weight.prepack)
         biases = [TensorPart(f"{part.layer}.bias", part.shape[:1], part.rows) for part in parts]
@@ -30,7 +31,7 @@ class Linear:
         """With `is_gated`, returns SiLU of the output's first half, times its second half."""
         weight = self._weight.stored
         if not (isinstance(weight, QuantizedMatrix) or self._batch_invariant):
-            return linear(x, weight, self.bias, is_gated)
+            return linear(x, weight, self.bias, is_gated, self._max_skinny_tokens)
         weight = self._weight.value
         multiply = batch_invariant_linear if self._batch_invariant else scaled_mm
         if self.bias is None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from outrider.configs.models.model_config import ModelConfig
+from outrider.kernels.dispatch import has_large_shared_memory
 from outrider.kernels.gemm.fp8_weights import E4M3, Fp8Matrix
 from outrider.kernels.gemm.matrix import Matrix, concat_rows, dequantize
 from outrider.workers.distributed.groups import Groups, even_shard
@@ -53,6 +54,21 @@ class LoadContext:
     @property
     def kv_dtype(self) -> torch.dtype:
         return E4M3 if self.has_fp8_kv else self.weights.dtype
+
+    @property
+    def max_skinny_tokens(self) -> int:
+        """The most tokens in a step that uses the skinny GEMM, or 0 if it would not pay.
+
+        Its programs share x through the L1 cache. So x must be small, and no other kernel of the
+        step may turn that cache into shared memory, as those of most other kinds of layer do.
+        """
+        config, device = self.config, self.weights.device
+        has_other_layers = config.moe or config.mla or config.recurrent or config.head_dim > 128
+        is_quantized = config.fp8 or config.four_bit or self.has_fp8_kv
+        is_tuned_for = device.type == "cuda" and has_large_shared_memory(device)
+        if has_other_layers or is_quantized or config.hidden_size > 4096 or not is_tuned_for:
+            return 0
+        return 32 if config.hidden_size <= 2048 and config.head_dim <= 64 else 8
 
     def mlp_shard(self, size: int, rank: int, num_ranks: int) -> slice:
         """A rank's part of an MLP's width. It is uneven if that lets 4-bit weights stay packed."""

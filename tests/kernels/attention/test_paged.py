@@ -24,6 +24,12 @@ def test_the_tilings_for_large_heads(num_queries):
     check_attention(*random_metadata([300], [num_queries], 16), torch.float16, heads=(8, 1, 128))
 
 
+@pytest.mark.parametrize("counts", [[8], [2] * 4], ids=["one tree", "several"])
+def test_the_tilings_beside_skinny_gemms(counts):
+    metadata = random_metadata([300] * len(counts), counts, 16)
+    check_attention(*metadata, torch.float16, heads=(8, 2, 128), max_skinny_tokens=8)
+
+
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_any_page_size_and_head_size(monkeypatch, page_size):
     monkeypatch.setattr(paged_tiling, "_PROGRAMS_TO_FILL_GPU", 16)  # four splits
