@@ -12,6 +12,7 @@ from outrider.kernels.norm import concat_norms
 from outrider.workers.drafters.autoregressive import AutoregressiveDrafter, DraftOutput
 from outrider.workers.drafters.base import Setup
 from outrider.workers.drafters.checkpoint import (
+    cheapest,
     draft_head_context,
     load_draft_lm_head,
     load_or_borrow_embedding,
@@ -47,7 +48,8 @@ class Eagle3(AutoregressiveDrafter):
         is_specforge = config.has_specforge_architecture and first == "midlayer"
         self._norms_for_lm_head = not (is_specforge and config.norm_output is False)
         self._norms_for_children = bool(config.norm_output) and not is_specforge
-        super().__init__(layers, load_draft_lm_head(setup, context, config.draft_vocab_size))
+        lm_head = load_draft_lm_head(setup, context, config.draft_vocab_size)
+        super().__init__(layers, cheapest(lm_head, setup))
         if "t2d" in context.weights:  # it only repeats d2t, so no more than its shape is read
             context.weights.read("t2d", (setup.vocab_size,), slice(0), dtype=torch.bool)
         context.weights.check_all_read()

@@ -63,7 +63,7 @@ def step_bytes(
         projection = len(draft.config.aux_layers) * model.hidden_size * hidden * itemsize
         if isinstance(draft.config, MTPConfig | AssistantConfig):  # it projects in every pass
             draft_step, projection = draft_step + 2 * projection, 0
-        if isinstance(draft.config, MTPConfig) and on_gpu and itemsize == 2:
+        if isinstance(draft.config, MTPConfig | Eagle3Config) and on_gpu and itemsize == 2:
             draft_step -= draft_vocab_size * hidden  # its LM head is in FP8
         count += shape.depth * draft_step + projection
     return int(count)
