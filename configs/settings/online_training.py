@@ -20,7 +20,7 @@ class OnlineTrainingSettings(FlagGroup):
         None, min_length=1, description="folder to save it to, and to resume from"
     )
     speculative_online_training_share: float = Field(
-        0.04, ge=0, le=0.5, description="share of the time that it may take while requests run"
+        0.02, ge=0, le=0.5, description="share of the time that it may take while requests run"
     )
     speculative_online_training_memory_share: float = Field(
         0.25, gt=0, lt=1, description="share of each device's memory that it may take"
