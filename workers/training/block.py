@@ -24,6 +24,7 @@ from outrider.workers.training.target import FrozenTarget, TrainBatch
 
 _STRIDE = 4  # between the roots in training. Neighbouring blocks predict nearly the same tokens
 _NUM_AUX_LAYERS = 5
+_MARKOV_STD = 0.5
 _KEY_ALIGNMENT = 16  # of a mask's rows, for the memory-efficient attention kernel
 
 
@@ -52,6 +53,14 @@ def block_config(
         is_causal=(False,) * settings.draft_layers,
         markov=MarkovConfig(settings.markov_width, "vanilla") if is_dspark else None,
     )
+
+
+def _principal_components(rows: Tensor, count: int) -> Tensor:
+    """[num_rows, size] -> [num_rows, at most `count`], each with a variance of 1."""
+    centered = rows.float() - rows.mean(0, dtype=torch.float32)
+    axes = torch.linalg.eigh(centered.T @ centered).eigenvectors[:, -count:]
+    components = centered @ axes.where(axes.sum(0) > 0, -axes)  # the same signs on every rank
+    return components / components.std(0).clamp(min=1e-8)
 
 
 class _Layer(nn.Module):
@@ -111,6 +120,10 @@ class TrainableBlockDrafter(TrainableDrafter):
 
     def start_from(self, frozen: FrozenTarget) -> None:
         self.norm.weight.copy_(frozen.target.norm.weight)
+        if self._is_dspark:  # so that a rare token starts out like the tokens that it resembles
+            table = self.markov_head["markov_w1"].get_parameter("weight")
+            components = _principal_components(frozen.unsharded.embed_tokens.weight, table.shape[1])
+            table[:, : components.shape[1]] = _MARKOV_STD * components
 
     def guess(self, batch: TrainBatch, choice: int | None) -> Guesses:
         if choice is not None:
@@ -127,6 +140,9 @@ class TrainableBlockDrafter(TrainableDrafter):
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         return [p for p in (*self.layers.parameters(), *self.fc.parameters()) if p.ndim == 2]
+
+    def token_tables(self) -> list[nn.Parameter]:
+        return [*self.markov_head.parameters()] if self._is_dspark else []
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.state_dict())

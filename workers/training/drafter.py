@@ -48,6 +48,10 @@ class TrainableDrafter(nn.Module, ABC):
     def hidden_matrices(self) -> list[nn.Parameter]:
         """The parameters that Muon trains."""
 
+    def token_tables(self) -> list[nn.Parameter]:
+        """The parameters that have a new row to learn for every token, and so learn faster."""
+        return []
+
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
         """The weights under a checkpoint's names, with `feature_scale` folded into `fc`."""

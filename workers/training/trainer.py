@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -34,6 +34,7 @@ from outrider.workers.training.target import FrozenTarget, TrainBatch
 
 _REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
 _DIVERGED_WEIGHT = 1e4
+_TABLE_RATE_SCALE = 4
 
 Sample = TypeVar("Sample", bound=TrainingSample)
 
@@ -54,11 +55,15 @@ class Trainer(Generic[Sample]):
         self._gradients = head.feature_scale.new_zeros(sum(sizes))  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
             parameter.grad = own.view_as(parameter)
-        matrices = head.hidden_matrices()
-        others = [p for p in head.parameters() if all(p is not matrix for matrix in matrices)]
+        matrices, tables = head.hidden_matrices(), head.token_tables()
+        others = [p for p in head.parameters() if all(p is not own for own in matrices + tables)]
+        groups: list[dict[str, Any]] = [
+            {"params": others},
+            {"params": tables, "lr_scale": _TABLE_RATE_SCALE},
+        ]
         self._optimizers = [
             Muon(matrices, weight_decay=0.1),
-            torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
+            torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
         ]
 
     @staticmethod
@@ -192,8 +197,9 @@ class Trainer(Generic[Sample]):
         return drafter_files(self._head, self._frozen_target.vocabulary.cpu())
 
     def _restore_moments(self, optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> None:
+        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         for name, parameter in self._head.named_parameters():
-            if any(parameter is own for own in optimizer.param_groups[0]["params"]):
+            if parameter in trained:
                 optimizer.state[parameter] = {
                     key.partition(":")[2]: x.to(parameter.device, copy=True)
                     for key, x in tensors.items()
@@ -210,7 +216,8 @@ class Trainer(Generic[Sample]):
         norm = self._gradients.copy_(self._world.all_reduce(self._gradients)).norm()
         self._gradients.div_(norm.clamp(min=1)).nan_to_num_(0)  # one bad text must not ruin it
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate * group.get("lr_scale", 1)
             optimizer.step()
         self._gradients.zero_()
         return loss.detach()

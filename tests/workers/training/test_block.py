@@ -72,6 +72,20 @@ def test_the_server_computes_the_logits_that_were_trained(target, tmp_path, monk
             torch.testing.assert_close(logits, trained[step][row, position], atol=3e-4, rtol=1e-4)
 
 
+def test_a_markov_head_starts_with_equal_rows_for_tokens_of_equal_embeddings(target, tmp_path):
+    embeddings = tensors_of(target)["model.embed_tokens.weight"]
+    embeddings[7] = embeddings[8]
+    twins = tiny.edited_copy(target, tmp_path, {"model.embed_tokens.weight": embeddings})
+    settings = TrainingSettings(output=".", algorithm="DSPARK", markov_rank=8)
+    trainer = Trainer.of_new_drafter(
+        config_of(make_engine(twins)), Groups(), Group(), settings, range(260)
+    )
+    trainer.initialize(SAMPLES)
+    table = trainer._head.tensors()["markov_head.markov_w1.weight"]
+    torch.testing.assert_close(table[7], table[8])
+    torch.testing.assert_close(table.T.cov().cpu(), torch.eye(8) / 4, atol=1e-3, rtol=0)
+
+
 def test_a_restored_run_takes_the_same_steps(target):
     trainer, _ = briefly_trained(target, "DSPARK")
     _, resumed = briefly_trained(target, "DSPARK", trainer.state())
