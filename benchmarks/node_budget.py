@@ -1,6 +1,6 @@
 """Self-tuning with and without the node budget, on predictable, unpredictable and mixed traffic.
 
-On a CPU, from the repository root: python benchmarks/node_budget.py [STREAMS]
+From the repository root: python benchmarks/node_budget.py [STREAMS [MODEL DRAFT]]
 """
 
 import sys
@@ -15,7 +15,7 @@ from outrider.configs.settings import Settings
 from outrider.configs.speculative.tree_shape import TreeShapeSet
 from outrider.workers.model_loader import detect_hardware
 
-FLAGS: dict[str, object] = {"speculative_node_budget": True, "device": "cpu"}
+FLAGS: dict[str, object] = {"speculative_node_budget": True}
 TOPICS = ("tides", "bread", "chess", "rivers", "glass", "bees", "trains", "maps", "salt", "kites")
 PREDICTABLE = ("List ten facts about {}. Start each with its number.", 0.0)
 UNPREDICTABLE = ("Write a strange poem about {}.", 1.3)
@@ -25,6 +25,8 @@ TRAFFIC = {
     "unpredictable": (UNPREDICTABLE,),
 }
 MEAN_TOKENS = 160  # a run ends when its streams have so many each, on average
+# A GPU runs one step of each turn in the other engine's time, so its turns are long.
+STEPS_IN_A_TURN = {"cpu": 1, "cuda": 16}
 
 
 class Run:
@@ -44,15 +46,22 @@ class Run:
             client.step()
         self.num_tokens, self.num_trees, self.seconds = 0, 0, 0.0
 
-    def step(self) -> None:
+    def take_turn(self) -> None:
         start, before = time.perf_counter(), sum(len(state.tokens) for state in self._states)
-        self.num_trees += len(self._client.step())
+        for _ in range(STEPS_IN_A_TURN[self._client.config.device]):
+            self.num_trees += len(self._client.step())
         self.num_tokens += sum(len(state.tokens) for state in self._states) - before
         self.seconds += time.perf_counter() - start
 
 
-def main(streams: str = "16") -> None:
-    settings = Settings.parse(FLAGS | {"max_running_requests": int(streams)})
+def main(streams: str = "16", model: str | None = None, draft: str | None = None) -> None:
+    flags = {
+        "max_running_requests": int(streams),
+        "max_total_tokens": 4 * MEAN_TOKENS * int(streams),
+    }
+    if model:
+        flags |= {"model_path": model, "speculative_draft_model_path": draft}
+    settings, num_tokens = Settings.parse(flags | FLAGS), MEAN_TOKENS * int(streams)
     config, rows = resolve(settings, detect_hardware()), []
     even, budgeted = clients = InprocClient(config), InprocClient(config)
     shapes = {shape: n for shape, n in config.tree_shapes.max_rows.items() if not shape.max_size}
@@ -62,10 +71,8 @@ def main(streams: str = "16") -> None:
         even.core.coordinator.tuner = TreeShapeTuner(TreeShapeSet(shapes), even.executor.step_costs)
         old, new = runs = [Run(client, kinds) for client in clients]
         # They take turns, since a shared machine's speed drifts by more than the difference.
-        while (behind := min(runs, key=lambda run: run.num_tokens)).num_tokens < MEAN_TOKENS * int(
-            streams
-        ):
-            behind.step()
+        while (behind := min(runs, key=lambda run: run.num_tokens)).num_tokens < num_tokens:
+            behind.take_turn()
         speeds = [run.num_tokens / run.seconds for run in runs]
         rows.append(
             {"traffic": name, "tokens/s, even": speeds[0], "with the budget": speeds[1]}

@@ -122,6 +122,12 @@ def test_draft_overlap(load, target, head):
     assert any(len(plan.tree_rows) == 2 for plan in iter(plans.get_nowait, None))
 
 
+def test_draft_losses(load, terse, tmp_path, capsys):
+    script = load("draft_losses", NUM_STEPS=2)
+    script.run(tmp_path, "--model-path", terse, "--num-conversations", 8, "--batch-tokens", 64)
+    assert len(re.findall(r"\d\.\d+ \|$", capsys.readouterr().out, re.M)) == len(script.LOSSES)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_eagle_head(load, terse, tmp_path, dtype):
     flags = {"model_path": str(terse), "num_conversations": 16, "dtype": dtype}
@@ -165,8 +171,8 @@ def test_long_context(load, shape, capsys):
 
 def test_node_budget(load, target, head, capsys):
     script = load("node_budget", MEAN_TOKENS=8)
-    script.FLAGS |= SMALL | {"model_path": target, "speculative_draft_model_path": head}
-    script.run(4)
+    script.FLAGS |= SMALL | {"max_running_requests": 4}
+    script.run(4, target, head)
     assert len(re.findall(r"\d\.\d+ \|$", capsys.readouterr().out, re.M)) == len(script.TRAFFIC)
 
 
