@@ -1,5 +1,6 @@
 """`Engine`: offline generation from Python, with the server's engine core and without Ray."""
 
+import gc
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -210,6 +211,8 @@ class Engine:
     def shutdown(self) -> None:
         """Frees the weights and the KV cache, and ends any ranks' processes."""
         self._open_client = None
+        gc.collect()  # the layers and their parameters refer to each other
+        torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Decode step latency by tree shape and batch size, beside its memory-bandwidth floor."""
 
+import gc
 import random
 import statistics
 import time
@@ -42,6 +43,7 @@ def bench_steps(config: EngineConfig, settings: BenchSettings) -> Iterator[Row]:
         for shape in filter(batch_sizes.get, shapes):
             own = settings.model_copy(update={"concurrency": batch_sizes[shape]})
             yield from _bench_shape(config, shape, own, bandwidth, bar)
+            gc.collect()  # or the next shape's weights would load beside this one's
 
 
 def _bench_shape(

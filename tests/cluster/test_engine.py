@@ -4,6 +4,7 @@ import itertools
 import random
 import subprocess
 import sys
+import weakref
 from collections import Counter
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support.engines import (
     make_engine,
     output_ids,
     record_calls,
+    step_of,
     tokens_a_step,
     worker_of,
 )
@@ -240,6 +242,12 @@ def test_an_interrupted_engine_works_again(target, head, solo_runs, monkeypatch)
     engine.shutdown()
     with pytest.raises(OutriderError, match="shut down"):
         engine.generate("a")
+
+
+def test_shutdown_frees_the_weights(target):
+    with make_engine(target) as engine:
+        weight = weakref.ref(step_of(engine).target.lm_head.weight)
+    assert weight() is None
 
 
 def test_dummy_weights_need_only_configs(target, head, tmp_path):
