@@ -65,7 +65,7 @@ class LoadContext:
         config, device = self.config, self.weights.device
         has_other_layers = config.moe or config.mla or config.recurrent or config.head_dim > 128
         is_quantized = config.fp8 or config.four_bit or self.has_fp8_kv
-        is_tuned_for = device.type == "cuda" and has_large_shared_memory(device)
+        is_tuned_for = device.type != "cpu" and has_large_shared_memory(device)
         if has_other_layers or is_quantized or config.hidden_size > 4096 or not is_tuned_for:
             return 0
         return 32 if config.hidden_size <= 2048 and config.head_dim <= 64 else 8
