@@ -211,7 +211,7 @@ class Engine:
     def shutdown(self) -> None:
         """Frees the weights and the KV cache, and ends any ranks' processes."""
         self._open_client = None
-        gc.collect()  # the layers and their parameters refer to each other
+        gc.collect()  # a drafter is in a reference cycle, and holds its target
         torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:

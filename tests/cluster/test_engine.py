@@ -244,8 +244,8 @@ def test_an_interrupted_engine_works_again(target, head, solo_runs, monkeypatch)
         engine.generate("a")
 
 
-def test_shutdown_frees_the_weights(target):
-    with make_engine(target) as engine:
+def test_shutdown_frees_the_weights(target, head):
+    with make_engine(target, head) as engine:
         weight = weakref.ref(step_of(engine).target.lm_head.weight)
     assert weight() is None
 
