@@ -102,7 +102,8 @@ def test_the_bytes_of_an_8b_step(pytestconfig):
         == 6 * 2**17
     )
     deep, shallow = (step_bytes(config, TreeShape(depth, 1, 9), 0, 0) for depth in (2, 1))
-    assert deep - shallow == pytest.approx(0.75e9, rel=1e-2)
+    layer, lm_head = 2 * 243e6, 32_000 * 4096  # the second is read in FP8
+    assert deep - shallow == pytest.approx(layer + lm_head, rel=1e-2)
 
 
 def test_the_floor_leaves_out_what_a_token_map_does(target, tmp_path):
