@@ -42,34 +42,41 @@ def ray_session(
     return _start_head(settings, num_gpus, num_cpus)
 
 
+def _bind(host: str, port: int, remedy: str) -> socket.socket:
+    """The socket does not listen, so another may bind the port too, and listen on it."""
+    with contextlib.ExitStack() as on_error:
+        try:
+            holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+            on_error.enter_context(holder).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((host, port))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot listen on {host} port {port}: {error.strerror}; {remedy}"
+            ) from None
+        on_error.pop_all()
+    return holder
+
+
 def check_can_listen(host: str, port: int, remedy: str) -> str:
     """Raises unless the port can be bound. Returns the host's IP address."""
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-            return probe.getsockname()[0]
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {host} port {port}: {error.strerror}; {remedy}"
-        ) from None
+    with _bind(host, port, remedy) as probe:
+        return probe.getsockname()[0]
 
 
-def claim_port(host: str, port: int) -> socket.socket:
-    """Keeps a second Outrider off the port for as long as the returned socket is open.
+@contextlib.contextmanager
+def claim_port(host: str, port: int) -> Iterator[None]:
+    """Keeps the port for the API servers, which listen on it only once the model has loaded.
 
-    API servers share their port, so two servers that start together would both get it. The claim
-    is on the port at any address, because 0.0.0.0 overlaps them all.
+    While it is bound, the kernel does not give it to one of Ray's many sockets. API servers share
+    their port, so two Outriders that start together would still both get it. A second claim stops
+    that, at any address, because 0.0.0.0 overlaps them all.
     """
-    remedy = "change --host or --port"
-    check_can_listen(host, port, remedy)
-    claim = socket.socket(socket.AF_UNIX)
-    try:
-        claim.bind(f"\0outrider {port}")  # an abstract name, which leaves no file
-    except OSError:
-        claim.close()
-        raise ConfigError(f"another Outrider has port {port}; change --port") from None
-    return claim
+    with _bind(host, port, "change --host or --port"), socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0outrider {port}")  # an abstract name, which leaves no file
+        except OSError:
+            raise ConfigError(f"another Outrider has port {port}; change --port") from None
+        yield
 
 
 @contextlib.contextmanager
