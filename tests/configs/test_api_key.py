@@ -1,5 +1,7 @@
 """A key that was meant to be there is never silently missing, and never locks everyone out."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from outrider.cli.main import main
@@ -15,7 +17,9 @@ NO_MODEL = "/no/such/model"  # where a server stops that has accepted its key
 def serve(capsys, monkeypatch):
     """Returns the error of `outrider serve`."""
     monkeypatch.setattr("outrider.cli.serve.interrupt_on_signals", lambda: None)
-    monkeypatch.setattr("outrider.cluster.serve.bootstrap.head.check_can_listen", lambda *_: "")
+    monkeypatch.setattr(
+        "outrider.cluster.serve.bootstrap.head.claim_port", lambda *_: nullcontext()
+    )
     monkeypatch.setattr("outrider.cluster.serve.bootstrap.head.ray_session", lambda *_: None)
 
     def run(*flags):
