@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -57,14 +57,10 @@ class Trainer(Generic[Sample]):
             parameter.grad = own.view_as(parameter)
         matrices, tables = head.hidden_matrices(), head.token_tables()
         others = [p for p in head.parameters() if all(p is not own for own in matrices + tables)]
-        groups: list[dict[str, Any]] = [
-            {"params": others},
-            {"params": tables, "lr_scale": _TABLE_RATE_SCALE},
-        ]
-        self._optimizers = [
-            Muon(matrices, weight_decay=0.1),
-            torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
-        ]
+        adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        if tables:
+            adamw.add_param_group({"params": tables, "lr_scale": _TABLE_RATE_SCALE})
+        self._optimizers = [Muon(matrices, weight_decay=0.1), adamw]
 
     @staticmethod
     def of_new_drafter(
