@@ -21,13 +21,14 @@ from outrider.cluster.training.worker import TrainingWorker
 from outrider.configs.engine import resolve
 from outrider.configs.speculative.draft_config import FINAL_HIDDEN
 from outrider.configs.training import TrainingSettings
+from outrider.kernels.speculative.distillation import loss_terms
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.model_loader import detect_hardware
 from outrider.workers.training.data import pick
+from outrider.workers.training.loss import ARGMAX_WEIGHT
 from outrider.workers.training.target import FrozenTarget, TrainBatch
 
 NUM_STEPS, BATCH_TOKENS, LEARNING_RATE = 1200, 8192, 3e-3
-ARGMAX_WEIGHT = 0.25  # as in train-draft
 
 
 def loss_of(head: LlamaModel, batch: TrainBatch, target_head: torch.Tensor) -> torch.Tensor:
@@ -36,10 +37,8 @@ def loss_of(head: LlamaModel, batch: TrainBatch, target_head: torch.Tensor) -> t
     hidden = head(inputs_embeds=head.fc(joined), use_cache=False).last_hidden_state
     hidden = hidden.take_along_dim(text.window_positions[:, :-1, None].long(), dim=1)
     distance = F.smooth_l1_loss(hidden, pick(features, text.windows[:, 1:]), reduction="none")
-    logprobs = F.linear(hidden, target_head).log_softmax(-1, dtype=batch.labels.dtype)
-    soft = (batch.labels[:, 1:] * logprobs).sum(-1, dtype=torch.float32)
-    hard = logprobs.gather(2, batch.best[:, 1:, None])[..., 0].float()
-    losses = distance.mean(-1) - soft.lerp(hard, ARGMAX_WEIGHT)
+    terms = loss_terms(F.linear(hidden, target_head), batch.labels[:, 1:], batch.best[:, 1:])
+    losses = distance.mean(-1) + terms.cross_entropy.lerp(-terms.logprob, ARGMAX_WEIGHT)
     return (losses * text.is_answer[:, 1:]).sum() / text.is_answer.sum()
 
 

@@ -15,7 +15,7 @@ from outrider.workers.training.target import TrainBatch
 
 _STEP_DISCOUNT = 0.8
 # Greedy requests accept only the argmax, so it counts for more than its probability.
-_ARGMAX_WEIGHT = 0.25
+ARGMAX_WEIGHT = 0.25
 # A tree expands a node only if its path is about this likely. Other positions count for little.
 _EXPANDED = math.log(0.03)
 _UNREACHED_WEIGHT = 0.2
@@ -30,7 +30,7 @@ def summed_loss(guesses: Guesses, batch: TrainBatch) -> Tensor:
         ahead, path_logprob = guesses.predicted(step), path_logprob[:, : logits.shape[1]]
         best, written = batch.best[:, ahead], batch.written[:, ahead]
         terms = loss_terms(logits, batch.labels[:, ahead], best.clamp(min=0))
-        cross_entropy = terms.cross_entropy.lerp(-terms.logprob * (best >= 0), _ARGMAX_WEIGHT)
+        cross_entropy = terms.cross_entropy.lerp(-terms.logprob * (best >= 0), ARGMAX_WEIGHT)
         miss = 1 - terms.logprob.exp() * (best >= 0)
         is_reached = (path_logprob - _EXPANDED).sigmoid()
         weight = _UNREACHED_WEIGHT + (1 - _UNREACHED_WEIGHT) * is_reached
