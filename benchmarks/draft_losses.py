@@ -64,8 +64,9 @@ def main(folder: str, *flags: str) -> None:
     batches = [*islice(corpus.batches(settings.batch_tokens, settings.seed, 0), NUM_STEPS)]
     scales = (min((step + 1) / WARMUP_STEPS, 1 - step / NUM_STEPS) for step in range(NUM_STEPS))
     steps = [(b, settings.learning_rate * scale) for b, scale in zip(batches, scales, strict=True)]
+    uses = corpus.token_uses(config.model.vocab_size)
     for name, loss in LOSSES.items():
-        worker.init_trainer(settings, [*range(config.model.vocab_size)], batches[0], None)
+        worker.init_trainer(settings, uses, batches[0], None)
         with patch.object(trainer, "summed_loss", loss):
             worker.train_steps(steps)
         result = worker.evaluate(batches_of(corpus.held_out(), settings.batch_tokens))

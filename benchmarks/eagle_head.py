@@ -27,6 +27,7 @@ from outrider.workers.model_loader import detect_hardware
 from outrider.workers.training.data import pick
 from outrider.workers.training.loss import ARGMAX_WEIGHT
 from outrider.workers.training.target import FrozenTarget, TrainBatch
+from outrider.workers.training.vocabulary import most_used
 
 NUM_STEPS, BATCH_TOKENS, LEARNING_RATE = 1200, 8192, 3e-3
 
@@ -71,7 +72,7 @@ def main(output: Path, **flags: int) -> None:
 
     layout.save_pretrained(output)
     save_file({n: x.bfloat16() for n, x in head.state_dict().items()}, output / "model.safetensors")
-    torch.save(corpus.common_tokens(vocab_size, vocab_size // 4), output / "frequent.pt")
+    torch.save(most_used(corpus.token_uses(vocab_size), vocab_size // 4), output / "frequent.pt")
 
 
 if __name__ == "__main__":

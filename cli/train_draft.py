@@ -1,4 +1,4 @@
-"""Train an EAGLE-3 draft head for a model, on your data or on data that the model generates."""
+"""Train a drafter for a model, on your data or on data that the model generates."""
 
 import argparse
 import logging

@@ -37,6 +37,9 @@ class TrainingSettings(CommonSettings):
 
     output: str = Field(min_length=1, description="folder to write the head to, and to resume from")
     algorithm: Algorithm = Field("EAGLE3", description="the kind of drafter to train")
+    speculative_draft_model_path: str | None = Field(
+        None, min_length=1, description="a drafter to train further (default: start a new one)"
+    )
     data: str | None = Field(
         None, min_length=1, description="chat JSON Lines, ShareGPT or prompts (default: generated)"
     )
@@ -88,6 +91,11 @@ class TrainingSettings(CommonSettings):
     @model_validator(mode="after")
     def _check_algorithm(self) -> Self:
         for name, algorithms in _ALGORITHMS_OF_FLAGS.items():
+            if getattr(self, name) and self.speculative_draft_model_path:
+                raise ValueError(
+                    f"{as_flag(name)} is only for a new drafter, "
+                    "and --speculative-draft-model-path has its own sizes"
+                )
             if getattr(self, name) and self.algorithm not in algorithms:
                 raise ValueError(
                     f"{as_flag(name)} is only for --algorithm {' or '.join(algorithms)}"
@@ -134,4 +142,6 @@ class TrainingSettings(CommonSettings):
 
     def for_engine(self) -> Settings:
         shared = self.model_dump(include=set(CommonSettings.model_fields))
+        if path := self.speculative_draft_model_path:
+            return Settings.parse(shared | {"speculative_draft_model_path": path})
         return Settings.parse(shared | {"speculative_algorithm": "NONE"})

@@ -29,7 +29,11 @@ def model_card(
     evaluation: EvalResult,
 ) -> str:
     model, progress = settings.model_path, output.progress
-    header: dict[str, object] = {"tags": [settings.algorithm.lower(), "speculative-decoding"]}
+    algorithm = config.draft.algorithm if config.draft else settings.algorithm
+    start = settings.speculative_draft_model_path
+    started = f"It started from the weights of `{start}`. " if start else ""
+    layout = f"the format of `{start}`" if start else "SpecForge's format"
+    header: dict[str, object] = {"tags": [algorithm.lower(), "speculative-decoding"]}
     if not _is_folder(model):
         header["base_model"] = model
     source = "The model generated all of them itself"
@@ -39,9 +43,9 @@ def model_card(
     return f"""---
 {yaml.safe_dump(header)}---
 
-# {_TITLES[settings.algorithm]} for {model}
+# {_TITLES[algorithm]} for {model}
 
-A draft head for speculative decoding, in SpecForge's format. It works only with the model above.
+A draft head for speculative decoding, in {layout}. It works only with the model above.
 
 ```sh
 outrider serve --model-path {shlex.quote(model)} --speculative-draft-model-path THIS_FOLDER
@@ -55,8 +59,8 @@ The flags of the run's last start:
 {_command(settings, config, corpus)}
 ```
 
-It was trained on {progress.num_tokens:,} answer tokens in {progress.step:,} steps. The run took \
-{output.seconds / 60:.1f} minutes on {ranks} rank(s).
+{started}It was trained on {progress.num_tokens:,} answer tokens in {progress.step:,} steps. \
+The run took {output.seconds / 60:.1f} minutes on {ranks} rank(s).
 There were {len(corpus):,} conversations, with {corpus.num_answer_tokens:,} answer tokens. {source}.
 
 ## On held-out conversations

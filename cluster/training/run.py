@@ -16,7 +16,8 @@ from outrider.cluster.training.model_card import model_card
 from outrider.cluster.training.worker import TrainingGroup, TrainingWorker
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
-from outrider.configs.speculative.trainable import head_config
+from outrider.configs.speculative.resolve import Draft
+from outrider.configs.speculative.trainable import is_trainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
 
@@ -37,8 +38,9 @@ _PINNED_SETTINGS = (
 
 def open_output_dir(settings: TrainingSettings) -> OutputDir:
     pinned: dict[str, Any] = settings.model_dump(include=set(_PINNED_SETTINGS))
-    path = os.path.expanduser(settings.model_path)
-    pinned["model_path"] = os.path.realpath(path) if os.path.isdir(path) else path
+    for name in ("model_path", "speculative_draft_model_path"):
+        path = getattr(settings, name) and os.path.expanduser(getattr(settings, name))
+        pinned[name] = os.path.realpath(path) if path and os.path.isdir(path) else path
     pinned["data"] = settings.data and f"a file with SHA-256 {_digest(Path(settings.data))}"
     return OutputDir(Path(os.path.expanduser(settings.output)), pinned)
 
@@ -58,6 +60,7 @@ class TrainingRun:
         """Makes every check that needs no rank, so that mistakes show before the model loads."""
         self._settings, self._output = settings, output
         self._check_time_is_left(output.progress.seconds)
+        _check_can_train_further(config.draft, settings)
         self.config = _generation_config(config, settings)
         self._tokenizer = Tokenizer(config.folder, settings.trust_remote_code)
         self._num_records: float = math.inf
@@ -70,16 +73,16 @@ class TrainingRun:
         progress = output.progress
         if progress.seconds:
             logger.info("Resuming from %s, at step %d", output.checkpoint, progress.step)
+        if self.config.draft and progress.training_began is None:
+            group.call(TrainingWorker.check_saved_drafter)  # before minutes go into data
         corpus = generate_corpus(
             group, self.config, settings, self._tokenizer, output, self._num_records
         )
         logger.info("%d conversations, %d answer tokens", len(corpus), corpus.num_answer_tokens)
 
-        size = head_config(target, settings.draft_vocab_size).draft_vocab_size
-        size = size if settings.algorithm == "EAGLE3" else target.vocab_size
-        vocabulary = corpus.common_tokens(target.vocab_size, size)
+        uses = corpus.token_uses(target.vocab_size)
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
-        group.call(TrainingWorker.init_trainer, settings, vocabulary, sample, output.load_state())
+        group.call(TrainingWorker.init_trainer, settings, uses, sample, output.load_state())
         # Checked before the corpus is final, so that a larger budget also generates more data.
         self._check_time_is_left(output.seconds)
         progress.num_shards = corpus.num_shards
@@ -100,6 +103,21 @@ class TrainingRun:
                 "step: raise --minutes and run again. What the model has written is kept in "
                 f"{output.checkpoint}"
             )
+
+
+def _check_can_train_further(draft: Draft | None, settings: TrainingSettings) -> None:
+    if draft is None:
+        return
+    path = settings.speculative_draft_model_path
+    if not is_trainable(draft.config):
+        raise ConfigError(
+            f"train-draft cannot train the {draft.algorithm} drafter {path}. It starts only from "
+            "the kinds that it writes: EAGLE-3, DFlash or DSpark, with no extra norms or windows"
+        )
+    if "algorithm" in settings.model_fields_set and settings.algorithm != draft.algorithm:
+        raise ConfigError(
+            f"--algorithm is {settings.algorithm}, but {path} is a checkpoint for {draft.algorithm}"
+        )
 
 
 def _generation_config(config: EngineConfig, settings: TrainingSettings) -> EngineConfig:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from outrider.cluster.core.engine_core import EngineCore
@@ -14,11 +15,13 @@ from outrider.cluster.core.uniproc_executor import UniprocExecutor
 from outrider.cluster.ipc.messages import EngineCoreRequest
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import OutriderError
+from outrider.configs.speculative.trainable import head_config
 from outrider.configs.training import TrainingSettings
 from outrider.workers.distributed.groups import Groups
 from outrider.workers.messages import TrainingSample
 from outrider.workers.training.loss import EvalResult
 from outrider.workers.training.trainer import Trainer
+from outrider.workers.training.vocabulary import most_used
 
 Result = TypeVar("Result")
 
@@ -72,24 +75,33 @@ class TrainingWorker:
                 tokens[output.id] += output.tokens
         return tokens if self._replica.world.rank == 0 else {}
 
+    def check_saved_drafter(self) -> None:
+        """Loads the drafter that training will start from, and lets it go."""
+        unused = np.zeros(self._config.model.vocab_size)
+        Trainer.of_saved_drafter(self._config, self._replica, self._world, unused)
+        self._free_memory()
+
     def init_trainer(
         self,
         settings: TrainingSettings,
-        vocabulary: list[int],
+        token_uses: np.ndarray,  # [vocab_size], in the corpus
         sample: list[TrainingSample],
         state: bytes | None,
     ) -> None:
         """Frees the engine, and builds the trainer: from `state`, or else from a sample batch."""
-        self._executor = None
-        gc.collect()
-        torch.cuda.empty_cache()
-        self._trainer = Trainer.of_new_drafter(
-            self._config, self._replica, self._world, settings, vocabulary
-        )
+        self._free_memory()
+        config, groups = self._config, (self._replica, self._world)
+        if config.draft:
+            self._trainer = Trainer.of_saved_drafter(config, *groups, token_uses)
+        else:
+            size = head_config(config.model, settings.draft_vocab_size).draft_vocab_size
+            size = size if settings.algorithm == "EAGLE3" else config.model.vocab_size
+            vocabulary = most_used(token_uses, size)
+            self._trainer = Trainer.of_new_drafter(config, *groups, settings, vocabulary)
         if state:
             self._trainer.restore(state)
         else:
-            self._trainer.initialize(sample)
+            self._trainer.initialize(sample, is_new=not config.draft)
 
     def train_steps(self, steps: Sequence[tuple[Sequence[TrainingSample], float]]) -> list[float]:
         return self._trainer.train_steps(steps)
@@ -102,6 +114,11 @@ class TrainingWorker:
 
     def export(self) -> dict[str, bytes]:
         return self._trainer.export()
+
+    def _free_memory(self) -> None:
+        self._executor = None
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _get_executor(self) -> UniprocExecutor:
         if self._executor is None:

@@ -17,7 +17,6 @@ from torch import Tensor
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
 from outrider.configs.models.schema import read_fields
-from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.draft_config import Eagle3Config
 from outrider.configs.speculative.feature_store import store_page_range
 from outrider.workers import control
@@ -29,12 +28,11 @@ from outrider.workers.kv_cache.sizing import GIB, memory_bytes
 from outrider.workers.messages import RecordedText
 from outrider.workers.model_loader import Models, open_weights
 from outrider.workers.out_of_memory import explain_oom
-from outrider.workers.training.block import TrainableBlockDrafter
 from outrider.workers.training.data import collate
-from outrider.workers.training.drafter import TrainableDrafter
 from outrider.workers.training.eagle3 import TrainableHead, vocabulary_maps
 from outrider.workers.training.feature_store import FeatureStore
 from outrider.workers.training.online_dir import OnlineTrainingDir
+from outrider.workers.training.saved_drafter import trainable_module
 from outrider.workers.training.target import FrozenTarget, TrainBatch
 from outrider.workers.training.trainer import Trainer
 from outrider.workers.training.vocabulary import TokenCounts
@@ -85,8 +83,9 @@ class OnlineTrainer:
         with explain_oom("online training", "free it, or raise --tp-size"):
             vocabulary = torch.arange(drafter.lm_head.vocab_size, device=self._device)
             self._frozen = FrozenTarget(target, draft.config.aux_layers, vocabulary)
-            # The second has the weights that are served, to compare the first with.
-            self._candidate, self._served = self._new_module(), self._new_module()
+            self._candidate = trainable_module(draft.config, self._frozen)
+            # It has the weights that are served, to compare the candidate with.
+            self._served = trainable_module(draft.config, self._frozen)
             self._served_frozen = self._frozen  # which labels in that one's vocabulary
             self._trainer = Trainer(self._candidate, self._frozen, own_batch, groups.world, _REMEDY)
         if unknown := (parameters.shapes.keys() - {"d2t"}) ^ self._candidate.tensors().keys():
@@ -167,13 +166,6 @@ class OnlineTrainer:
         scale = max(sum(text.answer_length for text in texts) / _RATE_TOKENS, 1) ** 0.5
         rate = max(rate, min(rate * scale, _FIRST_RATE))
         return rate * min(self._num_steps / _WARMUP_STEPS, 1)
-
-    def _new_module(self) -> TrainableDrafter:
-        own = self._config.draft and self._config.draft.config
-        if isinstance(own, BlockConfig):
-            return TrainableBlockDrafter(own, self._frozen).to(self._device)
-        assert isinstance(own, Eagle3Config)
-        return TrainableHead(own).to(self._device)
 
     def _take_largest_step(self) -> None:
         """Compiles the kernels and shows the peak of memory. It changes no weight."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -30,9 +31,12 @@ from outrider.workers.training.eagle3 import TrainableHead
 from outrider.workers.training.export import drafter_files
 from outrider.workers.training.loss import EvalResult, summed_loss
 from outrider.workers.training.muon import Muon
+from outrider.workers.training.saved_drafter import SavedDrafter
 from outrider.workers.training.target import FrozenTarget, TrainBatch
+from outrider.workers.training.vocabulary import replace_least_used
 
 _REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
+_SAVED_REMEDY = "lower --batch-tokens, or raise --tp-size"
 _DIVERGED_WEIGHT = 1e4
 _TABLE_RATE_SCALE = 4
 
@@ -47,10 +51,11 @@ class Trainer(Generic[Sample]):
         own_batch: Callable[[FrozenTarget, Sequence[Sample]], TrainBatch | None],
         world: Group,
         remedy: str,
+        origin: SavedDrafter | None = None,  # that `head` was loaded from
     ) -> None:
         """`own_batch` labels this rank's part of a batch. `remedy` is for one that is too large."""
         self._head, self._frozen_target, self._world, self._remedy = head, frozen, world, remedy
-        self._own_batch = own_batch
+        self._own_batch, self._origin = own_batch, origin
         sizes = [parameter.numel() for parameter in head.parameters()]
         self._gradients = head.feature_scale.new_zeros(sum(sizes))  # one all-reduce for all
         for parameter, own in zip(head.parameters(), self._gradients.split(sizes), strict=True):
@@ -86,6 +91,23 @@ class Trainer(Generic[Sample]):
                 else TrainableBlockDrafter(block_config(config.model, settings, frozen), frozen)
             )
             return Trainer(head.to(config.device), frozen, partial(_prefill, world), world, _REMEDY)
+
+    @staticmethod
+    def of_saved_drafter(
+        config: EngineConfig,
+        target_groups: Groups,
+        world: Group,
+        token_uses: np.ndarray,  # [vocab_size]: an EAGLE-3 head's vocabulary follows them
+    ) -> "Trainer[TrainingSample]":
+        """Starts from `config.draft`."""
+        saved = SavedDrafter(config)
+        frozen = FrozenTarget.load(config, target_groups, saved.config.aux_layers, saved.vocabulary)
+        with explain_oom("the head", "free it, or raise --tp-size"):
+            head = saved.load(frozen)
+            trainer = Trainer(head, frozen, partial(_prefill, world), world, _SAVED_REMEDY, saved)
+            if isinstance(head, TrainableHead):
+                trainer.change_vocabulary(replace_least_used(saved.vocabulary, token_uses))
+        return trainer
 
     @torch.no_grad()
     def initialize(self, samples: Sequence[Sample], is_new: bool = True) -> None:
@@ -190,7 +212,8 @@ class Trainer(Generic[Sample]):
     def export(self) -> dict[str, bytes]:
         if self._world.rank > 0:
             return {}
-        return drafter_files(self._head, self._frozen_target.vocabulary.cpu())
+        files = self._origin.files if self._origin else drafter_files
+        return files(self._head, self._frozen_target.vocabulary.cpu())
 
     def _restore_moments(self, optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> None:
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -1,4 +1,4 @@
-"""Which tokens a draft head should have, by the answers that it has lately been trained on."""
+"""Which tokens a draft head should have, by the answers that it is trained on."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,24 @@ _DECAY = 0.9  # of the counts at each choice, as traffic changes
 _INCUMBENT_USES = 1.5  # a trained row is not given up for a token that was seen once
 
 
+def most_used(uses: np.ndarray, size: int) -> list[int]:
+    """The `size` tokens with the most `uses`, sorted by id.
+
+    Ties go to the lower id, which a tokenizer gives to its more frequent token.
+    """
+    return sorted(np.argsort(-uses, kind="stable")[:size].tolist())
+
+
+def replace_least_used(vocabulary: Tensor, uses: np.ndarray) -> Tensor:
+    """[draft_vocab_size], sorted: a trained head's `vocabulary`, fitted to `uses`."""
+    scores = uses.astype(float)
+    scores[vocabulary.cpu().numpy()] += _INCUMBENT_USES
+    return torch.tensor(most_used(scores, len(vocabulary)), device=vocabulary.device)
+
+
 class TokenCounts:
+    """Each token's uses in recent answers."""
+
     def __init__(self, vocab_size: int) -> None:
         self._uses = np.zeros(vocab_size)
 
@@ -21,12 +38,6 @@ class TokenCounts:
             np.add.at(self._uses, text.tokens[text.prompt_length :], 1)
 
     def choose(self, vocabulary: Tensor) -> Tensor:
-        """[draft_vocab_size], sorted: `vocabulary`, with its least used tokens replaced.
-
-        Of unused tokens the lowest ids stay, which a tokenizer gives to its most frequent ones.
-        """
-        scores = self._uses.copy()
-        scores[vocabulary.cpu().numpy()] += _INCUMBENT_USES
+        chosen = replace_least_used(vocabulary, self._uses)
         self._uses *= _DECAY
-        best = np.argsort(-scores, kind="stable")[: len(vocabulary)]
-        return torch.from_numpy(np.sort(best)).to(vocabulary.device)
+        return chosen

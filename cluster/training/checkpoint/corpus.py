@@ -88,14 +88,14 @@ class Corpus:
         """The evaluation set, which is never trained on."""
         return self._read(np.flatnonzero(self._is_held_out))
 
-    def common_tokens(self, vocab_size: int, size: int) -> list[int]:
-        """The `size` most frequent answer tokens, sorted by id. Ties go to the lower id."""
+    def token_uses(self, vocab_size: int) -> np.ndarray:
+        """[vocab_size]: how often each token is in an answer."""
         uses = np.zeros(vocab_size, np.int64)
         for start in range(0, len(self), _SORT_WINDOW):
             window = self._read(np.arange(start, min(start + _SORT_WINDOW, len(self))))
             answers = np.concatenate([c.tokens[c.prompt_length :] for c in window])
             uses += np.bincount(answers, minlength=vocab_size)
-        return sorted(np.argsort(-uses, kind="stable")[:size].tolist())
+        return uses
 
     def batches(
         self, batch_tokens: int, seed: int, skip_tokens: int

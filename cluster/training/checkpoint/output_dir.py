@@ -27,6 +27,7 @@ DRAFTER_SETTINGS = (
     "draft_num_layers",
     "draft_block_size",
     "markov_rank",
+    "speculative_draft_model_path",
 )
 _FINAL_FILES = ("config.json", "model.safetensors", "README.md")
 _LOG, _LOG_START = "training.jsonl", b'{"step": 1, "tokens": '
@@ -142,7 +143,8 @@ class OutputDir:
             "num_conversations": progress.training_began is None,
             **dict.fromkeys(DRAFTER_SETTINGS, progress.step == 0),
         }
-        saved = {"algorithm": "EAGLE3"} | saved  # a checkpoint from before there were others
+        # What a checkpoint from before these flags was made with.
+        saved = {"algorithm": "EAGLE3", "speculative_draft_model_path": None} | saved
         for name, value in self._pinned_settings.items():
             if saved.get(name, value) != value and not may_change.get(name):
                 was, now = ("not given" if v is None else v for v in (saved[name], value))

@@ -22,7 +22,7 @@ from outrider.workers.sampling.sampler import sample
 
 # The first three are frozen copies of the target's. The last predicts acceptance under rejection
 # sampling, where a path's own score serves here.
-_UNUSED = ("embed_tokens.", "lm_head.", "verifier_", "confidence_head.", "t2d")
+UNUSED_TENSORS = ("embed_tokens.", "lm_head.", "verifier_", "confidence_head.", "t2d")
 
 
 class BlockDrafter(Drafter):
@@ -39,7 +39,7 @@ class BlockDrafter(Drafter):
             self.lm_head = load_draft_lm_head(setup, context, config.draft_vocab_size)
         self.markov = config.markov and MarkovHead(context, config.markov, self.lm_head)
         self.selector = config.dflash_2 and Selector(context, config.dflash_2)
-        for prefix in _UNUSED:
+        for prefix in UNUSED_TENSORS:
             context.weights.skip(prefix)
         context.weights.check_all_read()
 

@@ -14,7 +14,7 @@ def test_tokens_stay_on_the_disk(tmp_path, monkeypatch):
 
     tracemalloc.start()
     opened = Corpus(tmp_path)
-    assert len(opened.common_tokens(200, 16)) == 16
+    assert opened.token_uses(200).tolist() == [4000 * 4] * 10 + [4000 * 5] * 190
     assert next(opened.batches(4096, seed=0, skip_tokens=0))[0] == shard[0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

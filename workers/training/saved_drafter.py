@@ -1,0 +1,66 @@
+"""A drafter's checkpoint that training starts from. The result keeps that checkpoint's format."""
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from outrider.configs.checkpoint.weight_files import weight_files
+from outrider.configs.engine import EngineConfig
+from outrider.configs.speculative.block_config import BlockConfig
+from outrider.configs.speculative.draft_config import DraftConfig, Eagle3Config
+from outrider.workers.drafters.block.drafter import UNUSED_TENSORS
+from outrider.workers.drafters.checkpoint import read_vocabulary
+from outrider.workers.model_loader import open_weights
+from outrider.workers.training.block import TrainableBlockDrafter
+from outrider.workers.training.drafter import TrainableDrafter
+from outrider.workers.training.eagle3 import TrainableHead
+from outrider.workers.training.target import FrozenTarget
+from outrider.workers.weights.checkpoint import open_tensors
+from outrider.workers.weights.tensor_names import common_name
+
+
+def trainable_module(config: DraftConfig, frozen: FrozenTarget) -> TrainableDrafter:
+    """With random weights, on the target's device. `config` must pass `is_trainable`."""
+    if isinstance(config, BlockConfig):
+        return TrainableBlockDrafter(config, frozen).to(frozen.vocabulary.device)
+    assert isinstance(config, Eagle3Config)
+    return TrainableHead(config).to(frozen.vocabulary.device)
+
+
+class SavedDrafter:
+    def __init__(self, config: EngineConfig) -> None:
+        assert config.draft
+        assert config.draft.folder
+        own, folder = config.draft.config, config.draft.folder
+        assert isinstance(own, Eagle3Config | BlockConfig)
+        self.config, self._config_file = own, (folder / "config.json").read_bytes()
+        self._weights = weights = open_weights(config, folder)
+        # Opened now, so that the export does not depend on a folder that may be gone by then.
+        self._stored = {
+            name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
+        }
+        for prefix in UNUSED_TENSORS if isinstance(own, BlockConfig) else ("t2d",):
+            weights.skip(prefix)
+        size, target_size = own.draft_vocab_size, config.model.vocab_size
+        self.vocabulary = torch.arange(size, device=weights.device)
+        if isinstance(own, Eagle3Config) and (size < target_size or "d2t" in weights):
+            self.vocabulary = read_vocabulary(weights, size, target_size).long()
+
+    def load(self, frozen: FrozenTarget) -> TrainableDrafter:
+        """Refuses any other tensor, such as a bias, since training would ignore its effect."""
+        module = trainable_module(self.config, frozen)
+        module.load(self._weights)
+        self._weights.check_all_read()
+        return module
+
+    def files(self, module: TrainableDrafter, vocabulary: Tensor) -> dict[str, bytes]:
+        """The checkpoint with `module`'s weights. Other engines need its unused tensors too."""
+        _, trained = module.checkpoint(vocabulary)
+        tensors = {
+            name: trained.pop(common_name(name)) if common_name(name) in trained else x[...].clone()
+            for name, x in self._stored.items()
+        }
+        return {
+            "model.safetensors": save(tensors | trained, metadata={"format": "pt"}),
+            "config.json": self._config_file,
+        }
