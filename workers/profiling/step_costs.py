@@ -57,12 +57,14 @@ def step_costs(worker: Worker, config: EngineConfig) -> list[StepCost]:
         for num_rows in decode_batch_sizes(max_rows)
         if config.device == "cuda" or num_rows in (*_CPU_ROWS, max_rows)
     ]
+    # Shapes compete at one batch size, so those are timed together: a machine's speed drifts.
+    points.sort(key=lambda point: point.num_rows)
     doing = "Measuring the cost of each tree shape, once for this model and device"
     with phase(doing, world.rank == 0):
         timed = _best_times(worker, config, points)
         slopes, sampling = _context_slopes(worker, config), _sampling_seconds(worker, config)
     costs = [
-        StepCost(shape, num_rows, seconds, *slopes[shape], sampling[shape])
+        StepCost(shape, num_rows, seconds, *slopes[shape], sampling * shape.size)
         for (shape, num_rows, *_), seconds in timed.items()
     ]
     costs = [_clamp_outlier(cost, costs) for cost in costs]
@@ -108,15 +110,19 @@ def _context_slopes(worker: Worker, config: EngineConfig) -> dict[TreeShape, tup
     return {shape: slopes(shape) for shape in max_rows}
 
 
-def _sampling_seconds(worker: Worker, config: EngineConfig) -> dict[TreeShape, float]:
-    """What a row adds if it is not greedy: noise over the vocabulary, for each of its nodes."""
+def _sampling_seconds(worker: Worker, config: EngineConfig) -> float:
+    """What a node adds if its request is not greedy: noise over the vocabulary.
+
+    All shapes share one figure. Each one's own difference is too noisy to rank them by.
+    """
     greedy = [
         _Point(shape, min(max_rows, _SAMPLED_ROWS[config.device]))
         for shape, max_rows in config.tree_shapes.max_rows.items()
     ]
     pairs = [(point._replace(temperature=1), point) for point in greedy]
     timed = _best_times(worker, config, [*chain(*pairs)])
-    return {p.shape: max(timed[sampled] - timed[p], 0) / p.num_rows for sampled, p in pairs}
+    added = sum(timed[sampled] - timed[point] for sampled, point in pairs)
+    return max(added, 0) / sum(point.num_rows * point.shape.size for point in greedy)
 
 
 def _clamp_outlier(cost: StepCost, costs: list[StepCost]) -> StepCost:

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -77,6 +79,31 @@ def test_sampling_is_timed_and_priced_for_the_requests_that_sample(
     params = [{"temperature": t, "max_new_tokens": 30, "ignore_eos": True} for t in (0, 1, 0.5)]
     engine.generate(["a", "b", "c"], params)
     assert {load.num_sampled_rows for load in loads if load.num_rows == 3} == {2}
+
+
+def test_one_slow_timing_does_not_make_sampling_dear_for_its_shape(
+    target, head, tmp_path, monkeypatch
+):
+    def time_step(worker, config, shape, num_rows, length, temperature):
+        return 1 + temperature * (1e-3 * num_rows * shape.size + 0.02 * (shape.size == 2))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(step_costs, "_time_step", time_step)
+    engine = make_engine(target, head, shape=None, disable_cuda_graph=True)
+    for cost in client_of(engine).executor.step_costs:
+        assert cost.sampling_seconds == pytest.approx(1e-3 * cost.shape.size, rel=0.1)
+
+
+def test_a_slow_spell_falls_on_all_the_shapes_of_a_batch_size(target, head, tmp_path, monkeypatch):
+    def time_step(worker, config, shape, num_rows, *_):
+        return 1 + 0.01 * next(calls)
+
+    calls = itertools.count()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(step_costs, "_time_step", time_step)
+    engine = make_engine(target, head, shape=None, disable_cuda_graph=True)
+    alone = [cost.seconds for cost in client_of(engine).executor.step_costs if cost.num_rows == 1]
+    assert max(alone) - min(alone) < 0.01 * len(alone)
 
 
 def test_timed_steps_choose_experts_as_real_requests_do(families, monkeypatch):
