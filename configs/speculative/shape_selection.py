@@ -11,6 +11,7 @@ from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.tree_shape import (
     BLOCK_SHAPES,
     BUDGET_SHAPES,
+    DEEP_BUDGET_SHAPES,
     MAX_TREE_SLOTS,
     NGRAM_SHAPES,
     NO_SPECULATION,
@@ -48,7 +49,11 @@ def choose_tree_shapes(
                 "--speculative-node-budget is not supported with a fixed tree shape, "
                 "recurrent layers or a dedicated draft, whose trees all have one size"
             )
-        shapes += BUDGET_SHAPES
+        is_deep = is_ngram or isinstance(block, BlockConfig)
+        shapes += tuple(
+            replace(shape, depth=min(shape.depth, max_depth))
+            for shape in (DEEP_BUDGET_SHAPES if is_deep else BUDGET_SHAPES)
+        )
     if fixed:
         if fixed.depth > max_depth:
             raise ConfigError("--speculative-num-steps must be under the model's sliding_window")
@@ -73,19 +78,19 @@ def for_drafter(
     shape: TreeShape, settings: Settings, model: ModelConfig, draft: Draft | None
 ) -> TreeShape:
     """Fits a shape to the drafter, with room for its block and the n-gram branch if it has them."""
-    if shape.max_size:
-        widest = for_drafter(
-            TreeShape(shape.depth, shape.topk, shape.max_size), settings, model, draft
-        )
-        return replace(widest, size=shape.size, max_size=widest.size)
     if draft and isinstance(block := draft.config, BlockConfig):
-        shape = _cut(shape, block.num_guesses, block.block_size)
+        depth, block_size = min(shape.depth, block.num_guesses), block.block_size
     else:
-        shape = TreeShape.fit(shape.depth, shape.topk, shape.size)
-    if not (draft and draft.config.model and settings.speculative_ngram_merge == "on"):
-        return shape
+        depth, block_size = shape.depth, 0
+    fitted = TreeShape.fit(depth, shape.topk, shape.width, block_size)
+    is_merged = draft and draft.config.model and settings.speculative_ngram_merge == "on"
+    width = shape.max_size if is_merged and depth else fitted.size
+    if shape.max_size and shape.size < width:  # or else a budget has nothing to trade
+        fitted = replace(fitted, size=shape.size, max_size=width)
+    if not (draft and is_merged):
+        return fitted
     return replace(
-        shape, ngram_depth=min(shape.size - 1, _MAX_NGRAM_DEPTH, _max_depth(model, draft))
+        fitted, ngram_depth=min(fitted.width - 1, _MAX_NGRAM_DEPTH, _max_depth(model, draft))
     )
 
 

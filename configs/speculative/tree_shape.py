@@ -99,8 +99,15 @@ BLOCK_SHAPES = (
     TreeShape(15, 6, 32),
     TreeShape(15, 8, 64),
 )
-# With a node budget, self-tuning has these too, for any drafter.
-BUDGET_SHAPES = (TreeShape(3, 1, 2, max_size=4), TreeShape(5, 2, 4, max_size=12))
+# With a node budget, self-tuning has these too. They are shallow, since every request pays for a
+# draft pass and few use its nodes. The n-gram branch fills the rest of the width.
+BUDGET_SHAPES = (
+    TreeShape(2, 1, 2, max_size=4),
+    TreeShape(3, 1, 3, max_size=8),
+    TreeShape(5, 2, 6, max_size=16),
+)
+# The same for NGRAM and block drafters, where depth costs little.
+DEEP_BUDGET_SHAPES = (TreeShape(7, 1, 2, max_size=8), TreeShape(15, 2, 4, max_size=16))
 
 
 @dataclass(frozen=True)

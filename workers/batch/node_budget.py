@@ -15,7 +15,9 @@ from torch import Tensor
 
 from outrider.kernels.speculative.tree import Candidates, Tree
 
-_LEARNING_RATE = 0.1  # of the exponent's log, for each token of error
+# Of the exponent's log, for each token of error. Low, because most scores are nearly right already,
+# and one step's error is mostly chance.
+_LEARNING_RATE = 0.03
 _MAX_LOG_EXPONENT = 1.5  # in either direction: a request with no nodes would never recover
 _LEAST_SCORE = -30.0
 

@@ -2,21 +2,19 @@
 
 Step costs are measured at start-up, and grow with the context and with sampling. A step also takes
 no less than the host's own work for it. Acceptance is summed up in one number, the *hit rate* of
-the drafter's first guess. A simple model turns a hit rate into an accept length for any tree shape,
-so what is seen under one shape predicts all the others. While speculation is off, an occasional
-*probe*, a few steps with the smallest tree, keeps the hit rate up to date.
+the drafter's first guess. It gives an accept length for any tree shape (accept_length.py), so what
+is seen under one shape predicts all the others. While speculation is off, an occasional *probe*, a
+few steps with the smallest tree, keeps the hit rate up to date.
 """
 
-import heapq
-import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
-from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
+from outrider.cluster.scheduler.speculation.accept_length import HIT_RATES, accept_lengths
 from outrider.configs.speculative.tree_shape import (
     MAX_IN_FLIGHT,
     NO_SPECULATION,
@@ -25,7 +23,6 @@ from outrider.configs.speculative.tree_shape import (
 )
 from outrider.workers.messages import TIMED_LENGTH, StepCost
 
-_HIT_RATES = np.linspace(0, 1, 51)
 _PRIOR_HIT_RATE = 0.6
 _PREDICTED_HIT_RATE = 0.9  # expected of a request with a predicted output
 _PRIOR_TREES = 2  # the prior's weight: low, so that a useless drafter is soon dropped
@@ -38,8 +35,7 @@ _PROBE_WEIGHT = 0.1  # probes are rare, so each must count for more
 _PROBE_SHARE = 0.01  # of the time, while speculation is off
 _MAX_BACKOFF = 4  # that share halves with each probe that changes nothing, down to this fraction
 _CATCH_UP_STEPS = 4  # about what a drafter's catch-up costs, in plain steps: no graph holds it
-_SPREAD = 1.5  # of the hit rate between trees, in log-odds
-_MIN_BUDGET_ROWS = 4  # fewer have too little to trade
+_MIN_BUDGET_ROWS = 8  # fewer have too little to trade
 _HOST_STEPS = 15  # the host's time is the median of so many
 
 
@@ -51,36 +47,6 @@ class Load(NamedTuple):
     num_stored_tokens: int = 0  # the same, with a shared prefix counted once
     needs_even_trees: bool = False  # as penalties, grammars and logprobs do
     num_sampled_rows: int = 0  # the others are greedy
-
-
-def expected_accept_length(shape: TreeShape, hit_rate: float) -> float:
-    """Tokens a step from the best tree of this shape, if every node had the same odds.
-
-    A node budget gains where they differ, so its gain is that of trees with several hit rates.
-    """
-    length = sum(_node_chances(shape, hit_rate)[: shape.size])
-    if not shape.max_size:
-        return length
-    raised = (hit_rate * math.exp(sign * _SPREAD) for sign in (-1, 0, 1))
-    trees = [_node_chances(shape, each / (each + 1 - hit_rate)) for each in raised]
-    best = heapq.nlargest(len(trees) * shape.size, chain(*trees))
-    return length * sum(best) / sum(sum(tree[: shape.size]) for tree in trees)
-
-
-def _node_chances(shape: TreeShape, hit_rate: float) -> list[float]:
-    """That each of the best nodes is accepted, from the root on."""
-    odds, missed = [], 1.0
-    for rank in range(shape.topk):
-        # Each further guess is right in a smaller share of the cases that are left.
-        odds.append(missed * hit_rate / (1 + rank) ** 0.8)
-        missed -= odds[-1]
-    chances, heap = [], [(-1.0, 0)]
-    for _ in range(shape.width):
-        minus_chance, depth = heapq.heappop(heap)
-        chances.append(-minus_chance)
-        for child in odds if depth < shape.depth else ():
-            heapq.heappush(heap, (minus_chance * child, depth + 1))
-    return chances
 
 
 class TreeShapeTuner:
@@ -98,7 +64,7 @@ class TreeShapeTuner:
         max_rows = tree_shapes.max_rows
         self._probe_shape = list(max_rows)[1]
         # By shape, then by hit rate and by batch size. Lists are quicker to index than arrays.
-        self._lengths = {s: _lengths_by_hit_rate(s) for s in max_rows}
+        self._lengths = {s: accept_lengths(s) for s in max_rows}
         self._seconds = {s: _cost_by_rows(costs, s, max_rows[s]) for s in max_rows}
         self._slopes = {c.shape: (c.arithmetic_seconds, c.read_seconds) for c in costs}
         self._sampling_seconds = {c.shape: c.sampling_seconds for c in costs}
@@ -113,7 +79,7 @@ class TreeShapeTuner:
         """The next step's shape. It sets only `shape`, since that step may turn out empty."""
         if self._tree_shapes.is_fixed:
             return self.shape
-        rate = round(self.hit_rate * (len(_HIT_RATES) - 1))
+        rate = round(self.hit_rate * (len(HIT_RATES) - 1))
         can_share = load.num_rows >= _MIN_BUDGET_ROWS and not load.needs_even_trees
         host_seconds = statistics.median(self._host_seconds)
         speeds = {
@@ -179,9 +145,9 @@ class TreeShapeTuner:
         weight = max(weight, _PROBE_WEIGHT) if self._probe_steps_left else weight
         # Averaged as accept lengths: their mean is what counts, and the model is not linear.
         lengths = self._lengths[shape]
-        length = float(np.interp(self.hit_rate, _HIT_RATES, lengths))
+        length = float(np.interp(self.hit_rate, HIT_RATES, lengths))
         length += weight * (num_tokens / num_trees - length)
-        self.hit_rate = float(np.interp(length, lengths, _HIT_RATES))
+        self.hit_rate = float(np.interp(length, lengths, HIT_RATES))
 
     def _grow_probe_budget(self, num_rows: int) -> None:
         plain, probe = self._seconds[NO_SPECULATION], self._seconds[self._probe_shape]
@@ -191,11 +157,6 @@ class TreeShapeTuner:
             if self._probe_budget >= num_steps * (probe[num_rows] - plain[num_rows]):
                 self._probe_budget, self._probe_steps_left = 0.0, self._probe_steps
                 self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
-
-
-def _lengths_by_hit_rate(shape: TreeShape) -> list[float]:
-    """They never fall, so that a length gives a hit rate back."""
-    return list(accumulate((expected_accept_length(shape, rate) for rate in _HIT_RATES), max))
 
 
 def _cost_by_rows(costs: Sequence[StepCost], shape: TreeShape, max_rows: int) -> list[float]:

@@ -5,11 +5,7 @@ from collections import deque
 
 import pytest
 
-from outrider.cluster.scheduler.speculation.tuner import (
-    Load,
-    TreeShapeTuner,
-    expected_accept_length,
-)
+from outrider.cluster.scheduler.speculation.tuner import Load, TreeShapeTuner
 from outrider.configs.speculative.tree_shape import (
     NO_SPECULATION,
     TUNING_SHAPES,
@@ -57,11 +53,6 @@ def speed(tuner, num_rows, hit_rate, num_steps=1500):
 
 def fixed(shape):
     return TreeShapeTuner(TreeShapeSet({shape: 256}), [])
-
-
-def test_expected_accept_length_of_a_chain():
-    assert expected_accept_length(TreeShape(3, 1, 4), 0.5) == 1 + 0.5 + 0.25 + 0.125
-    assert expected_accept_length(NO_SPECULATION, 0.9) == 1
 
 
 @pytest.mark.parametrize("num_rows", [1, 8, 64, 256])
@@ -155,5 +146,5 @@ def test_a_node_budget_is_chosen_only_where_requests_can_trade():
     even, shared = TreeShape(3, 1, 2), TreeShape(3, 1, 2, max_size=4)
     shapes = TreeShapeSet(dict.fromkeys((NO_SPECULATION, even, shared), 8))
     tuner = TreeShapeTuner(shapes, [StepCost(shape, 1, 1.0) for shape in shapes.max_rows])
-    loads = (Load(8), Load(1), Load(8, needs_even_trees=True))
+    loads = (Load(8), Load(7), Load(8, needs_even_trees=True))
     assert [tuner.choose(load) for load in loads] == [shared, even, even]

@@ -1,22 +1,25 @@
 import pytest
 import torch
 
+from outrider.configs.engine import Hardware, resolve
 from outrider.configs.errors import ConfigError
+from outrider.configs.settings import Settings
 from outrider.configs.speculative import shape_selection
 from outrider.configs.speculative.tree_shape import TreeShape, TreeShapeSet
 from outrider.kernels.speculative.tree import Candidates, select
 from outrider.workers.batch.node_budget import NodeBudget
-from tests.support import tiny
+from tests.support import block_drafts, tiny
 from tests.support.engines import (
     GREEDY,
     SEEDED,
     coordinator_of,
     make_engine,
     output_ids,
+    tokens_a_step,
     verify_steps,
 )
 
-CPU, WIDTH = torch.device("cpu"), 6
+CPU, WIDTH, SHAPE = torch.device("cpu"), 6, TreeShape(4, 3, 3, max_size=10)
 PROMPTS = tiny.prompts(5, 9, 70, 13, 21, 8)
 PARAMS = [GREEDY, SEEDED, GREEDY | {"temperature": 3.0, "sampling_seed": 1}] * 2
 
@@ -45,7 +48,7 @@ def test_nodes_move_from_a_drafter_that_is_sure_and_wrong_until_its_request_ends
     budget, rows = NodeBudget(2, WIDTH, CPU), torch.tensor([0, 1], dtype=torch.int32)
     trees = chains(budget, rows, 0.8, 0.4)
     first = nodes = budget.choose(rows, trees, 3, is_even=False)
-    for _ in range(20):
+    for _ in range(70):
         budget.calibrate(rows, nodes.cut(trees), torch.tensor([1, nodes.counts[1]]))
         nodes = budget.choose(rows, trees, 3, is_even=False)
     assert (first.counts.tolist(), nodes.counts.tolist()) == ([5, 1], [1, 5])
@@ -56,10 +59,12 @@ def test_nodes_move_from_a_drafter_that_is_sure_and_wrong_until_its_request_ends
 @pytest.fixture
 def budgeted(monkeypatch):
     """Makes engines whose every step has a node budget."""
-    monkeypatch.setattr(shape_selection, "BUDGET_SHAPES", (TreeShape(4, 3, 3, max_size=10),))
-    monkeypatch.setattr(shape_selection, "TUNING_SHAPES", ())
+    for name in ("TUNING_SHAPES", "BLOCK_SHAPES"):
+        monkeypatch.setattr(shape_selection, name, ())
 
-    def make(target, head, **settings):
+    def make(target, head, shape=SHAPE, **settings):
+        for name in ("BUDGET_SHAPES", "DEEP_BUDGET_SHAPES"):
+            monkeypatch.setattr(shape_selection, name, (shape,))
         monkeypatch.setattr("outrider.cluster.core.uniproc_executor.step_costs", lambda *_: [])
         monkeypatch.setattr(TreeShapeSet, "is_fixed", True)
         engine = make_engine(target, head, shape=None, speculative_node_budget=True, **settings)
@@ -92,6 +97,42 @@ def test_windows_mla_and_the_ngram_branch(families, budgeted, family):
     assert output_ids(engine.generate(input_ids=PROMPTS, sampling_params=params)) == output_ids(
         plain
     )
+
+
+def test_the_ngram_branch_makes_a_tree_wider_than_its_chain(target, head, budgeted):
+    plain = make_engine(target).generate(input_ids=PROMPTS, sampling_params=PARAMS)
+    params = [GREEDY | {"prediction": plain[0]["output_ids"]}, *PARAMS[1:]]
+    engine = budgeted(target, head, TreeShape(1, 1, 2, max_size=8), speculative_ngram_merge="on")
+    results = engine.generate(input_ids=PROMPTS, sampling_params=params)
+    assert output_ids(results) == output_ids(plain)
+    assert tokens_a_step(results[:1]) > 3
+
+
+def test_a_block_drafters_budget_is_as_deep_as_its_block(target, tmp_path, budgeted):
+    config = block_drafts.z_lab("DFlashDraftModel")
+    folder = block_drafts.Drafter(config).save(tmp_path)
+    engine = budgeted(target, folder, TreeShape(15, 2, 4, max_size=16))
+    shape = coordinator_of(engine).tuner.shape
+    assert (shape.depth, shape.size) == (block_drafts.BLOCK - 1, 4)
+    plain = make_engine(target).generate(input_ids=PROMPTS, sampling_params=PARAMS)
+    results = engine.generate(input_ids=PROMPTS, sampling_params=PARAMS)
+    assert output_ids(results) == output_ids(plain)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"speculative_ngram_merge": "on"}, "(2,1,2 of 4) (3,1,3 of 8) (5,2,6 of 16)"),
+        ({"speculative_ngram_merge": "off"}, "(2,1,2 of 3) (3,1,3 of 4) (5,2,6 of 16)"),
+        ({"speculative_algorithm": "NGRAM"}, "(7,1,2 of 8) (15,2,4 of 16)"),
+    ],
+)
+def test_a_budget_is_no_wider_than_the_drafter_can_fill(target, head, flags, expected):
+    if "speculative_algorithm" not in flags:
+        flags |= {"speculative_draft_model_path": str(head)}
+    settings = Settings.parse({"model_path": str(target), "speculative_node_budget": True} | flags)
+    shapes = resolve(settings, Hardware(0, False)).tree_shapes.max_rows
+    assert " ".join(str(shape) for shape in shapes if shape.max_size) == expected
 
 
 def test_penalties_grammars_and_logprobs_get_even_trees(target, head, budgeted):
