@@ -24,45 +24,66 @@ TRAFFIC = {
     "predictable": (PREDICTABLE,),
     "unpredictable": (UNPREDICTABLE,),
 }
-MEAN_TOKENS = 160  # a run ends when its streams have so many each, on average
+ANSWER_TOKENS = 160
+# In answers for each stream. The warm-up lets self-tuning settle, and puts the streams out of step.
+WARM_UP, MEASURED = 1, 3
 # A GPU runs one step of each turn in the other engine's time, so its turns are long.
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 16}
 
 
 class Run:
-    """One engine's decoding, from when every stream has its first token."""
+    """One engine's streams. Each sends another request of its kind when the last one ends."""
 
     def __init__(self, client: InprocClient, kinds: tuple) -> None:
-        self._client, self._states, processor = client, [], client.input_processor
-        for seed in range(client.config.max_running_requests):
-            form, temperature = kinds[seed % len(kinds)]
-            chat = [{"role": "user", "content": form.format(TOPICS[seed // 2 % len(TOPICS)])}]
-            params = SamplingParams(
-                temperature=temperature, sampling_seed=seed, ignore_eos=True, max_new_tokens=None
-            )
-            self._states.append(processor.process(processor.tokenizer.encode_chat(chat), params))
-            client.add_request(self._states[-1])
-        while not all(state.tokens for state in self._states):
-            client.step()
+        self._client, self._kinds, self._seeds = client, kinds, {}
         self.num_tokens, self.num_trees, self.seconds = 0, 0, 0.0
+        for seed in range(client.config.max_running_requests):
+            self._send(seed)
 
     def take_turn(self) -> None:
-        start, before = time.perf_counter(), sum(len(state.tokens) for state in self._states)
-        for _ in range(STEPS_IN_A_TURN[self._client.config.device]):
-            self.num_trees += len(self._client.step())
-        self.num_tokens += sum(len(state.tokens) for state in self._states) - before
+        client, start = self._client, time.perf_counter()
+        # Or self-tuning would count the other engine's turn as host time, and fill it with nodes.
+        client.core._busy_since = time.thread_time()
+        for _ in range(STEPS_IN_A_TURN[client.config.device]):
+            for state in client.step():
+                self.num_trees += 1
+                self.num_tokens += state.accept_lengths[-1]
+                if state.finish_reason:
+                    self._send(self._seeds.pop(state.id) + client.config.max_running_requests)
         self.seconds += time.perf_counter() - start
 
+    def _send(self, seed: int) -> None:
+        processor, num_streams = (
+            self._client.input_processor,
+            self._client.config.max_running_requests,
+        )
+        form, temperature = self._kinds[seed % num_streams % len(self._kinds)]
+        chat = [{"role": "user", "content": form.format(TOPICS[seed // 2 % len(TOPICS)])}]
+        params = SamplingParams(
+            temperature=temperature,
+            sampling_seed=seed,
+            ignore_eos=True,
+            max_new_tokens=ANSWER_TOKENS,
+        )
+        state = processor.process(processor.tokenizer.encode_chat(chat), params)
+        self._seeds[state.id] = seed
+        self._client.add_request(state)
 
-def main(streams: str = "16", model: str | None = None, draft: str | None = None) -> None:
-    flags = {
-        "max_running_requests": int(streams),
-        "max_total_tokens": 4 * MEAN_TOKENS * int(streams),
-    }
+
+def take_turns(runs: list[Run], num_tokens: int) -> None:
+    """In turns, since a shared machine's speed drifts by more than the runs differ."""
+    for run in runs:
+        run.num_tokens, run.num_trees, run.seconds = 0, 0, 0.0
+    while (behind := min(runs, key=lambda run: run.num_tokens)).num_tokens < num_tokens:
+        behind.take_turn()
+
+
+def main(streams: str = "8", model: str | None = None, draft: str | None = None) -> None:
+    round_tokens = ANSWER_TOKENS * int(streams)
+    flags = {"max_running_requests": int(streams), "max_total_tokens": 4 * round_tokens}
     if model:
         flags |= {"model_path": model, "speculative_draft_model_path": draft}
-    settings, num_tokens = Settings.parse(flags | FLAGS), MEAN_TOKENS * int(streams)
-    config, rows = resolve(settings, detect_hardware()), []
+    config, rows = resolve(Settings.parse(flags | FLAGS), detect_hardware()), []
     even, budgeted = clients = InprocClient(config), InprocClient(config)
     shapes = {shape: n for shape, n in config.tree_shapes.max_rows.items() if not shape.max_size}
     for name, kinds in TRAFFIC.items():
@@ -70,17 +91,18 @@ def main(streams: str = "16", model: str | None = None, draft: str | None = None
         budgeted.reset()
         even.core.coordinator.tuner = TreeShapeTuner(TreeShapeSet(shapes), even.executor.step_costs)
         old, new = runs = [Run(client, kinds) for client in clients]
-        # They take turns, since a shared machine's speed drifts by more than the difference.
-        while (behind := min(runs, key=lambda run: run.num_tokens)).num_tokens < num_tokens:
-            behind.take_turn()
+        for num_rounds in (WARM_UP, MEASURED):
+            take_turns(runs, num_rounds * round_tokens)
         speeds = [run.num_tokens / run.seconds for run in runs]
         rows.append(
-            {"traffic": name, "tokens/s, even": speeds[0], "with the budget": speeds[1]}
-            | {
+            {
+                "traffic": name,
+                "tokens/s, even": speeds[0],
+                "with the budget": speeds[1],
                 "ratio": speeds[1] / speeds[0],
                 "tokens a step, even": old.num_tokens / old.num_trees,
+                "with it": new.num_tokens / new.num_trees,
             }
-            | {"with it": new.num_tokens / new.num_trees}
         )
     print(table(rows))
 

@@ -170,9 +170,9 @@ def test_long_context(load, shape, capsys):
 
 
 def test_node_budget(load, target, head, capsys):
-    script = load("node_budget", MEAN_TOKENS=8)
-    script.FLAGS |= SMALL | {"max_running_requests": 4}
-    script.run(4, target, head)
+    script = load("node_budget", ANSWER_TOKENS=4)
+    script.FLAGS |= SMALL | {"max_running_requests": 8}
+    script.run(8, target, head)
     assert len(re.findall(r"\d\.\d+ \|$", capsys.readouterr().out, re.M)) == len(script.TRAFFIC)
 
 
