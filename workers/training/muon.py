@@ -42,6 +42,12 @@ def _orthogonalize(matrix: Tensor) -> Tensor:
     linear, cubic, quintic = _QUINTIC
     x = (matrix / matrix.norm().clamp(min=1e-7)).bfloat16()
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.add(torch.add(quintic * (gram @ gram), gram, alpha=cubic) @ x, x, alpha=linear)
+        gram = _product(x, x.T)
+        polynomial = torch.add(quintic * _product(gram, gram), gram, alpha=cubic)
+        x = torch.add(_product(polynomial, x), x, alpha=linear)
     return x
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In bfloat16. A CPU without instructions for that is 30 times as fast in float32."""
+    return (left.float() @ right.float()).bfloat16() if left.is_cpu else left @ right
