@@ -63,7 +63,8 @@ def main(folder: str, *flags: str) -> None:
     corpus = generate_corpus(worker, config, settings, tokenizer, output, math.inf)
     batches = [*islice(corpus.batches(settings.batch_tokens, settings.seed, 0), NUM_STEPS)]
     scales = (min((step + 1) / WARMUP_STEPS, 1 - step / NUM_STEPS) for step in range(NUM_STEPS))
-    steps = [(b, settings.learning_rate * scale) for b, scale in zip(batches, scales, strict=True)]
+    rates = (settings.peak_learning_rate * scale for scale in scales)
+    steps = [*zip(batches, rates, strict=True)]
     uses = corpus.token_uses(config.model.vocab_size)
     for name, loss in LOSSES.items():
         worker.init_trainer(settings, uses, batches[0], None)

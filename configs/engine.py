@@ -22,7 +22,7 @@ from outrider.configs.settings import EngineSettings, Settings
 from outrider.configs.speculative.draft_config import named_target
 from outrider.configs.speculative.resolve import Draft, find_draft
 from outrider.configs.speculative.shape_selection import choose_tree_shapes
-from outrider.configs.speculative.trainable import is_trainable
+from outrider.configs.speculative.trainable import why_untrainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.text.chat_template import read_chat_template
 from outrider.configs.text.end_tokens import read_eos_token_ids
@@ -303,10 +303,10 @@ def _check_can_train_online(config: EngineConfig) -> None:
     flag, draft = "--speculative-online-training", config.draft
     if not (draft and config.tree_shapes.largest.depth):
         raise ConfigError(f"{flag} needs speculation, which the other flags turn off")
-    if draft.plugin or not is_trainable(draft.config):
+    if reason := why_untrainable(draft.config):
         raise ConfigError(
-            f"{flag} cannot train this {draft.algorithm} drafter. It takes the kinds that "
-            "train-draft writes, or starts a new head with --speculative-algorithm EAGLE3"
+            f"{flag} cannot train this {draft.algorithm} drafter: {reason}. "
+            "With --speculative-algorithm EAGLE3 and no draft, it starts a new head"
         )
     if config.topology.has_dedicated_draft:
         raise ConfigError(f"{flag} needs --speculative-draft-placement colocated")

@@ -13,6 +13,7 @@ from outrider.configs.speculative.tree_shape import MAX_TOPK
 _LENGTH_MULTIPLE = 16  # of a batch's texts: matrix units want aligned sizes
 _DEFAULT_CONVERSATIONS = 30_000
 _DEFAULT_EPOCHS = 5
+_NEW_RATE, _FURTHER_RATE = 2e-3, 3e-4  # a short run at the first undoes what a drafter has learned
 _DEFAULT_BLOCK_LAYERS = 3
 _DEFAULT_MARKOV_RANK = 256
 _MAX_EPOCHS = 40  # so that a large budget does not overfit a small file
@@ -56,7 +57,12 @@ class TrainingSettings(CommonSettings):
     max_answer_tokens: int = Field(320, ge=4, description="maximum tokens per generated answer")
     max_length: int = Field(4096, ge=16, description="truncate conversations to this many tokens")
     batch_tokens: int = Field(12_288, ge=16, description="answer tokens per step, over all ranks")
-    learning_rate: float = Field(2e-3, gt=0, allow_inf_nan=False, description="peak learning rate")
+    learning_rate: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="peak learning rate (default: 0.002, or 0.0003 to train a drafter further)",
+    )
     draft_vocab_size: int | None = Field(
         None, ge=MAX_TOPK, description="the head's vocabulary (default: 1/4 of the model's)"
     )
@@ -101,6 +107,11 @@ class TrainingSettings(CommonSettings):
                     f"{as_flag(name)} is only for --algorithm {' or '.join(algorithms)}"
                 )
         return self
+
+    @property
+    def peak_learning_rate(self) -> float:
+        default = _FURTHER_RATE if self.speculative_draft_model_path else _NEW_RATE
+        return self.learning_rate or default
 
     @property
     def draft_layers(self) -> int:

@@ -38,8 +38,11 @@ class TrainLoop:
     def run(self) -> EvalResult:
         """Trains, saves checkpoints, and returns the final evaluation on the held-out set."""
         output, progress, records = self._output, self._progress, list[dict[str, Any]]()
-        if self._settings.speculative_draft_model_path and not progress.step:
-            logger.info("Before training. Held out: %s", self._evaluate())
+        if not progress.step:
+            before = self._evaluate() if self._settings.speculative_draft_model_path else None
+            progress.tokens_a_step_before = before.tokens_a_step if before else None
+            if before:
+                logger.info("Before training. Held out: %s", before)
         num_steps, saved_at = 1, output.seconds
         with tqdm(desc="Training", total=1.0, initial=self._fraction_done, bar_format=_BAR) as bar:
             while self._fraction_done < 1:
@@ -79,7 +82,7 @@ class TrainLoop:
             progress.step += 1
             progress.num_tokens += sum(conversation.answer_length for conversation in batch)
             warmup = max(self._fraction_done / _WARMUP_FRACTION, progress.step / _WARMUP_STEPS)
-            steps.append((batch, self._settings.learning_rate * min(warmup, 1 - before)))
+            steps.append((batch, self._settings.peak_learning_rate * min(warmup, 1 - before)))
             records.append({"step": progress.step, "tokens": progress.num_tokens})
         losses = self._group.call(TrainingWorker.train_steps, steps)[0]
         self._check_not_diverged(losses)

@@ -7,6 +7,7 @@ import yaml
 
 from outrider.cluster.training.checkpoint.corpus import Corpus
 from outrider.cluster.training.checkpoint.output_dir import OutputDir
+from outrider.configs.checkpoint import hub
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import as_flag
 from outrider.configs.speculative.trainable import head_config
@@ -30,9 +31,11 @@ def model_card(
 ) -> str:
     model, progress = settings.model_path, output.progress
     algorithm = config.draft.algorithm if config.draft else settings.algorithm
-    start = settings.speculative_draft_model_path
-    started = f"It started from the weights of `{start}`. " if start else ""
-    layout = f"the format of `{start}`" if start else "SpecForge's format"
+    start = _public_name(settings.speculative_draft_model_path)
+    layout, started = "SpecForge's format", ""
+    if start:
+        layout, before = f"the format of `{start}`", progress.tokens_a_step_before
+        started = f"It started from `{start}`, whose chain gave {before:.2f} tokens a step. "
     header: dict[str, object] = {"tags": [algorithm.lower(), "speculative-decoding"]}
     if not _is_folder(model):
         header["base_model"] = model
@@ -78,11 +81,19 @@ def _is_folder(model: str) -> bool:
     return os.path.isdir(os.path.expanduser(model))
 
 
+def _public_name(drafter: str | None) -> str | None:
+    """A Hugging Face name whole, and only a folder's last part."""
+    return (
+        os.path.basename(os.path.abspath(drafter)) if drafter and hub.is_local(drafter) else drafter
+    )
+
+
 def _command(settings: TrainingSettings, config: EngineConfig, corpus: Corpus) -> str:
     """The command line with the flags that were given, each with its effective value."""
     size, count = settings.draft_vocab_size, settings.num_conversations
     flags = settings.model_dump(exclude_unset=True, exclude=_LEFT_OUT) | {
         "output": "THIS_FOLDER",
+        "speculative_draft_model_path": _public_name(settings.speculative_draft_model_path),
         "data": settings.data and os.path.basename(settings.data),
         "revision": None if _is_folder(settings.model_path) else settings.revision,
         "num_conversations": count and corpus.counts.num_asked,

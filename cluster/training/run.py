@@ -16,8 +16,9 @@ from outrider.cluster.training.model_card import model_card
 from outrider.cluster.training.worker import TrainingGroup, TrainingWorker
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
+from outrider.configs.speculative.block_config import BLOCK_ALGORITHMS
 from outrider.configs.speculative.resolve import Draft
-from outrider.configs.speculative.trainable import is_trainable
+from outrider.configs.speculative.trainable import why_untrainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
 
@@ -41,6 +42,8 @@ def open_output_dir(settings: TrainingSettings) -> OutputDir:
     for name in ("model_path", "speculative_draft_model_path"):
         path = getattr(settings, name) and os.path.expanduser(getattr(settings, name))
         pinned[name] = os.path.realpath(path) if path and os.path.isdir(path) else path
+    if settings.speculative_draft_model_path:
+        del pinned["algorithm"]  # that checkpoint says which
     pinned["data"] = settings.data and f"a file with SHA-256 {_digest(Path(settings.data))}"
     return OutputDir(Path(os.path.expanduser(settings.output)), pinned)
 
@@ -94,6 +97,12 @@ class TrainingRun:
         card = model_card(settings, self.config, corpus, output, evaluation)
         output.finish(group.call(TrainingWorker.export)[0] | {"README.md": card.encode()})
         logger.info("Wrote %s. Held out: %s", output.path, evaluation)
+        if evaluation.tokens_a_step < (before := progress.tokens_a_step_before or 0):
+            logger.warning(
+                "That is less than the %.2f tokens a step that it started with: "
+                "lower --learning-rate, or train on more data",
+                before,
+            )
 
     def _check_time_is_left(self, seconds: float) -> None:
         minutes, output = self._settings.minutes, self._output
@@ -109,12 +118,13 @@ def _check_can_train_further(draft: Draft | None, settings: TrainingSettings) ->
     if draft is None:
         return
     path = settings.speculative_draft_model_path
-    if not is_trainable(draft.config):
+    if reason := why_untrainable(draft.config):
         raise ConfigError(
-            f"train-draft cannot train the {draft.algorithm} drafter {path}. It starts only from "
-            "the kinds that it writes: EAGLE-3, DFlash or DSpark, with no extra norms or windows"
+            f"train-draft cannot train the {draft.algorithm} drafter {path}: {reason}"
         )
-    if "algorithm" in settings.model_fields_set and settings.algorithm != draft.algorithm:
+    # As when serving, either name stands for any block drafter.
+    names = BLOCK_ALGORITHMS if draft.algorithm in BLOCK_ALGORITHMS else (draft.algorithm,)
+    if "algorithm" in settings.model_fields_set and settings.algorithm not in names:
         raise ConfigError(
             f"--algorithm is {settings.algorithm}, but {path} is a checkpoint for {draft.algorithm}"
         )

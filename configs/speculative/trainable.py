@@ -1,7 +1,6 @@
 """The drafters that Outrider can train: a new one's config, and which loaded ones qualify."""
 
 import math
-from dataclasses import replace
 
 from outrider.configs.models.model_config import ModelConfig
 from outrider.configs.speculative.block_config import BlockConfig
@@ -42,20 +41,23 @@ def head_config(target: ModelConfig, draft_vocab_size: int | None) -> Eagle3Conf
     )
 
 
-def is_trainable(config: DraftConfig) -> bool:
-    """Whether it has none of the options that the trainable modules lack."""
-    if not config.model or any(config.model.windows):
-        return False
+def why_untrainable(config: DraftConfig) -> str | None:
+    """What a drafter has that the trainable modules lack, if anything."""
     if isinstance(config, Eagle3Config):
-        plain = Eagle3Config(
-            model=config.model,
-            aux_layers=config.aux_layers,
-            draft_vocab_size=config.draft_vocab_size,
-        )
-        return replace(config, has_specforge_architecture=False) == plain
-    if isinstance(config, BlockConfig):
+        norms = (config.norm_before_residual, config.norm_before_fc, config.fc_norm)
+        options = {"an option for its norms": any(norms) or config.norm_output is not None}
+    elif isinstance(config, BlockConfig):
         scales = (config.embedding_scale, config.logit_scale, config.logit_softcap)
-        is_plain = scales == (1, 1, None) and not (config.dflash_2 or any(config.is_causal))
-        is_vanilla = not config.markov or config.markov.kind == "vanilla"
-        return is_plain and is_vanilla and config.draft_vocab_size == config.model.vocab_size
-    return False
+        options = {
+            "DFlash 2's selector": bool(config.dflash_2),
+            "a gated or recurrent Markov head": bool(
+                config.markov and config.markov.kind != "vanilla"
+            ),
+            "a reduced vocabulary": config.draft_vocab_size != config.model.vocab_size,
+            "causal layers": any(config.is_causal),
+            "scaled embeddings or logits": scales != (1, 1, None),
+        }
+    else:
+        return "only EAGLE-3, DFlash and DSpark drafters can be trained"
+    options = {"sliding windows": any(config.model.windows)} | options
+    return next((f"it has {name}" for name, has in options.items() if has), None)

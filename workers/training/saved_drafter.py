@@ -1,11 +1,14 @@
 """A drafter's checkpoint that training starts from. The result keeps that checkpoint's format."""
 
+import zlib
+
 import torch
 from safetensors.torch import save
 from torch import Tensor
 
 from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.engine import EngineConfig
+from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.block_config import BlockConfig
 from outrider.configs.speculative.draft_config import DraftConfig, Eagle3Config
 from outrider.workers.drafters.block.drafter import UNUSED_TENSORS
@@ -20,7 +23,7 @@ from outrider.workers.weights.tensor_names import common_name
 
 
 def trainable_module(config: DraftConfig, frozen: FrozenTarget) -> TrainableDrafter:
-    """With random weights, on the target's device. `config` must pass `is_trainable`."""
+    """With random weights, on the target's device. `why_untrainable` must have no objection."""
     if isinstance(config, BlockConfig):
         return TrainableBlockDrafter(config, frozen).to(frozen.vocabulary.device)
     assert isinstance(config, Eagle3Config)
@@ -45,22 +48,29 @@ class SavedDrafter:
         self.vocabulary = torch.arange(size, device=weights.device)
         if isinstance(own, Eagle3Config) and (size < target_size or "d2t" in weights):
             self.vocabulary = read_vocabulary(weights, size, target_size).long()
+        # Of all that a resumed run still takes from it. The weights come from the run's state.
+        self.checksum = zlib.crc32(self._config_file + self.vocabulary.cpu().numpy().tobytes())
 
     def load(self, frozen: FrozenTarget) -> TrainableDrafter:
         """Refuses any other tensor, such as a bias, since training would ignore its effect."""
         module = trainable_module(self.config, frozen)
-        module.load(self._weights)
-        self._weights.check_all_read()
+        try:
+            module.load(self._weights)
+            self._weights.check_all_read()
+        except ConfigError as error:
+            raise ConfigError(
+                f"train-draft starts only from a drafter with the tensors that it writes: {error}"
+            ) from None
         return module
 
     def files(self, module: TrainableDrafter, vocabulary: Tensor) -> dict[str, bytes]:
         """The checkpoint with `module`'s weights. Other engines need its unused tensors too."""
         _, trained = module.checkpoint(vocabulary)
         tensors = {
-            name: trained.pop(common_name(name)) if common_name(name) in trained else x[...].clone()
+            name: trained[common_name(name)] if common_name(name) in trained else x[...].clone()
             for name, x in self._stored.items()
         }
         return {
-            "model.safetensors": save(tensors | trained, metadata={"format": "pt"}),
+            "model.safetensors": save(tensors, metadata={"format": "pt"}),
             "config.json": self._config_file,
         }

@@ -37,6 +37,7 @@ from outrider.workers.training.vocabulary import replace_least_used
 
 _REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
 _SAVED_REMEDY = "lower --batch-tokens, or raise --tp-size"
+_ORIGIN_KEY = "origin:checksum"  # in a saved state, where only weights have no colon
 _DIVERGED_WEIGHT = 1e4
 _TABLE_RATE_SCALE = 4
 
@@ -193,6 +194,8 @@ class Trainer(Generic[Sample]):
             for optimizer in self._optimizers:
                 moments = optimizer.state.get(parameter, {})
                 tensors |= {f"{name}:{key}": value for key, value in moments.items()}
+        if self._origin:
+            tensors[_ORIGIN_KEY] = torch.tensor(self._origin.checksum)
         return save({name: tensor.cpu() for name, tensor in tensors.items()})
 
     def restore(self, state: bytes) -> None:
@@ -201,6 +204,11 @@ class Trainer(Generic[Sample]):
             tensors = load(state)
         except SafetensorError as error:
             raise ConfigError(f"the checkpoint's state is damaged: {error}") from None
+        if self._origin and tensors.get(_ORIGIN_KEY) != self._origin.checksum:
+            raise ConfigError(
+                "the config or vocabulary of --speculative-draft-model-path has changed since this "
+                "run began: restore it to resume, or delete the checkpoint folder to start again"
+            )
         weights = {name: x for name, x in tensors.items() if ":" not in name}
         if misfits := _shapes(weights) ^ _shapes(self._head.state_dict()):
             raise ConfigError(f"the checkpoint's {min(misfits)[0]} does not fit this model")

@@ -5,7 +5,8 @@ tree gains from that, and a node budget gains again. So this grows a sample of t
 would, each node with a hit rate of its own, and adds up the chances of the nodes that are verified.
 
 The spreads and the decay are fitted to the trees of an EAGLE-3 head and of a standalone draft,
-replayed at many shapes, on code, prose and foreign text at temperatures from 0 to 1.3.
+replayed at many shapes, on code, prose and foreign text at temperatures from 0 to 1.3. They stand
+in for the n-gram branch too, which fitted no better with a term of its own.
 """
 
 from functools import cache

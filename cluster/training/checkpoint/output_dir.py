@@ -45,6 +45,7 @@ class RunProgress:
     num_tokens: int = 0  # answer tokens trained on
     log_bytes: int = 0  # the size of training.jsonl at this step
     state_checksum: int | None = None
+    tokens_a_step_before: float | None = None  # held out, of the drafter that it started from
 
 
 class OutputDir:

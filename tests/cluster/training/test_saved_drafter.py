@@ -1,6 +1,7 @@
 """train-draft goes on from a drafter's checkpoint."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,9 @@ def test_it_trains_the_head_further_and_beats_a_new_one(target, head, further, t
     assert sum(losses(further)[-2:]) < sum(losses(further)[:2])  # an epoch has two steps
     assert not tensors(further)["fc.weight"].equal(tensors(head)["fc.weight"])
     assert output_ids(serve(target, further)) == output_ids(serve(target, None))
-    assert f"started from the weights of `{head}`" in (further / "README.md").read_text()
+    card = (further / "README.md").read_text()
+    assert f"started from `{head.name}`" in card
+    assert str(head) not in card
 
 
 def test_a_run_that_learns_nothing_gives_back_the_same_drafts(target, head, tmp_path, caplog):
@@ -102,21 +105,50 @@ def test_another_trainers_block_drafter_keeps_its_format(tmp_path, kind):
     assert output_ids(serve(target, output)) == output_ids(serve(target, None))
 
 
-def test_it_resumes_only_from_the_same_head(target, head, further, tmp_path, monkeypatch, capsys):
-    command, train_steps = words(target, tmp_path, f"{FURTHER} --save-every 0"), Trainer.train_steps
-
+def interrupt_after_a_step(command, output, monkeypatch):
     def stop_after_a_step(*arguments):
-        if (tmp_path / "training.jsonl").exists():
+        if (output / "training.jsonl").exists():
             raise KeyboardInterrupt
         return train_steps(*arguments)
 
+    train_steps = Trainer.train_steps
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "train_steps", stop_after_a_step)
-        assert main([*command, f"--speculative-draft-model-path={head}"]) == 130
-    assert main(command) == 1
-    assert f"whose --speculative-draft-model-path was {head}" in capsys.readouterr().err
-    assert main([*command, f"--speculative-draft-model-path={head}"]) == 0
-    assert losses(tmp_path) == pytest.approx(losses(further), rel=1e-4)
+        assert main([*command, "--save-every=0"]) == 130
+
+
+def test_it_resumes_only_from_the_same_head(target, head, further, tmp_path, monkeypatch, capsys):
+    origin, output = tiny.edited_copy(head, tmp_path / "origin"), tmp_path / "out"
+    command = words(target, output, start_from(origin, FURTHER))
+    interrupt_after_a_step(command, output, monkeypatch)
+    assert main(words(target, output, FURTHER)) == 1
+    assert f"whose --speculative-draft-model-path was {origin}" in capsys.readouterr().err
+
+    for edit in ({"tensors": {"d2t": torch.zeros(240, dtype=torch.int64)}}, {"rope_theta": 7.0}):
+        tiny.edited_copy(head, origin, **edit)
+        assert main(command) == 1
+        assert "has changed since this run began" in capsys.readouterr().err
+    tiny.edited_copy(head, origin)
+    assert main([*command, "--algorithm=EAGLE3"]) == 0
+    assert losses(output) == pytest.approx(losses(further), rel=1e-4)
+
+
+def test_a_block_drafter_resumes_under_either_name(target, tmp_path, monkeypatch):
+    origin, output = tmp_path / "origin", tmp_path / "out"
+    assert main(words(target, origin, f"{BRIEF} --algorithm DSPARK --draft-num-layers 1")) == 0
+    interrupt_after_a_step(words(target, output, start_from(origin)), output, monkeypatch)
+    assert main(words(target, output, start_from(origin, f"{BRIEF} --algorithm DFLASH"))) == 0
+
+
+def test_a_run_that_ends_worse_says_so_even_after_resuming(
+    target, head, tmp_path, monkeypatch, caplog
+):
+    command = words(target, tmp_path, start_from(head, f"{FURTHER} --learning-rate 0.5"))
+    interrupt_after_a_step(command, tmp_path, monkeypatch)
+    assert main(command) == 0
+    (before,) = re.findall(r"Before training. Held out: (\S+)", caplog.text)
+    assert f"less than the {before} tokens a step that it started with" in caplog.text
+    assert f"gave {before} tokens a step" in (tmp_path / "README.md").read_text()
 
 
 def test_the_first_drafter_may_be_deleted_meanwhile(target, head, tmp_path, monkeypatch):
@@ -131,9 +163,9 @@ def test_the_first_drafter_may_be_deleted_meanwhile(target, head, tmp_path, monk
     [
         ({}, "--algorithm DSPARK", "is a checkpoint for EAGLE3"),
         ({}, "--draft-vocab-size 32", "--draft-vocab-size is only for a new drafter"),
-        ({"norm_before_residual": True}, "", "cannot train the EAGLE3 drafter"),
+        ({"norm_before_residual": True}, "", "it has an option for its norms"),
         ({"tensors": {"norm.weight": None}}, "", "lacks the tensor norm.weight"),
-        ({"tensors": {"embed_tokens.weight": torch.ones(260, 48)}}, "", "embed_tokens.weight"),
+        ({"tensors": {"embed_tokens.weight": torch.ones(260, 48)}}, "", "tensors that it writes"),
     ],
 )
 def test_what_it_cannot_start_from_is_refused_before_any_data_is_generated(
