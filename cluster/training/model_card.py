@@ -83,9 +83,9 @@ def _is_folder(model: str) -> bool:
 
 def _public_name(drafter: str | None) -> str | None:
     """A Hugging Face name whole, and only a folder's last part."""
-    return (
-        os.path.basename(os.path.abspath(drafter)) if drafter and hub.is_local(drafter) else drafter
-    )
+    if drafter and hub.is_local(drafter):
+        return os.path.basename(os.path.abspath(drafter))
+    return drafter
 
 
 def _command(settings: TrainingSettings, config: EngineConfig, corpus: Corpus) -> str:
