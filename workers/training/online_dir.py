@@ -13,6 +13,7 @@ from outrider.configs.checkpoint.atomic_write import write_atomically
 from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.errors import ConfigError, OutriderError
 from outrider.configs.models.schema import read_fields
+from outrider.workers.training.export import OriginalTensors
 
 _FLAG = "--speculative-online-training-dir"
 _MARK = "online_training_origin"  # in config.json, so that no other checkpoint is overwritten
@@ -22,7 +23,7 @@ _WEIGHTS = "model.safetensors"
 class OnlineTrainingDir:
     def __init__(self, path: Path, fields: dict[str, Any], origin: Path | None) -> None:
         """`fields` is the drafter's config.json, and `origin` its folder, unless it is new."""
-        self.path = path
+        self.path, self._original = path, OriginalTensors(origin) if origin else None
         if not (origin and origin.resolve() == path.resolve()):
             fields = fields | {_MARK: _fingerprint(origin) if origin else "new"}
         saved = read_fields(path / "config.json") if (path / "config.json").exists() else {}
@@ -38,7 +39,8 @@ class OnlineTrainingDir:
     def has_weights(self) -> bool:
         return (self.path / _WEIGHTS).exists()
 
-    def save(self, tensors: dict[str, Tensor]) -> None:
+    def save(self, trained: dict[str, Tensor]) -> None:
+        tensors = self._original.updated(trained) if self._original else trained
         self._write(_WEIGHTS, save(tensors, metadata={"format": "pt"}))
 
     def _write(self, name: str, content: bytes) -> None:

@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError
 from outrider.configs.speculative.block_config import BlockConfig
@@ -17,9 +16,8 @@ from outrider.workers.model_loader import open_weights
 from outrider.workers.training.block import TrainableBlockDrafter
 from outrider.workers.training.drafter import TrainableDrafter
 from outrider.workers.training.eagle3 import TrainableHead
+from outrider.workers.training.export import OriginalTensors
 from outrider.workers.training.target import FrozenTarget
-from outrider.workers.weights.checkpoint import open_tensors
-from outrider.workers.weights.tensor_names import common_name
 
 
 def trainable_module(config: DraftConfig, frozen: FrozenTarget) -> TrainableDrafter:
@@ -38,10 +36,7 @@ class SavedDrafter:
         assert isinstance(own, Eagle3Config | BlockConfig)
         self.config, self._config_file = own, (folder / "config.json").read_bytes()
         self._weights = weights = open_weights(config, folder)
-        # Opened now, so that the export does not depend on a folder that may be gone by then.
-        self._stored = {
-            name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
-        }
+        self._original = OriginalTensors(folder)
         for prefix in UNUSED_TENSORS if isinstance(own, BlockConfig) else ("t2d",):
             weights.skip(prefix)
         size, target_size = own.draft_vocab_size, config.model.vocab_size
@@ -64,13 +59,9 @@ class SavedDrafter:
         return module
 
     def files(self, module: TrainableDrafter, vocabulary: Tensor) -> dict[str, bytes]:
-        """The checkpoint with `module`'s weights. Other engines need its unused tensors too."""
+        """The checkpoint with `module`'s weights."""
         _, trained = module.checkpoint(vocabulary)
-        tensors = {
-            name: trained[common_name(name)] if common_name(name) in trained else x[...].clone()
-            for name, x in self._stored.items()
-        }
         return {
-            "model.safetensors": save(tensors, metadata={"format": "pt"}),
+            "model.safetensors": save(self._original.updated(trained), metadata={"format": "pt"}),
             "config.json": self._config_file,
         }

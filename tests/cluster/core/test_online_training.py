@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from outrider.cluster.core import online_training
 from outrider.configs.errors import ConfigError, RequestError
@@ -15,7 +15,7 @@ from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
 from outrider.workers.messages import TrainingSample
 from outrider.workers.models.decoder import Decoder
-from tests.support import tiny
+from tests.support import block_drafts, tiny
 from tests.support.engines import (
     GREEDY,
     SEEDED,
@@ -106,6 +106,31 @@ def test_the_saved_config_has_the_rope_base_that_was_served(target, head, tmp_pa
     own = {"speculative_online_training_dir": str(tmp_path), "speculative_draft_rope_theta": 77}
     learner(target, head, **own)
     assert read_eagle3_config(tmp_path, read_model_config(target)).model.rope["rope_theta"] == 77
+
+
+def test_the_folder_keeps_the_tensors_that_other_engines_read(tmp_path):
+    target = tiny.save_target(tmp_path / "target")
+    origin, folder = tmp_path / "origin", tmp_path / "online"
+    layers = block_drafts.LAYERS | {"layer_types": []}
+    config = block_drafts.speculators(
+        "dspark", transformer_layer_config=layers, markov_rank=block_drafts.RANK
+    )
+    origin.mkdir()
+    block_drafts.Drafter(config, markov="vanilla").save(origin)
+    old = {f"model.{name}": x for name, x in load_file(origin / "model.safetensors").items()}
+    save_file(old, origin / "model.safetensors")
+
+    for start in (origin, origin, folder):  # a first run, a resumed one, and one in place
+        engine = learner(target, start, speculative_online_training_dir=str(folder))
+        worker = worker_of(engine)
+        with torch.no_grad():
+            worker._online_trainer._candidate.fc.weight.mul_(2)
+        worker.control(control.SwapDraft())
+    new = load_file(folder / "model.safetensors")
+    assert new.keys() == old.keys()
+    assert new["model.fc.weight"].equal(8 * old["model.fc.weight"].bfloat16())
+    unused = "model.confidence_head.proj.weight"
+    assert new[unused].equal(old[unused])
 
 
 def test_a_nan_in_the_first_batch_does_not_end_the_learning(target, head):
