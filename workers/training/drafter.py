@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
+from outrider.configs.errors import ConfigError
 from outrider.configs.models.model_config import ModelConfig
 from outrider.workers.training.target import FrozenTarget, TrainBatch
 from outrider.workers.weights.source import Weights
@@ -60,6 +61,8 @@ class TrainableDrafter(nn.Module, ABC):
     def load(self, weights: Weights) -> None:
         self.feature_scale.fill_(1)
         for name, own in (self.tensors() | {"fc.weight": self.fc.weight}).items():
+            if weights.storage_of(name.removesuffix(".weight")) != "plain":
+                raise ConfigError(f"the drafter's {name} is quantized, so it cannot be trained")
             own.copy_(weights.read(name, tuple(own.shape), dtype=own.dtype))
 
     @abstractmethod

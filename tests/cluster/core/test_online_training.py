@@ -15,7 +15,7 @@ from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
 from outrider.workers.messages import TrainingSample
 from outrider.workers.models.decoder import Decoder
-from tests.support import block_drafts, tiny
+from tests.support import block_drafts, fp8, tiny
 from tests.support.engines import (
     GREEDY,
     SEEDED,
@@ -365,10 +365,12 @@ def test_what_cannot_be_trained_is_refused(target, head, tmp_path):
     normed = tiny.edited_copy(head, tmp_path / "normed", norm_before_residual=True)
     embeddings = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
     embedded = tiny.edited_copy(head, tmp_path / "own", {"embed_tokens.weight": embeddings})
+    quantized, _ = fp8.save_copies(head, tmp_path, "per row")
     for drafter, settings, message in [
         (None, {"speculative_algorithm": "NGRAM"}, "cannot train this NGRAM drafter"),
         (normed, {}, "cannot train this EAGLE3 drafter"),
         (embedded, {}, "differs in embed_tokens.weight"),
+        (quantized, {}, "is quantized, so it cannot be trained"),
         (head, {"speculative_draft_placement": "dedicated", "device": "cpu"}, "colocated"),
         (None, {"speculative_algorithm": "NONE", "shape": None}, "needs speculation"),
         (head, {"speculative_online_training": False}, "needs --speculative-online-training"),
