@@ -59,5 +59,8 @@ def why_untrainable(config: DraftConfig) -> str | None:
         }
     else:
         return "only EAGLE-3, DFlash and DSpark drafters can be trained"
-    options = {"sliding windows": any(config.model.windows)} | options
+    options = {
+        "sliding windows": any(config.model.windows),
+        "an activation other than SiLU": config.model.activation != "silu",
+    } | options
     return next((f"it has {name}" for name, has in options.items() if has), None)

@@ -61,9 +61,16 @@ class TrainableDrafter(nn.Module, ABC):
     def load(self, weights: Weights) -> None:
         self.feature_scale.fill_(1)
         for name, own in (self.tensors() | {"fc.weight": self.fc.weight}).items():
-            if weights.storage_of(name.removesuffix(".weight")) != "plain":
-                raise ConfigError(f"the drafter's {name} is quantized, so it cannot be trained")
             own.copy_(weights.read(name, tuple(own.shape), dtype=own.dtype))
+
+    def require_unquantized(self, weights: Weights) -> None:
+        """`load` would read quantized values without their scales."""
+        for name in self.tensors():
+            if weights.storage_of(name.removesuffix(".weight")) != "plain":
+                raise ConfigError(
+                    f"the drafter's {name} is quantized, so it cannot be trained: "
+                    "use its unquantized checkpoint"
+                )
 
     @abstractmethod
     def checkpoint(self, vocabulary: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:

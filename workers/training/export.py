@@ -24,15 +24,19 @@ def drafter_files(drafter: TrainableDrafter, vocabulary: Tensor) -> dict[str, by
 class OriginalTensors:
     """Those of the checkpoint that training starts from. Other engines need the unused ones too."""
 
-    def __init__(self, folder: Path) -> None:
-        # Opened now, so that an export does not depend on a folder that may be gone by then.
-        self._stored = {
+    def __init__(self, folder: Path, drafter: TrainableDrafter) -> None:
+        stored = {
             name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
         }
+        self._names, trained = list(stored), drafter.tensors().keys()
+        # Copied now, since the files may be replaced or gone by the time of an export.
+        self._untrained = {
+            name: x[...].clone() for name, x in stored.items() if common_name(name) not in trained
+        }
 
-    def updated(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
-        """All of them, under their stored names, with `trained`'s values where it has any."""
+    def updated(self, new: dict[str, Tensor]) -> dict[str, Tensor]:
+        """All of them, under their stored names, with `new`'s values where it has any."""
         return {
-            name: trained[common_name(name)] if common_name(name) in trained else x[...].clone()
-            for name, x in self._stored.items()
+            name: new[common_name(name)] if common_name(name) in new else self._untrained[name]
+            for name in self._names
         }

@@ -93,6 +93,8 @@ class OnlineTrainer:
                 "--speculative-online-training takes a drafter with the tensors that train-draft "
                 f"writes, and {draft.folder} differs in {min(unknown)}"
             )
+        if draft.folder:
+            self._candidate.require_unquantized(open_weights(config, draft.folder))
         if self._device.type == "cuda":
             self._take_largest_step()
             self._own_bytes = torch.cuda.max_memory_reserved() - num_other_bytes
@@ -102,7 +104,7 @@ class OnlineTrainer:
         self._dir = None
         if (path := config.settings.speculative_online_training_dir) and not groups.world.rank:
             self._dir = OnlineTrainingDir(
-                Path(path), self._config_fields(draft.folder), draft.folder
+                Path(path), self._served, self._config_fields(draft.folder), draft.folder
             )
         self._start_from(draft.folder, groups)
 

@@ -13,6 +13,7 @@ from outrider.configs.checkpoint.atomic_write import write_atomically
 from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.configs.errors import ConfigError, OutriderError
 from outrider.configs.models.schema import read_fields
+from outrider.workers.training.drafter import TrainableDrafter
 from outrider.workers.training.export import OriginalTensors
 
 _FLAG = "--speculative-online-training-dir"
@@ -21,9 +22,11 @@ _WEIGHTS = "model.safetensors"
 
 
 class OnlineTrainingDir:
-    def __init__(self, path: Path, fields: dict[str, Any], origin: Path | None) -> None:
+    def __init__(
+        self, path: Path, drafter: TrainableDrafter, fields: dict[str, Any], origin: Path | None
+    ) -> None:
         """`fields` is the drafter's config.json, and `origin` its folder, unless it is new."""
-        self.path, self._original = path, OriginalTensors(origin) if origin else None
+        self.path, self._original = path, OriginalTensors(origin, drafter) if origin else None
         if not (origin and origin.resolve() == path.resolve()):
             fields = fields | {_MARK: _fingerprint(origin) if origin else "new"}
         saved = read_fields(path / "config.json") if (path / "config.json").exists() else {}

@@ -35,8 +35,7 @@ class SavedDrafter:
         own, folder = config.draft.config, config.draft.folder
         assert isinstance(own, Eagle3Config | BlockConfig)
         self.config, self._config_file = own, (folder / "config.json").read_bytes()
-        self._weights = weights = open_weights(config, folder)
-        self._original = OriginalTensors(folder)
+        self._folder, self._weights = folder, (weights := open_weights(config, folder))
         for prefix in UNUSED_TENSORS if isinstance(own, BlockConfig) else ("t2d",):
             weights.skip(prefix)
         size, target_size = own.draft_vocab_size, config.model.vocab_size
@@ -49,6 +48,7 @@ class SavedDrafter:
     def load(self, frozen: FrozenTarget) -> TrainableDrafter:
         """Refuses any other tensor, such as a bias, since training would ignore its effect."""
         module = trainable_module(self.config, frozen)
+        module.require_unquantized(self._weights)
         try:
             module.load(self._weights)
             self._weights.check_all_read()
@@ -56,6 +56,7 @@ class SavedDrafter:
             raise ConfigError(
                 f"train-draft starts only from a drafter with the tensors that it writes: {error}"
             ) from None
+        self._original = OriginalTensors(self._folder, module)
         return module
 
     def files(self, module: TrainableDrafter, vocabulary: Tensor) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from outrider.cluster.core import online_training
 from outrider.configs.errors import ConfigError, RequestError
@@ -125,6 +125,8 @@ def test_the_folder_keeps_the_tensors_that_other_engines_read(tmp_path):
         worker = worker_of(engine)
         with torch.no_grad():
             worker._online_trainer._candidate.fc.weight.mul_(2)
+        if start == folder:  # as `cp` would, while the server runs
+            (start / "model.safetensors").write_bytes(save({"other": torch.zeros(2**20)}))
         worker.control(control.SwapDraft())
     new = load_file(folder / "model.safetensors")
     assert new.keys() == old.keys()
@@ -366,10 +368,12 @@ def test_what_cannot_be_trained_is_refused(target, head, tmp_path):
     embeddings = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
     embedded = tiny.edited_copy(head, tmp_path / "own", {"embed_tokens.weight": embeddings})
     quantized, _ = fp8.save_copies(head, tmp_path, "per row")
+    gelu = tiny.edited_copy(head, tmp_path / "gelu", hidden_act="gelu_pytorch_tanh")
     for drafter, settings, message in [
         (None, {"speculative_algorithm": "NGRAM"}, "cannot train this NGRAM drafter"),
         (normed, {}, "cannot train this EAGLE3 drafter"),
         (embedded, {}, "differs in embed_tokens.weight"),
+        (gelu, {}, "an activation other than SiLU"),
         (quantized, {}, "is quantized, so it cannot be trained"),
         (head, {"speculative_draft_placement": "dedicated", "device": "cpu"}, "colocated"),
         (None, {"speculative_algorithm": "NONE", "shape": None}, "needs speculation"),

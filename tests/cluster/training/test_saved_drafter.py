@@ -164,6 +164,8 @@ def test_the_first_drafter_may_be_deleted_meanwhile(target, head, tmp_path, monk
         ({}, "--algorithm DSPARK", "is a checkpoint for EAGLE3"),
         ({}, "--draft-vocab-size 32", "--draft-vocab-size is only for a new drafter"),
         ({"norm_before_residual": True}, "", "it has an option for its norms"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "", "an activation other than SiLU"),
+        ({"tensors": {"fc.weight_scale": torch.ones(1)}}, "", "fc.weight is quantized"),
         ({"tensors": {"norm.weight": None}}, "", "lacks the tensor norm.weight"),
         ({"tensors": {"embed_tokens.weight": torch.ones(260, 48)}}, "", "tensors that it writes"),
     ],
