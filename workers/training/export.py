@@ -6,9 +6,8 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import Tensor
 
-from outrider.configs.checkpoint.weight_files import weight_files
 from outrider.workers.training.drafter import TrainableDrafter
-from outrider.workers.weights.checkpoint import open_tensors
+from outrider.workers.weights.checkpoint import open_stored_tensors
 from outrider.workers.weights.tensor_names import common_name
 
 
@@ -25,9 +24,7 @@ class OriginalTensors:
     """Those of the checkpoint that training starts from. Other engines need the unused ones too."""
 
     def __init__(self, folder: Path, drafter: TrainableDrafter) -> None:
-        stored = {
-            name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
-        }
+        stored = open_stored_tensors(folder)
         self._names, trained = list(stored), drafter.tensors().keys()
         # Copied now, since the files may be replaced or gone by the time of an export.
         self._untrained = {

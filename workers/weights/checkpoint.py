@@ -107,11 +107,14 @@ class NamedTensors(Weights):
 
 class Checkpoint(NamedTensors):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        stored = {
-            name: x for path in weight_files(folder) for name, x in open_tensors(path).items()
-        }
+        stored = open_stored_tensors(folder)
         fields = text_fields(read_json(folder / "config.json"))
         super().__init__(stored, fields, str(folder), device, dtype)
+
+
+def open_stored_tensors(folder: Path) -> dict[str, Any]:
+    """Those of all of a checkpoint's files, under the names that they are stored with."""
+    return {name: x for path in weight_files(folder) for name, x in open_tensors(path).items()}
 
 
 def open_tensors(path: Path) -> dict[str, Any]:
