@@ -15,7 +15,7 @@ from outrider.configs.speculative.draft_config import read_eagle3_config
 from outrider.workers import control
 from outrider.workers.messages import TrainingSample
 from outrider.workers.models.decoder import Decoder
-from tests.support import block_drafts, fp8, tiny
+from tests.support import block_drafts, four_bit, fp8, tiny
 from tests.support.engines import (
     GREEDY,
     SEEDED,
@@ -79,6 +79,20 @@ def test_a_server_with_no_head_learns_one_without_running_the_target(small, lear
     plain = make_engine(small)
     for params in (SHORT, SEEDED):
         assert output_ids(serve(engine, 0, 8, params)) == output_ids(serve(plain, 0, 8, params))
+
+
+@pytest.mark.gpu  # a CPU dequantizes the weights as it loads them
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
+def test_a_quantized_target_teaches_a_head_too(small, tmp_path, quantization):
+    if quantization == "fp8":
+        target, _ = fp8.save_copies(small, tmp_path, "per row", others=["lm_head"])
+    else:
+        target, _ = four_bit.save_copies(small, tmp_path, quantization)
+    engine = learner(target, dtype="bfloat16")
+    before = serve(engine, 0, 32)
+    serve(engine, 1, 300)
+    assert engine.train_draft()["swaps"] >= 1
+    assert tokens_a_step(serve(engine, 2, 32)) > 1.3 * tokens_a_step(before)
 
 
 def test_the_folder_serves_and_resumes(small, learned):
