@@ -55,7 +55,7 @@ def test_the_head_learns_serves_and_is_never_overwritten(target, unbroken, capsy
     _, header, text = (unbroken / "README.md").read_text().split("---\n")
     assert "eagle3" in yaml.safe_load(header)["tags"]
     assert "--num-conversations 48" in text
-    assert "Held out: 1 of those conversations" in text
+    assert "held out 1 conversation, " in text
     assert "--save-every" not in text
 
     tensors = load_file(unbroken / "model.safetensors")

@@ -68,7 +68,7 @@ def test_a_model_that_cannot_chat_needs_no_data_either(target, tmp_path, missing
         for path in base.glob(pattern):
             path.unlink()
     assert main(words(base, tmp_path / "head", f"{SMALL} --num-conversations 8 --epochs 1")) == 0
-    assert "There were 8 conversations" in (tmp_path / "head/README.md").read_text()
+    assert "data was 8 conversations" in (tmp_path / "head/README.md").read_text()
 
 
 def test_given_answers_are_kept_and_the_rest_are_generated(target, tmp_path, caplog):
