@@ -38,11 +38,6 @@ class TrainLoop:
     def run(self) -> EvalResult:
         """Trains, saves checkpoints, and returns the final evaluation on the held-out set."""
         output, progress, records = self._output, self._progress, list[dict[str, Any]]()
-        if not progress.step:
-            before = self._evaluate() if self._settings.speculative_draft_model_path else None
-            progress.tokens_a_step_before = before.tokens_a_step if before else None
-            if before:
-                logger.info("Before training. Held out: %s", before)
         num_steps, saved_at = 1, output.seconds
         with tqdm(desc="Training", total=1.0, initial=self._fraction_done, bar_format=_BAR) as bar:
             while self._fraction_done < 1:

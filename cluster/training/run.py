@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.cluster.frontend.tokenizer import Tokenizer
+from outrider.cluster.training.checkpoint.corpus import Corpus
 from outrider.cluster.training.checkpoint.output_dir import DRAFTER_SETTINGS, OutputDir
 from outrider.cluster.training.data.generation import count_records, generate_corpus
 from outrider.cluster.training.loop import TrainLoop
@@ -21,6 +22,8 @@ from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.trainable import why_untrainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
+from outrider.workers.training.data import batches_of
+from outrider.workers.training.loss import EvalResult
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +86,10 @@ class TrainingRun:
         )
         logger.info("%d conversations, %d answer tokens", len(corpus), corpus.num_answer_tokens)
 
+        if self.config.draft:
+            group.call(TrainingWorker.load_saved_drafter)
+        if not progress.step:  # before its vocabulary changes
+            progress.tokens_a_step_before = self._evaluate_saved_drafter(group, corpus)
         uses = corpus.token_uses(target.vocab_size)
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
         group.call(TrainingWorker.init_trainer, settings, uses, sample, output.load_state())
@@ -103,6 +110,14 @@ class TrainingRun:
                 "lower --learning-rate, or train on more data",
                 before,
             )
+
+    def _evaluate_saved_drafter(self, group: TrainingGroup, corpus: Corpus) -> float | None:
+        if not self.config.draft:
+            return None
+        held_out = batches_of(corpus.held_out(), self._settings.batch_tokens)
+        result = EvalResult.total(group.call(TrainingWorker.evaluate, held_out))
+        logger.info("Before training. Held out: %s", result)
+        return result.tokens_a_step
 
     def _check_time_is_left(self, seconds: float) -> None:
         minutes, output = self._settings.minutes, self._output

@@ -77,9 +77,13 @@ class TrainingWorker:
 
     def check_saved_drafter(self) -> None:
         """Loads the drafter that training will start from, and lets it go."""
-        unused = np.zeros(self._config.model.vocab_size)
-        Trainer.of_saved_drafter(self._config, self._replica, self._world, unused)
+        Trainer.of_saved_drafter(self._config, self._replica, self._world)
         self._free_memory()
+
+    def load_saved_drafter(self) -> None:
+        """Frees the engine, and loads that drafter as it was saved. `init_trainer` follows."""
+        self._free_memory()
+        self._trainer = Trainer.of_saved_drafter(self._config, self._replica, self._world)
 
     def init_trainer(
         self,
@@ -88,12 +92,12 @@ class TrainingWorker:
         sample: list[TrainingSample],
         state: bytes | None,
     ) -> None:
-        """Frees the engine, and builds the trainer: from `state`, or else from a sample batch."""
-        self._free_memory()
+        """Readies the trainer for its first step: from `state`, or else from a sample batch."""
         config, groups = self._config, (self._replica, self._world)
         if config.draft:
-            self._trainer = Trainer.of_saved_drafter(config, *groups, token_uses)
+            self._trainer.fit_vocabulary(token_uses)
         else:
+            self._free_memory()
             size = head_config(config.model, settings.draft_vocab_size).draft_vocab_size
             size = size if settings.algorithm == "EAGLE3" else config.model.vocab_size
             vocabulary = most_used(token_uses, size)

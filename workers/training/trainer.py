@@ -33,7 +33,7 @@ from outrider.workers.training.loss import EvalResult, summed_loss
 from outrider.workers.training.muon import Muon
 from outrider.workers.training.saved_drafter import SavedDrafter
 from outrider.workers.training.target import FrozenTarget, TrainBatch
-from outrider.workers.training.vocabulary import replace_least_used
+from outrider.workers.training.vocabulary import guess_rows, replace_least_used
 
 _REMEDY = "lower --batch-tokens or --draft-vocab-size, or raise --tp-size"
 _SAVED_REMEDY = "lower --batch-tokens, or raise --tp-size"
@@ -95,20 +95,14 @@ class Trainer(Generic[Sample]):
 
     @staticmethod
     def of_saved_drafter(
-        config: EngineConfig,
-        target_groups: Groups,
-        world: Group,
-        token_uses: np.ndarray,  # [vocab_size]: an EAGLE-3 head's vocabulary follows them
+        config: EngineConfig, target_groups: Groups, world: Group
     ) -> "Trainer[TrainingSample]":
         """Starts from `config.draft`."""
         saved = SavedDrafter(config)
         frozen = FrozenTarget.load(config, target_groups, saved.config.aux_layers, saved.vocabulary)
         with explain_oom("the head", "free it, or raise --tp-size"):
             head = saved.load(frozen)
-            trainer = Trainer(head, frozen, partial(_prefill, world), world, _SAVED_REMEDY, saved)
-            if isinstance(head, TrainableHead):
-                trainer.change_vocabulary(replace_least_used(saved.vocabulary, token_uses))
-        return trainer
+            return Trainer(head, frozen, partial(_prefill, world), world, _SAVED_REMEDY, saved)
 
     @torch.no_grad()
     def initialize(self, samples: Sequence[Sample], is_new: bool = True) -> None:
@@ -164,6 +158,13 @@ class Trainer(Generic[Sample]):
                 batch = self._own_batch(others, samples)
             return first, result(other, batch)
 
+    def fit_vocabulary(self, token_uses: np.ndarray) -> None:
+        """An EAGLE-3 head takes in the tokens that the data uses more than its own."""
+        if isinstance(self._head, TrainableHead):
+            vocabulary = replace_least_used(self._frozen_target.vocabulary, token_uses)
+            with explain_oom("the draft vocabulary", "free it, or raise --tp-size"):
+                self.change_vocabulary(vocabulary)
+
     @torch.no_grad()
     def change_vocabulary(self, vocabulary: Tensor) -> None:
         """The tokens that an EAGLE-3 head keeps take their rows and moments to their new ids."""
@@ -171,10 +172,9 @@ class Trainer(Generic[Sample]):
         frozen, weight = self._frozen_target, self._head.lm_head.weight
         sources = frozen.draft_ids[vocabulary]  # [draft_vocab_size]: -1 for a new token
         is_kept = (sources >= 0)[:, None]
-        # Training shifts all rows alike, which no softmax sees until an unshifted row joins them.
         rows = frozen.unsharded.lm_head.rows
-        shift = weight.mean(0) - rows(frozen.vocabulary).mean(0, dtype=weight.dtype)
-        weight.copy_(weight[sources].where(is_kept, rows(vocabulary) + shift))
+        guessed = guess_rows(weight, rows(frozen.vocabulary), rows(vocabulary))
+        weight.copy_(weight[sources].where(is_kept, guessed))
         for optimizer in self._optimizers:
             for moment in optimizer.state.get(weight, {}).values():
                 if moment.shape == weight.shape:

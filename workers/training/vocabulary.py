@@ -27,6 +27,21 @@ def replace_least_used(vocabulary: Tensor, uses: np.ndarray) -> Tensor:
     return torch.tensor(most_used(scores, len(vocabulary)), device=vocabulary.device)
 
 
+def guess_rows(
+    trained: Tensor,  # [draft_vocab_size, hidden_size]: a head's LM head
+    known: Tensor,  # the same shape: the target's rows for those tokens
+    wanted: Tensor,  # [num_tokens, hidden_size]: the target's rows for other tokens
+) -> Tensor:
+    """The head's first rows for `wanted`, from a least-squares line through the rows that it has.
+
+    Training shifts and shrinks the rows. The target's own would outscore them for many inputs.
+    """
+    center = known.mean(0, dtype=trained.dtype)
+    offsets = (known - center).flatten()
+    slope = offsets.dot(trained.flatten()) / offsets.dot(offsets)
+    return (wanted - center).mul_(slope.nan_to_num(0)).add_(trained.mean(0))
+
+
 class TokenCounts:
     """Each token's uses in recent answers."""
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from outrider.cli.main import main
+from outrider.workers.training import trainer
 from outrider.workers.training.trainer import Trainer
 from tests.support import block_drafts, tiny
 from tests.support.engines import GREEDY, make_engine, output_ids, tokens_a_step, verify_steps
@@ -82,6 +83,19 @@ def test_the_vocabulary_takes_in_a_token_that_the_data_uses(target, tmp_path):
     old, new = (tensors(folder)["t2d"] for folder in (head, tmp_path / "out"))
     assert (bool(old[token]), bool(new[token])) == (False, True)
     assert new.sum() == old.sum()
+
+
+def test_the_first_drafter_is_scored_with_its_own_vocabulary(
+    target, head, further, tmp_path, monkeypatch
+):
+    """Or a run could claim a gain that only undoes the change of vocabulary."""
+    others = torch.arange(20, 260)
+    monkeypatch.setattr(trainer, "replace_least_used", lambda old, _: others.to(old.device))
+    assert main(words(target, tmp_path, start_from(head, FURTHER))) == 0
+    cards = [(folder / "README.md").read_text() for folder in (further, tmp_path)]
+    expected, found = (re.findall(r"whose chain gave (\S+)", card) for card in cards)
+    assert tensors(tmp_path)["t2d"].nonzero().flatten().equal(others)
+    assert found == expected != []
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
