@@ -1,6 +1,6 @@
 """Prefix-aware routing: a prompt prefers where it is cached, unless that is much busier."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
@@ -11,7 +11,9 @@ Destination = TypeVar("Destination", bound=Hashable)  # a replica, or an attenti
 Route = tuple[Destination, list[bytes]]  # and the hashes of prefixes that went there
 
 _BLOCK_SIZE = 64
-_PENALTY_PER_BLOCK = 2  # for computing it again, in requests of load
+# Penalties for computing cached tokens again, in requests of load.
+_PENALTY_PER_BLOCK = 2
+_ANSWER_PENALTY = 10  # the answer that followed a prompt is cached too, and has no blocks here
 _MAX_PENALTY = 16
 _MAX_KEYS = 2**18
 
@@ -23,6 +25,7 @@ class PrefixAffinity(Generic[Destination]):
         self._new_routes: list[Route[Destination]] | None = [] if keeps_new_routes else None
         # By the hash of a prefix, least recently used first.
         self._sent_to: OrderedDict[bytes, tuple[Destination, ...]] = OrderedDict()
+        self._num_matches = Counter[bytes]()  # prompts whose longest known prefix it was
 
     def choose(
         self, prompt: Sequence[int], loads: Mapping[Destination, int], salt: bytes = b""
@@ -32,10 +35,13 @@ class PrefixAffinity(Generic[Destination]):
         keys = list(further_page_hashes([], prompt, _BLOCK_SIZE, salt))
         cached = dict.fromkeys(loads, 0)
         cached |= {d: n for n, key in enumerate(keys, 1) for d in self._sent_to.get(key, ())}
-        # Only what one has beyond another counts, so a shared system prompt decides nothing.
-        most = max(cached[destination] for destination in loads)
-        penalties = {d: min(_PENALTY_PER_BLOCK * (most - cached[d]), _MAX_PENALTY) for d in loads}
-        chosen = min(loads, key=lambda d: loads[d] + penalties[d])
+        most, penalties = max(cached[destination] for destination in loads), {}
+        if most:
+            # A system prompt is computed once for many prompts, and a chat's history for one.
+            self._num_matches[keys[most - 1]] += 1
+            num_users = self._num_matches[keys[most - 1]]
+            penalties = {d: _penalty(most - cached[d], num_users) for d in loads}
+        chosen = min(loads, key=lambda d: loads[d] + penalties.get(d, 0))
         if (new_keys := self.record(chosen, keys, loads)) and self._new_routes is not None:
             self._new_routes.append((chosen, new_keys))
         return chosen
@@ -52,7 +58,7 @@ class PrefixAffinity(Generic[Destination]):
                 new_keys.append(key)
             self._sent_to[key] = earlier
         while len(self._sent_to) > _MAX_KEYS:
-            self._sent_to.popitem(last=False)
+            self._num_matches.pop(self._sent_to.popitem(last=False)[0], None)
         return new_keys
 
     def take_new_routes(self) -> list[Route[Destination]]:
@@ -60,3 +66,10 @@ class PrefixAffinity(Generic[Destination]):
         assert self._new_routes is not None
         routes, self._new_routes = self._new_routes, []
         return routes
+
+
+def _penalty(num_missing_blocks: int, num_users: int) -> float:
+    if not num_missing_blocks:
+        return 0
+    cost = _ANSWER_PENALTY + _PENALTY_PER_BLOCK * num_missing_blocks
+    return min(cost / num_users, _MAX_PENALTY)

@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from outrider.cluster.routing.prefix_affinity import PrefixAffinity
 from tests.support import tiny
 
@@ -14,11 +16,21 @@ def test_a_prefix_returns_to_its_replica_unless_that_is_much_busier():
     assert affinity.choose(DOCUMENT, {"a": 0, "b": 30}) == "a"
 
 
-def test_a_shared_preamble_does_not_gather_every_request():
-    affinity, loads = PrefixAffinity(), {"a": 0, "b": 0}
-    for question in tiny.prompts(*[50] * 20):
-        loads[affinity.choose(DOCUMENT[:40] + question, loads)] += 1
-    assert loads == {"a": 10, "b": 10}
+@pytest.mark.parametrize("num_streams", [4, 16, 64])
+@pytest.mark.parametrize("length", [40, 100, 600, 5000])
+def test_a_shared_system_prompt_leaves_no_replica_idle(length, num_streams):
+    affinity, (system, *questions), chosen = PrefixAffinity(), tiny.prompts(length, *[99] * 400), []
+    for question in questions:
+        loads = {name: chosen[1 - num_streams :].count(name) for name in "abcd"}
+        chosen.append(affinity.choose(system + question, loads))
+    assert all(chosen[-100:].count(name) >= 20 for name in "abcd")
+
+
+def test_a_long_document_stays_on_one_replica_for_its_few_questions():
+    affinity, loads, (document,) = PrefixAffinity(), {"a": 0, "b": 0}, tiny.prompts(8000)
+    for question in range(10):
+        loads[affinity.choose(document + [question] * 100, loads)] += 1
+    assert loads == {"a": 10, "b": 0}
 
 
 def test_a_replica_that_is_gone_is_not_chosen():
@@ -27,11 +39,12 @@ def test_a_replica_that_is_gone_is_not_chosen():
     assert affinity.choose(DOCUMENT, {"b": 1, "c": 0}) == "c"
 
 
-def test_conversations_return_to_their_replica_under_a_long_system_prompt():
+@pytest.mark.parametrize("turn_lengths", [(50, 200), (100, 300), (300, 900)], ids=str)
+def test_conversations_return_to_their_replica_under_a_long_system_prompt(turn_lengths):
     affinity, rng, (system,) = PrefixAffinity(), random.Random(0), tiny.prompts(20_000)
     texts, homes, running, returns = [list(system) for _ in range(96)], {}, [], []
     for index in [*range(96), *rng.choices(range(96), k=300)]:
-        texts[index] += rng.choices(range(256), k=rng.randrange(300, 900))
+        texts[index] += rng.choices(range(256), k=rng.randrange(*turn_lengths))
         replica = affinity.choose(texts[index], {name: running.count(name) for name in "abcd"})
         if index in homes:
             returns.append(homes[index] == replica)
