@@ -7,7 +7,7 @@ request while a step that still uses them is in flight.
 """
 
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest
 from outrider.cluster.ipc.stats import SchedulerStats
@@ -30,6 +30,7 @@ from outrider.workers.messages import Chunk, Filters, StepPlan, StepResult
 _KEYS_PER_TOKEN = 8192
 _BIASES_PER_TOKEN = 256  # a new request's logit biases go to the device with its first chunk
 _GRAMMARS_AHEAD = 128  # that the ranks keep compiled, beyond those of a full batch
+_NUM_OVERTAKERS = 64  # looked at in a step that waits for pages: a whole queue would take too long
 
 
 class Scheduler:
@@ -219,20 +220,37 @@ class Scheduler:
                 may_admit = False
         if first and may_admit:
             share = budget // 2
-            budget += self._admit_prompts(batch, share, ahead_of=first) - share
+            budget += self._admit_prompts(batch, self.waiting, share, ahead_of=first) - share
         for request in under_way:
             if (budget := self._schedule_chunk(batch, request, budget)) <= 0:
                 break
         if may_admit:
-            budget = self._admit_prompts(batch, budget)
+            budget = self._admit_prompts(batch, self.waiting, budget)
         self._has_backlog = budget <= 0
+        if may_admit and budget > 0 and self._free_rows and self.waiting:
+            self._overtake_for_pages(batch, budget)
+
+    def _overtake_for_pages(self, batch: ScheduledBatch, budget: int) -> None:
+        """Short prompts take the pages that are too few for the first one.
+
+        All together get half of its length, so that they cannot keep it waiting for ever.
+        """
+        first = next(iter(self.waiting))
+        allowance = len(first.tokens) // 2 - first.num_overtaking_tokens
+        if (share := min(budget, self.config.chunked_prefill_size // 2, allowance)) > 0:
+            others = self.waiting.last_peers(first, _NUM_OVERTAKERS)
+            first.num_overtaking_tokens += share - self._admit_prompts(batch, others, share, first)
 
     def _admit_prompts(
-        self, batch: ScheduledBatch, budget: int, ahead_of: SequenceState | None = None
+        self,
+        batch: ScheduledBatch,
+        sequences: Iterable[SequenceState],
+        budget: int,
+        ahead_of: SequenceState | None = None,
     ) -> int:
         """Starts waiting requests, and returns the budget that is left."""
         num_admitted = len(batch.new_requests)
-        for sequence in self.waiting:
+        for sequence in sequences:
             if budget <= 0 or not self._free_rows:
                 break
             if ahead_of and ahead_of.request.priority <= sequence.request.priority:

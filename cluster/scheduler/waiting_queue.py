@@ -3,6 +3,7 @@
 from bisect import insort
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from outrider.cluster.scheduler.request import SequenceState
 
@@ -19,6 +20,11 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[SequenceState]:
         for priority in self._priorities:
             yield from self._by_priority[priority]
+
+    def last_peers(self, sequence: SequenceState, count: int) -> list[SequenceState]:
+        """Up to `count` of the last requests of its priority, in order and without itself."""
+        last = islice(reversed(self._by_priority[sequence.request.priority]), count)
+        return [other for other in last if other is not sequence][::-1]
 
     def add(self, sequence: SequenceState, goes_first: bool = False) -> None:
         """With `goes_first`, it goes ahead of the others of its priority."""

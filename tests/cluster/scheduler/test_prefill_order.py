@@ -91,6 +91,32 @@ def test_a_short_prompt_starts_within_three_steps_behind_a_scoring_batch(lengths
     assert num_prefilled(steps[:10]) == 10 * BUDGET
 
 
+def first_step(steps, name):
+    return next(step for step, chunks in enumerate(steps) if name in dict(chunks))
+
+
+@pytest.mark.parametrize("num_long", [3, 100])
+def test_a_short_prompt_starts_at_once_while_long_ones_wait_for_pages(num_long):
+    long = [(0, [n] * 6000) for n in range(num_long)]
+    steps, _ = serve([*long, (20, [200] * 20)], pool_size=1000, answer_length=40)
+    assert first_step(steps, num_long) == 20 < first_step(steps, 2)
+
+
+def test_a_less_urgent_prompt_leaves_the_pages_to_one_that_waits():
+    arrivals = [*((0, [n] * 6000) for n in range(3)), (20, [200] * 20, {"priority": 1})]
+    steps, _ = serve(arrivals, pool_size=1000, answer_length=40)
+    assert first_step(steps, 3) >= first_step(steps, 2) > 20
+
+
+def test_short_prompts_cannot_keep_the_pages_from_a_long_one():
+    short = [(step, [step + 1] * 100) for step in range(0, 1000, 2)]
+    steps, _ = serve(
+        [*short[:10], (20, [0] * 15_000), *short[10:]], pool_size=1000, answer_length=40
+    )
+    # It lets 75 pass, one every other step, and then waits for their answers.
+    assert first_step(steps, 10) <= 20 + 2 * 75 + 45
+
+
 def test_short_prompts_leave_a_batch_half_of_the_budget():
     batch, short = [(0, [n] * 1024) for n in range(40)], [(2, [n] * 256) for n in range(40, 200)]
     steps, _ = serve([*batch, *short], answer_length=1)
