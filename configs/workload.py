@@ -9,6 +9,10 @@ class RequestSizes(NamedTuple):
     requests_per_stream: int
     num_shared_tokens: int = 0  # a prefix of every prompt, which is cached before the run
 
+    @property
+    def length(self) -> int:
+        return self.num_shared_tokens + self.num_own_tokens + self.num_new_tokens
+
 
 KINDS = {
     "chat": RequestSizes(1024, 256, 2),

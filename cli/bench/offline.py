@@ -16,13 +16,16 @@ from outrider.configs.bench import BenchSettings
 from outrider.configs.engine import EngineConfig
 from outrider.configs.errors import ConfigError, RequestError
 from outrider.configs.sampling_params import SamplingParams
+from outrider.configs.workload import KINDS
 from outrider.workers.profiling.roofline import memory_in_use
 
 
 def bench_locally(
     config: EngineConfig, prompts: Sequence[BenchPrompt], settings: BenchSettings
 ) -> Iterator[Row]:
+    _check_workloads_fit(settings, config.context_length, "the model's context")
     client = InprocClient(config)
+    _check_workloads_fit(settings, client.input_processor.max_length, "the KV cache")
     encoded = encode_all(client.input_processor, prompts)
     answer(client, encoded[:1] or [[0]], 1, settings)  # warms up
     is_simulated = bool(settings.speculative_simulated_accept_length)
@@ -41,6 +44,15 @@ def bench_locally(
     if settings.with_transformers:
         timings = _answer_with_transformers(config, encoded, settings)
         yield result_row("transformers", None, summarize(1, timings))
+
+
+def _check_workloads_fit(settings: BenchSettings, max_length: int, limit: str) -> None:
+    for kind, _ in settings.workloads or ():
+        if (length := KINDS[kind].length) > max_length:
+            raise ConfigError(
+                f"a request of the {kind} workload has {length} tokens, "
+                f"and {limit} holds {max_length}"
+            )
 
 
 def encode_all(input_processor: InputProcessor, prompts: Sequence[BenchPrompt]) -> list[list[int]]:

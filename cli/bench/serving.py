@@ -63,6 +63,11 @@ async def measure(root: str, run: Run) -> Row:
         ) as bar:
             timings = await time_requests(session, model, run, bar.update)
         after = await server_info(session)
+    if run.kind and (fewest := min(t.num_tokens for t in timings)) < run.settings.max_new_tokens:
+        raise OutriderError(
+            f"an answer ended after {fewest} of {run.settings.max_new_tokens} tokens. "
+            f"The {run.kind} workload needs a longer context, or a server that takes ignore_eos"
+        )
     tokens, steps = (
         after.get(name, 0) - before.get(name, 0)
         for name in ("num_output_tokens", "num_verify_steps")

@@ -107,7 +107,9 @@ class Translation:
             self.ignored.append(f"{as_flag(given)} {value}")
             return
         if field == "attention_backend" and value not in (*get_args(AttentionBackend), None):
-            self.ignored.append(as_flag(given))  # other engines have dozens, and keep adding more
+            # Other engines have dozens, and keep adding more.
+            own = " or ".join(get_args(AttentionBackend))
+            self.ignored.append(f"{as_flag(given)} {value} (it takes {own})")
             return
         if is_object(self._fields.get(field)):
             value = merge_objects(self.values.get(field, {}), read_object(value or {}))

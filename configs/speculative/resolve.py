@@ -38,6 +38,7 @@ _DRAFT_OVERRIDES = (
     "speculative_draft_rope_theta",
     "speculative_draft_window_size",
     "speculative_node_budget",
+    "speculative_simulated_accept_length",
 )
 _METADATA = ["*.json"]
 _PLUGIN_FILES = [*_METADATA, "*.safetensors", "pytorch_model*.bin"]

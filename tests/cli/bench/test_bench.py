@@ -207,6 +207,16 @@ def test_flags_that_do_not_go_together(capsys, words, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [("--context-length 36", "model's context holds 36"), ("--max-total-tokens 36", "KV cache")],
+)
+def test_a_workload_that_would_be_cut_short_is_refused(capsys, tmp_path, flags, limit, cause):
+    words = f"bench {flags} {limit} --workloads burst-1 --output {tmp_path}/out.json"
+    assert main(words.split()) == 1
+    assert f"the burst workload has 40 tokens, and the {cause}" in capsys.readouterr().err
+
+
 def test_a_batch_that_does_not_fit_is_refused_at_once(capsys, monkeypatch, tmp_path, flags):
     monkeypatch.setattr(roofline, "read_bandwidth", lambda _: 1e9)  # measuring takes seconds
     words = f"bench {flags} --shapes plain --concurrency 64 --output {tmp_path}/out.json"

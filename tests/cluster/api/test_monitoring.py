@@ -130,7 +130,7 @@ def test_the_log_has_a_status_line_one_notice_and_no_prompt(server):
     )
     wait_until(lambda: re.search(line, server.log.read_text()), 30)
     log = server.log.read_text()
-    assert log.count("Ignoring --attention-backend, --cuda-graph-max-bs") == 1
+    assert log.count("--attention-backend fa3 (it takes cudnn or triton), --cuda-graph-max-bs") == 1
     assert "private" not in log
     assert all(starts_an_entry(line) or line[0] == "\t" for line in log.splitlines()), log
 

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from outrider.cli.bench import serving
 from outrider.cli.main import main
 from outrider.cluster.api.admin import PROCESS_GROUPS
 from outrider.workers.distributed.groups import Groups
@@ -252,6 +253,13 @@ def test_a_workload_against_the_server(server, tmp_path, monkeypatch, capsys):
     (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
     assert (row["workload"], row["requests"]) == ("burst", 16)
     assert server.info()["num_output_tokens"] - before == 8 * (16 + 1)  # and the warm-up
+
+    def cut_short(model, prompt, seed, settings, request=serving._request):
+        return request(model, prompt, seed, settings.model_copy(update={"max_new_tokens": 4}))
+
+    monkeypatch.setattr(serving, "_request", cut_short)
+    assert main(flags) == 1
+    assert "an answer ended after 4 of 8 tokens" in capsys.readouterr().err
 
 
 def test_a_long_prefill_is_not_a_stall(server):

@@ -41,7 +41,7 @@ def test_only_another_engines_attention_backend_is_ignored(caplog):
     assert parse("m --attention-backend triton").attention_backend == "triton"
     assert not caplog.messages
     assert parse("m --attention-backend ROCM_AITER_FA").attention_backend is None
-    assert "Ignoring --attention-backend" in caplog.text
+    assert "Ignoring --attention-backend ROCM_AITER_FA (it takes cudnn or triton)" in caplog.text
 
 
 def test_a_flag_is_refused_with_its_feature_unless_its_value_is_harmless():
