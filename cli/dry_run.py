@@ -23,6 +23,7 @@ from outrider.configs.topology import Topology, plan_topology
 
 # The flags whose value is always a path, unless it is a template's text.
 _FILE_FIELDS = ("chat_template", "ssl_certfile", "ssl_keyfile")
+_SELF_TUNING = "a self-tuning tree shape"
 
 
 def describe_launch(settings: Settings) -> str:
@@ -101,17 +102,33 @@ def _speculation(settings: Settings) -> str:
     algorithm, draft = settings.speculative_algorithm, settings.speculative_draft_model_path
     if algorithm == NONE:
         return "off"
-    shape = "a self-tuning tree shape"
-    if algorithm in BLOCK_ALGORITHMS:
-        if fixed := fixed_block_shape(settings, MAX_TREE_SLOTS - 1, MAX_TREE_SLOTS):
-            shape = f"the tree shape {fixed}, or as deep as its block is"
-    elif settings.shape_flags != (None, None, None):
-        shape = f"the tree shape {fixed_shape(settings, algorithm == 'NGRAM')}"
+    shape = _tree_shape(settings)
     if settings.speculative_online_training:
         shape += " and online training"
     if not (algorithm or draft):
         return f"the model's MTP layer or bundled head if it has one, with {shape}"
     return f"{algorithm or 'the draft'}{f' from {draft}' if draft else ''}, with {shape}"
+
+
+def _tree_shape(settings: Settings) -> str:
+    algorithm = settings.speculative_algorithm
+    if algorithm in BLOCK_ALGORITHMS:
+        return _block_shape(settings)
+    if settings.shape_flags == (None, None, None):
+        return _SELF_TUNING
+    if algorithm or not settings.speculative_draft_model_path:
+        return f"the tree shape {fixed_shape(settings, algorithm == 'NGRAM')}"
+    # Only its files tell which kind the draft is, and the flags mean other shapes for a block.
+    of_block = f"for a block drafter {_block_shape(settings)}"
+    try:
+        return f"the tree shape {fixed_shape(settings, False)}, or {of_block}"
+    except ConfigError:
+        return f"no valid tree shape, except {of_block}"
+
+
+def _block_shape(settings: Settings) -> str:
+    fixed = fixed_block_shape(settings, MAX_TREE_SLOTS - 1, MAX_TREE_SLOTS)
+    return f"the tree shape {fixed}, cut to the depth of its block" if fixed else _SELF_TUNING
 
 
 def _layout(topology: Topology) -> str:

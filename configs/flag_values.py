@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 # As in vLLM: lower case is decimal, and upper case is binary.
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -56,3 +56,13 @@ def merge_objects(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 Count = Annotated[int, BeforeValidator(_expand_count)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(read_object)]
+
+
+_COUNT = TypeAdapter(Annotated[Count, Field(gt=0)])
+
+
+def read_count(value: Any) -> int:
+    try:
+        return _COUNT.validate_python(value)
+    except ValidationError:
+        raise ValueError(f"must be a whole number above 0, not {value}") from None

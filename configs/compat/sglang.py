@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import PositiveInt, TypeAdapter
-
-_read_count = TypeAdapter(PositiveInt).validate_python
+from outrider.configs.flag_values import read_count
 
 # Each returns Outrider's flags for a value.
 CONVERTERS: dict[str, Callable[[Any], dict[str, Any]]] = {
     # DFlash's block size counts the root, and this one does not.
     "speculative_dspark_block_size": lambda size: {
-        "speculative_num_draft_tokens": _read_count(size) + 1
+        "speculative_num_draft_tokens": read_count(size) + 1
     },
 }

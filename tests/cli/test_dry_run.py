@@ -40,6 +40,20 @@ def test_it_prints_what_would_run_and_no_key(capsys):
     ]
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--speculative-dspark-block-size 7", "for a block drafter the tree shape (7,1,8)"),
+        ("--speculative-num-steps 15 --speculative-eagle-topk 8", "the tree shape (15,8,16)"),
+        ("--speculative-dflash-block-size 8 --speculative-algorithm DFLASH", "shape (7,1,8)"),
+    ],
+)
+def test_a_draft_may_be_a_block_drafter(capsys, flags, expected):
+    words = f"serve org/m --dry-run --speculative-draft-model-path org/draft {flags}".split()
+    code, printed, _ = run(capsys, *words)
+    assert (code, expected in printed) == (0, True)
+
+
 def test_it_opens_no_socket_and_loads_no_torch(target):
     words = ["serve", target, "--dry-run", "-sc.model", "org/draft", "--tokenizer", "org/words"]
     done = subprocess.run([sys.executable, "-c", GUARDED, *words], capture_output=True, text=True)
@@ -56,6 +70,7 @@ def test_it_opens_no_socket_and_loads_no_torch(target):
         ("--chat-template chatml", "no template's name"),
         ("--dtype half --kv-cache-dtype bf16", "no KV cache in another type than the weights"),
         ("--kv-cache-dtype fp8_e5m2", "no KV cache in fp8_e5m2"),
+        ("--speculative-dspark-block-size 0", "must be a whole number above 0, not 0"),
         ("--api-key=", "is blank"),
         ("-sc.method ngram -sc.model org/draft", "NGRAM has no model"),
         ("-sc.method draft_model", "STANDALONE on org/m needs --speculative-draft-model-path"),
