@@ -140,4 +140,18 @@ class Coordinator:
                 lengths += map(len, result.accepted_tokens)
         caught_up = any(batch.catch_ups for batch in batches)
         if self.tuner.observe(shape, len(lengths), sum(lengths), caught_up):
-            self._acceptance.observe(shape, lengths)
+            self._acceptance.observe(
+                shape, _drafted(batches, results) if shape.max_size else lengths
+            )
+
+
+def _drafted(batches: Sequence[ScheduledBatch], results: Sequence[StepResult]) -> list[int]:
+    """The accept lengths of the trees to which a node budget gave more than their roots."""
+    return [
+        len(accepted)
+        for batch, result in zip(batches, results, strict=True)
+        for request, accepted, size in zip(
+            batch.decodes, result.accepted_tokens, result.tree_sizes, strict=False
+        )
+        if size > 1 and request.row not in batch.unmeasured_rows
+    ]

@@ -91,7 +91,7 @@ class Scheduler:
         if running := self.running.get(request_id):
             self._stop_running(running)
             request, tokens = running.sequence.request, running.sequence.tokens
-            if self.suffix_cache and len(tokens) > len(request.prompt):
+            if self.suffix_cache and request.speculates and len(tokens) > len(request.prompt):
                 self.suffix_cache.add(request.cache_salt, tokens, len(request.prompt))
         self.waiting.remove(request_id)
         self._grammar_queue.finish(request_id)

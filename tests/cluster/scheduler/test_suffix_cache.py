@@ -33,6 +33,12 @@ def test_a_repeated_output_is_drafted_within_its_salt_until_a_flush(target, tmp_
     assert 2.5 * verify_steps(second)[0] < min(verify_steps(first + other))
 
 
+def test_the_output_of_a_request_that_does_not_speculate_is_not_kept(target):
+    engine = make_engine(target, None, (7, 1, 8), speculative_algorithm="NGRAM", **FLAGS)
+    run(engine, 0, speculative=False)
+    assert verify_steps(run(engine, 1)) == verify_steps(run(engine, 1, cache_salt="other"))
+
+
 def test_it_needs_an_ngram_branch(target, head):
     for draft in (None, head):
         with pytest.raises(ValueError, match="suffix-cache-size needs an n-gram branch"):

@@ -15,6 +15,7 @@ from tests.support.engines import (
     coordinator_of,
     make_engine,
     output_ids,
+    record_calls,
     tokens_a_step,
     verify_steps,
 )
@@ -85,6 +86,17 @@ def test_it_changes_no_token_and_takes_fewer_steps_than_even_trees(target, head,
         r["meta_info"]["spec_draft_token_num"] / r["meta_info"]["spec_verify_ct"] for r in results
     ]
     assert min(drafts) < 2 < max(drafts)
+
+
+def test_a_tree_that_is_only_its_root_is_no_miss_of_the_drafter(
+    target, head, budgeted, monkeypatch
+):
+    engine = budgeted(target, head)
+    steps = record_calls(monkeypatch, engine._client.executor, "results")
+    engine.generate(input_ids=PROMPTS, sampling_params=PARAMS)
+    sizes = [size for (result,) in steps for size in result.tree_sizes]
+    num_counted = coordinator_of(engine)._acceptance.num_trees_by_depth.total()
+    assert 0 < num_counted <= sum(size > 1 for size in sizes) < len(sizes)
 
 
 @pytest.mark.parametrize("family", ["Gemma3", "DeepseekV3"])
