@@ -230,4 +230,13 @@ FORMATS = {
         markov="gated",
         **_FIXED,
     ),
+    "speculators' vanilla DSpark": Drafter(
+        speculators("dspark", markov_rank=RANK), True, markov="vanilla", **_FIXED
+    ),
+    "speculators' RNN": Drafter(
+        speculators("dspark", draft_vocab_size=200, markov_rank=RANK, markov_head_type="rnn"),
+        is_shifted=True,
+        markov="rnn",
+        **_FIXED,
+    ),
 }

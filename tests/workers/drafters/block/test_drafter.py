@@ -128,7 +128,8 @@ def test_the_reference_equals_the_speculators_package(model, tmp_path, name):
     assert_close(reference.logits(model, ours), logits[0, not reference.is_shifted :])
     if reference.markov:
         bias = theirs.markov_head.block_bias(prev_token_ids=tokens[:, :BLOCK], hidden_states=hidden)
-        assert_close(reference.correction(ours, text[:BLOCK]), bias[0, -1])
+        for slot in range(BLOCK):
+            assert_close(reference.correction(ours, text[: slot + 1]), bias[0, slot])
 
 
 @pytest.mark.parametrize("name", ["z-lab 2", "speculators' DSpark"])
