@@ -1,6 +1,6 @@
-"""What one request with a feature costs the 63 beside it, on the Llama-3.1-8B shape at (3,1,4).
+"""What a feature of one request, or of all 64, adds to a step on the Llama-3.1-8B shape.
 
-On a GPU, from the repository root: python benchmarks/features.py
+On a GPU, from the repository root: python benchmarks/features.py [MODEL_SHAPE [STEPS,TOP_K,NODES]]
 It borrows SmolLM2's tokenizer, so a mask is worked out over 49,152 tokens and not 128,256.
 """
 
@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outrider.cli.bench.report import table
 from outrider.cluster.core.gc_freeze import frozen_heap
@@ -31,25 +31,35 @@ RECORD = {
     "additionalProperties": False,
 }
 FREE = {"ignore_eos": True}
-CASES: dict[str, tuple[dict[str, Any], ReturnParams]] = {
-    "none": (FREE, ReturnParams()),
-    "a JSON schema": (
-        {"json_schema": {"type": "array", "items": RECORD, "minItems": 500}},
-        ReturnParams(),
+SAMPLED = FREE | {"temperature": 1}
+
+
+class Case(NamedTuple):
+    params: dict[str, Any]
+    return_params: ReturnParams = ReturnParams()
+    is_for_all: bool = False
+
+
+CASES = {
+    "none": Case(FREE),
+    "one has a JSON schema": Case(
+        {"json_schema": {"type": "array", "items": RECORD, "minItems": 500}}
     ),
-    "penalties": (FREE | {"repetition_penalty": 1.1, "presence_penalty": 0.5}, ReturnParams()),
-    "5 top logprobs": (FREE, ReturnParams(return_logprob=True, top_logprobs_num=5)),
+    "one has penalties": Case(FREE | {"repetition_penalty": 1.1, "presence_penalty": 0.5}),
+    "one has 5 top logprobs": Case(FREE, ReturnParams(return_logprob=True, top_logprobs_num=5)),
+    "all have logprobs": Case(FREE, ReturnParams(return_logprob=True), True),
+    "all sample": Case(SAMPLED, is_for_all=True),
+    "all sample with top-p": Case(SAMPLED | {"top_p": 0.9}, is_for_all=True),
+    "all sample with top-k and top-p": Case(SAMPLED | {"top_k": 20, "top_p": 0.9}, is_for_all=True),
 }
 
 
 @frozen_heap()
-def seconds_a_step(
-    client: InprocClient, params: dict[str, Any], return_params: ReturnParams
-) -> float:
+def seconds_a_step(client: InprocClient, case: Case) -> float:
     client.reset()
     rng, completions = random.Random(0), []
-    for own, asked in [(params, return_params)] + [CASES["none"]] * (NUM_ROWS - 1):
-        sampling = SamplingParams(max_new_tokens=2000, temperature=0, **own)
+    for own, asked, _ in [case] + [case if case.is_for_all else CASES["none"]] * (NUM_ROWS - 1):
+        sampling = SamplingParams(**{"max_new_tokens": 2000, "temperature": 0} | own)
         prompt = rng.choices(range(256), k=PROMPT_LENGTH)
         completions += client.input_processor.process_choices(prompt, sampling, asked)
         client.add_request(completions[-1])
@@ -63,7 +73,8 @@ def seconds_a_step(
     return seconds / NUM_STEPS
 
 
-def main(shape: str = "configs/shapes/llama-3.1-8b") -> None:
+def main(shape: str = "configs/shapes/llama-3.1-8b", tree_shape: str = "3,1,4") -> None:
+    depth, topk, size = map(int, tree_shape.split(","))
     with tempfile.TemporaryDirectory() as folder:
         lender = hub.fetch(hub.Origin(DEFAULT_MODEL), hub.METADATA_FILES, None)
         for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -76,16 +87,17 @@ def main(shape: str = "configs/shapes/llama-3.1-8b") -> None:
             max_running_requests=NUM_ROWS,
             max_total_tokens=60_000,
             speculative_draft_model_path=f"{shape}-eagle3",
-            speculative_num_steps=3,
-            speculative_eagle_topk=1,
+            speculative_num_steps=depth,
+            speculative_eagle_topk=topk,
+            speculative_num_draft_tokens=size,
         )
         client = InprocClient(resolve(settings, detect_hardware()))
         passes = [
-            [seconds_a_step(client, *case) for case in CASES.values()] for _ in range(NUM_PASSES)
+            [seconds_a_step(client, case) for case in CASES.values()] for _ in range(NUM_PASSES)
         ]
     times = [statistics.median(column) for column in zip(*passes, strict=True)]
     rows = [
-        {"one request has": name, "step, ms": 1000 * seconds, "over none": seconds / times[0]}
+        {"feature": name, "step, ms": 1000 * seconds, "over none": seconds / times[0]}
         for name, seconds in zip(CASES, times, strict=True)
     ]
     print(table(rows))

@@ -350,11 +350,9 @@ class Scheduler:
     def _commit_logprobs_and_failures(
         self, batch: ScheduledBatch, result: StepResult
     ) -> list[EngineCoreOutput]:
-        accept_lengths = dict(zip(batch.decodes, map(len, result.accepted_tokens), strict=True))
         outputs = []
         for request in (r for r in (*batch.decodes, *batch.prefills) if not r.has_ended):
-            logprobs = result.logprobs.get(request.row, [])
-            request.sequence.logprobs += logprobs[: accept_lengths.get(request)]
+            request.sequence.logprobs += result.logprobs.get(request.row, [])
             if reason := result.failures.get(request.row):
                 outputs.append(request.sequence.fail(reason))
                 self.finish(request.sequence.request.id)

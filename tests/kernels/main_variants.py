@@ -33,6 +33,7 @@ from outrider.kernels.recurrent.recurrence import RecurrentInputs, Updates
 from outrider.kernels.recurrent.tree import commit_states, recurrent_verify
 from outrider.kernels.sampling.penalties import PenaltyTable, apply_penalties
 from outrider.kernels.sampling.sample import best_tokens
+from outrider.kernels.sampling.softmax_stats import softmax_stats
 from outrider.kernels.sampling.topk_topp import SamplingTable, find_cutoffs
 from outrider.kernels.speculative.accept import Accepted, accept
 from outrider.kernels.speculative.compact_kv import compact
@@ -185,6 +186,7 @@ def launch_sampling():
     launch_penalties(logits, VOCAB_SIZE)
     best_tokens(logits, rows, positions, table, 1, find_cutoffs(logits, rows, table))
     best_tokens(bf16(8, 32_000), rows, positions, table, 4, None, i32(32_000))
+    softmax_stats(logits, i64(8), f32(8))
 
 
 def launch_speculation():

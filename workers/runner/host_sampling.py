@@ -32,7 +32,7 @@ class HostSampler:
         self._grammars = GrammarMasks(requests, ll_tokenizer) if ll_tokenizer else None
         self.num_bytes = self._penalties.num_bytes + self._logprobs.num_bytes
         if requests.device.type == "cuda":
-            self._compile_penalty_kernel(requests.scratch_row, lm_head)
+            self._compile_kernels(requests.scratch_row, lm_head)
 
     def prepare(self, plan: StepPlan) -> tuple[str, ...]:
         """Takes in any plan's new requests. Returns the requests whose grammars are ready."""
@@ -63,9 +63,10 @@ class HostSampler:
             grammars.advance_later(launched, masks)
         return finished.packed, launched
 
-    def _compile_penalty_kernel(self, row: int, lm_head: ParallelLMHead) -> None:
+    def _compile_kernels(self, row: int, lm_head: ParallelLMHead) -> None:
         self._penalties.add_request(NewRequest(row, SamplerParams(0), LogitsParams()))
         values = torch.zeros(1, lm_head.weight.shape[0], dtype=lm_head.dtype, device=lm_head.device)
         logits = Logits(values, values.new_zeros(1, dtype=torch.int32), values)
         plan = StepPlan(0, NO_SPECULATION, [], {}, [row], [])
         self._penalties.apply(logits, plan, plan.size, None, {})
+        self._logprobs.compile_kernel(values)

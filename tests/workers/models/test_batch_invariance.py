@@ -18,19 +18,17 @@ from outrider.kernels.attention import batch_invariant
 from outrider.kernels.attention.options import AttentionOptions
 from outrider.kernels.attention.paged import paged_attention
 from outrider.workers.distributed.groups import Group, Groups
-from outrider.workers.layers.embedding import ParallelLMHead
 from outrider.workers.layers.load_context import LoadContext
 from outrider.workers.models.batch_invariance_check import (
     check_batch_invariance,
     compute_in_every_way,
 )
 from outrider.workers.models.decoder import Decoder
-from outrider.workers.sampling.logprobs import LogprobsComputer
+from outrider.workers.sampling.log_softmax import LogSoftmax
 from outrider.workers.weights.checkpoint import Checkpoint
 from tests.kernels.harness import DEVICE, random_metadata, random_tree
 from tests.support import tiny
 from tests.support.engines import GREEDY, SEEDED, make_engine
-from tests.workers.models.forward import kept_quantized
 from tests.workers.ranks import SAME_PROCESS, run_on_ranks
 
 FLAG = {"enable_deterministic_inference": True}
@@ -134,15 +132,13 @@ def test_a_node_deep_in_a_long_text_is_as_a_prompts_token(op, is_invariant, wind
     assert as_prompt.equal(as_nodes[path]) == is_invariant
 
 
-def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for(target):
-    weight = torch.randint(2, (261, 16), device=DEVICE).half()
-    context = replace(kept_quantized(target, Groups()), batch_invariant=True)
-    computer = LogprobsComputer(None, ParallelLMHead(weight, 261, context), False)
-    logits = weight.sum(1).float().repeat(3, 1)
+def test_tied_logprobs_are_listed_alike_whatever_the_neighbours_ask_for():
+    weight = torch.randint(2, (261, 16), device=DEVICE).half() - 0.5
+    logits, rows = weight.sum(1).float().repeat(3, 1), torch.arange(3, device=DEVICE)
     columns = torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
     order = weight.sum(1).sort(descending=True, stable=True).indices
-    for count in (0, 5, 100):
-        logprobs, tokens = computer._compute_block(logits, columns, count)
+    for count in (0, 5, 200):
+        logprobs, tokens = LogSoftmax(Group(), 261, True)(logits, rows, columns, count)
         assert tokens[2, 1:].equal(order[:count])  # after the next token's rank
         expected = weight.sum(1).float().log_softmax(0)[[0, *order[:count].tolist()]]
         torch.testing.assert_close(logprobs[2], expected)

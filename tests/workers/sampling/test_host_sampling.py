@@ -21,6 +21,8 @@ from tests.support.engines import (
     coordinator_of,
     make_engine,
     output_ids,
+    record_calls,
+    step_of,
     tokens_a_step,
     verify_steps,
     worker_of,
@@ -136,7 +138,7 @@ def expected_of_mixed(target):
         {"speculative_ngram_merge": "on"},
         {"shape": None},
         {"max_total_tokens": 150, "chunked_prefill_size": 7, "page_size": 4},
-        pytest.param({"tp_size": 2, "device": "cpu"}, marks=pytest.mark.slow),
+        {"tp_size": 2, "device": "cpu"},
         {"tp_size": 2, "attn_dp_size": 2, "device": "cpu"},
         pytest.param(
             {"speculative_draft_placement": "dedicated", "device": "cpu"}, marks=pytest.mark.slow
@@ -153,9 +155,10 @@ def test_a_mixed_batch_equals_plain_solo_runs(target, head, expected_of_mixed, s
         assert coordinator_of(engine).pages().held == 0
 
 
+@pytest.mark.parametrize("penalty", [0, 1])  # which changes the step's own logits
 @pytest.mark.parametrize("length", [1, 59, 60, 61, 127, 128, 129])
-def test_logprobs_equal_transformers(speculating, oracle, length):
-    (prompt,), params = tiny.prompts(length), SEEDED | {"presence_penalty": 1}
+def test_logprobs_equal_transformers(speculating, oracle, length, penalty):
+    (prompt,), params = tiny.prompts(length), SEEDED | {"presence_penalty": penalty}
     result = speculating.generate(None, params, prompt, **EVERYTHING)
     meta, text = result["meta_info"], prompt + result["output_ids"]
     reference = oracle(torch.tensor([text[:-1]]), output_hidden_states=True)
@@ -177,6 +180,18 @@ def test_logprobs_equal_transformers(speculating, oracle, length):
     of_prompt, *of_output = meta["hidden_states"]
     hidden = torch.tensor(of_prompt + of_output)
     torch.testing.assert_close(hidden, reference.hidden_states[-1][0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_output_logprobs_do_not_run_the_lm_head_again(target, head, monkeypatch, mode):
+    engine = make_engine(target, head, disable_cuda_graph=True, logprobs_mode=mode)
+    calls, num_rows = record_calls(monkeypatch, step_of(engine).target.lm_head, "logits"), []
+    for asked in (False, True):
+        del calls[:]
+        engine.flush_cache()
+        engine.generate(None, SEEDED, PROMPTS, return_logprob=asked)
+        num_rows.append(sum(map(len, calls)))
+    assert num_rows[1] == num_rows[0] + len(PROMPTS)  # each first token, which ends a prefill
 
 
 def test_prompt_logprobs_use_the_prefix_cache_up_to_their_start(speculating):
