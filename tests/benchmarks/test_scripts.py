@@ -349,7 +349,9 @@ def test_agent_drafts(load, target, capsys):
     script = load("agent_drafts", ARGUMENTS={"ok": {"type": "boolean"}})
     script.FLAGS |= {"model_path": target, "dtype": "float32", "speculative_algorithm": "NGRAM"}
     script.run(4)
-    alone, fitted, cached = map(float, re.findall(r"([\d.]+)\W+3 of 3", capsys.readouterr().out))
+    lengths = re.findall(r"([\d.]+)\W+3 of 3", capsys.readouterr().out)
+    alone, fitted, cached, free, free_and_cached = map(float, lengths)
+    assert free <= free_and_cached
     assert 1.25 * alone < fitted < cached
     assert cached > 1.5 * alone
 

@@ -39,7 +39,10 @@ def z_lab(name, **own):
 
 
 def deepspec(**own):
-    return LAYERS | _OWN | {"architectures": ["Qwen3DSparkModel"], "block_size": BLOCK} | own
+    """DeepSpec has only full layers."""
+    fields = {"architectures": ["Qwen3DSparkModel"], "block_size": BLOCK, "num_anchors": 8}
+    fields |= {"layer_types": ["full_attention"] * 2, "enable_confidence_head": False}
+    return LAYERS | _OWN | fields | own
 
 
 def speculators(kind, **own):
@@ -175,7 +178,8 @@ class Drafter:
         both, keys = torch.cat([context, x]), torch.arange(len(context) + BLOCK)
         own = keys[-BLOCK:, None]
         visible = (keys <= own) | (not self.is_causal[int(name[-1])])
-        if name == "layers.0":
+        layers = self.config.get("transformer_layer_config", self.config)
+        if layers["layer_types"][int(name[-1])] == "sliding_attention":
             visible &= keys >= (
                 len(context) - WINDOW if self.has_fixed_window else own - WINDOW + 1
             )
@@ -216,9 +220,9 @@ FORMATS = {
     "SpecForge's DSpark": Drafter(
         z_lab("DSparkDraftModel", projector_type="dspark", markov_rank=RANK), True, markov="vanilla"
     ),
-    "DeepSpec's DFlash": Drafter(deepspec(markov_rank=0), True),
+    "DeepSpec's DFlash": Drafter(deepspec(markov_rank=0), True, (False,) * 2),
     "DeepSpec's RNN": Drafter(
-        deepspec(markov_rank=RANK, markov_head_type="rnn"), True, markov="rnn"
+        deepspec(markov_rank=RANK, markov_head_type="rnn"), True, (False,) * 2, markov="rnn"
     ),
     "speculators' DFlash": Drafter(speculators("dflash", draft_vocab_size=200), **_FIXED),
     "speculators' DFlash 2": Drafter(
