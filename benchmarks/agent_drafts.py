@@ -25,6 +25,7 @@ FLAGS = {
     "max_running_requests": 1,
     "max_total_tokens": 4096,
 }
+CACHE_SIZE = 100_000
 ARGUMENTS = {
     "customer_name": {"type": "string", "maxLength": 24},
     "destination_city": {"type": "string", "maxLength": 24},
@@ -41,9 +42,10 @@ def closed_object(properties: dict) -> dict:
     return {"type": "object", "properties": properties, **fixed}
 
 
-def answer(size: int, num_requests: int) -> list[dict]:
+def answer(size: int, num_requests: int, has_schema: bool) -> list[dict]:
     call = {"name": {"const": "create_hotel_reservation"}, "arguments": closed_object(ARGUMENTS)}
-    params = {"temperature": 0, "json_schema": json.dumps(closed_object(call))}
+    params = {"json_schema": json.dumps(closed_object(call))} if has_schema else {}
+    params |= {"temperature": 0, "max_new_tokens": 128}
     rng, results = random.Random(0), []
     with Engine(speculative_suffix_cache_size=size, **FLAGS) as engine:
         for _ in range(num_requests):
@@ -53,17 +55,24 @@ def answer(size: int, num_requests: int) -> list[dict]:
     return results[num_requests // 4 :]
 
 
-def main(num_requests: str = "20") -> None:
-    with patch.object(grammar_masks, "_MAX_FITTED_NODES", 0):
-        runs = {"the drafter alone": answer(0, int(num_requests))}
-    runs["fitted to the grammar"] = answer(0, int(num_requests))
-    runs["and the suffix cache"] = answer(100_000, int(num_requests))
-    rows, expected = [], [result["output_ids"] for result in runs["the drafter alone"]]
+def compare(runs: dict[str, list[dict]]) -> str:
+    rows, expected = [], [result["output_ids"] for result in next(iter(runs.values()))]
     for name, results in runs.items():
         num_equal = sum(r["output_ids"] == ids for r, ids in zip(results, expected, strict=True))
         equal = f"{num_equal} of {len(results)}"
         rows.append({"trees": name, "tokens a step": accept_length(results), "same output": equal})
-    print(table(rows))
+    return table(rows)
+
+
+def main(num_requests: str = "20") -> None:
+    count = int(num_requests)
+    with patch.object(grammar_masks, "_MAX_FITTED_NODES", 0):
+        runs = {"the drafter alone": answer(0, count, True)}
+    runs["fitted to the grammar"] = answer(0, count, True)
+    runs["and the suffix cache"] = answer(CACHE_SIZE, count, True)
+    print(f"With a JSON schema:\n{compare(runs)}")
+    sizes = {"the drafter alone": 0, "with the suffix cache": CACHE_SIZE}
+    print(f"Without:\n{compare({name: answer(n, count, False) for name, n in sizes.items()})}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Each request asks for a summary of one passage. Before it comes a conversation of other passages,
 cut to the length. Give Spec-Bench's questions for news articles, or nothing for Python's manual.
-From the repository root: python benchmarks/context_length.py [question.jsonl] [WINDOW ...]
+From the repository root: python benchmarks/context_length.py [question.jsonl] [DRAFT] [WINDOW ...]
 """
 
 import json
@@ -65,10 +65,11 @@ def measure(engine: Engine, texts: list[str]) -> Iterator[tuple[str, float]]:
 
 
 def main(*arguments: str) -> None:
-    texts = list(passages(next((each for each in arguments if not each.isdecimal()), None)))
-    rows = []
+    texts = list(passages(next((each for each in arguments if each.endswith(".jsonl")), None)))
+    others = (each for each in arguments if not (each.isdecimal() or each.endswith(".jsonl")))
+    flags, rows = {"speculative_draft_model_path": next(others, None)} | FLAGS, []
     for window in (None, *(int(each) for each in arguments if each.isdecimal())):
-        with Engine(speculative_draft_window_size=window, **FLAGS) as engine:
+        with Engine(speculative_draft_window_size=window, **flags) as engine:
             rows.append({"window": window or "none"} | dict(measure(engine, texts)))
     print(table(rows))
 
