@@ -19,7 +19,7 @@ class SequenceState:
     tokens: list[int]  # the prompt and the output
     num_cached_tokens: int | None = None  # found in the prefix cache when it first ran
     num_verify_steps: int = 0
-    num_overtaking_tokens: int = 0  # of prompts that started while it waited for pages
+    num_overtaking_tokens: int = 0  # the room of requests that started while it waited for pages
     page_hashes: list[bytes] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # computed, and not yet output
     thinking: ThinkingTracker | None = None
@@ -32,6 +32,10 @@ class SequenceState:
             sequence.thinking = ThinkingTracker(request.thinking_budget)
             sequence.thinking.advance(output)
         return sequence
+
+    @property
+    def has_run(self) -> bool:
+        return self.num_cached_tokens is not None
 
     @property
     def forced_token(self) -> int | None:

@@ -31,6 +31,7 @@ _KEYS_PER_TOKEN = 8192
 _BIASES_PER_TOKEN = 256  # a new request's logit biases go to the device with its first chunk
 _GRAMMARS_AHEAD = 128  # that the ranks keep compiled, beyond those of a full batch
 _NUM_OVERTAKERS = 64  # looked at in a step that waits for pages: a whole queue would take too long
+_USUAL_ANSWER_TOKENS = 512  # for a request with no lower limit, as many clients set none
 
 
 class Scheduler:
@@ -233,13 +234,16 @@ class Scheduler:
     def _overtake_for_pages(self, batch: ScheduledBatch, budget: int) -> None:
         """Short prompts take the pages that are too few for the first one.
 
-        All together get half of its length, so that they cannot keep it waiting for ever.
+        The room that they need may add up to half of its length, so that it does not starve.
         """
-        first = next(iter(self.waiting))
-        allowance = len(first.tokens) // 2 - first.num_overtaking_tokens
-        if (share := min(budget, self.config.chunked_prefill_size // 2, allowance)) > 0:
-            others = self.waiting.last_peers(first, _NUM_OVERTAKERS)
-            first.num_overtaking_tokens += share - self._admit_prompts(batch, others, share, first)
+        first, share = next(iter(self.waiting)), min(budget, self.config.chunked_prefill_size // 2)
+        if first.has_run:
+            return  # its stream is paused
+        for other in self.waiting.last_peers(first, _NUM_OVERTAKERS):
+            room = min(other.request.max_length, len(other.tokens) + _USUAL_ANSWER_TOKENS)
+            if first.num_overtaking_tokens + room <= len(first.tokens) // 2:
+                share = self._admit_prompts(batch, [other], share, ahead_of=first)
+                first.num_overtaking_tokens += room * (other.request.id in self.running)
 
     def _admit_prompts(
         self,
@@ -301,7 +305,7 @@ class Scheduler:
         insort(self._prefilling, request, key=lambda each: each.priority)
         self._features.add(sequence.request, 1)
         self._catch_up.on_admit(request, self.kv_cache.host.copies.loads)
-        if sequence.num_cached_tokens is None:
+        if not sequence.has_run:
             sequence.num_cached_tokens = request.length_bound
         pages = self.training.recorder.start(request, self._group) if self.training else None
         batch.new_requests.append(sequence.as_new_request(request.row, feature_pages=pages))

@@ -109,12 +109,19 @@ def test_a_less_urgent_prompt_leaves_the_pages_to_one_that_waits():
 
 
 def test_short_prompts_cannot_keep_the_pages_from_a_long_one():
-    short = [(step, [step + 1] * 100) for step in range(0, 1000, 2)]
-    steps, _ = serve(
-        [*short[:10], (20, [0] * 15_000), *short[10:]], pool_size=1000, answer_length=40
-    )
-    # It lets 75 pass, one every other step, and then waits for their answers.
-    assert first_step(steps, 10) <= 20 + 2 * 75 + 45
+    """Their answers fill the pool, so that some of those which pass are preempted."""
+    short = [(135 * n, [n + 1] * 30) for n in range(50)]
+    arrivals = [*short[:15], (2001, [0] * 12_000), *short[15:]]
+    steps, _ = serve(arrivals, pool_size=1000, answer_length=2000)
+    order = list(dict(chunk for chunks in steps for chunk in chunks))
+    assert 0 < order.index(15) - 15 <= 6000 // (30 + 512)
+
+
+def test_no_prompt_passes_a_preempted_stream():
+    arrivals = [(0, [0] * 7000), (0, [1] * 7000), (1500, [2] * 20)]
+    steps, _ = serve(arrivals, pool_size=1000, answer_length=2000)
+    resumed = next(step for step in range(1000, len(steps)) if 1 in dict(steps[step]))
+    assert first_step(steps, 2) >= resumed > 1500
 
 
 def test_short_prompts_leave_a_batch_half_of_the_budget():
