@@ -69,4 +69,4 @@ class HostSampler:
         logits = Logits(values, values.new_zeros(1, dtype=torch.int32), values)
         plan = StepPlan(0, NO_SPECULATION, [], {}, [row], [])
         self._penalties.apply(logits, plan, plan.size, None, {})
-        self._logprobs.compile_kernel(values)
+        self._logprobs.compile_kernels(values)

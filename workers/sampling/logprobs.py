@@ -105,11 +105,12 @@ class LogprobsComputer:
         num_copies = 4 + 2 * (self._lm_head.batch_invariant or self._is_processed)
         return num_copies * BLOCK_ROWS * self._lm_head.vocab_size * torch.float32.itemsize
 
-    def compile_kernel(self, logits: Tensor) -> None:
-        """So that no request waits for it. `logits` is like a step's, and no rank is called."""
-        if self._is_processed:
-            logits = logits.new_zeros(1, self._lm_head.vocab_size, dtype=torch.float32)
+    def compile_kernels(self, logits: Tensor) -> None:
+        """So that no request waits for them. `logits` is like a step's, and no rank is called."""
         first = logits.new_zeros(1, dtype=torch.int64)
+        if self._is_processed:
+            whole = logits.new_zeros(1, self._lm_head.vocab_size, dtype=torch.float32)
+            logits = self._as_sampled(whole, first.int() + self._requests.scratch_row)
         self._of_whole(logits, first, first[:, None], 0)
 
     def add_request(self, request: NewRequest) -> None:
