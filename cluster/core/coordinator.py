@@ -5,7 +5,8 @@ plan for every group, idle or not.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from outrider.cluster.ipc.messages import EngineCoreOutput, EngineCoreRequest
 from outrider.cluster.ipc.stats import EngineStats, PageCounts, SchedulerStats, WorkerStats, add_up
@@ -132,26 +133,20 @@ class Coordinator:
     ) -> None:
         shape = batches[0].shape
         lengths: list[int] = []
+        sizes: list[int] = []  # of the same trees, under a node budget
         for batch, result in zip(batches, results, strict=True):
-            if shape.depth and batch.unmeasured_rows:
-                trees = zip(batch.decodes, result.accepted_tokens, strict=True)
-                lengths += (len(own) for r, own in trees if r.row not in batch.unmeasured_rows)
-            else:
-                lengths += map(len, result.accepted_tokens)
+            lengths += _measured(batch, map(len, result.accepted_tokens))
+            if result.tree_sizes:
+                sizes += _measured(batch, result.tree_sizes)
         caught_up = any(batch.catch_ups for batch in batches)
         if self.tuner.observe(shape, len(lengths), sum(lengths), caught_up):
-            self._acceptance.observe(
-                shape, _drafted(batches, results) if shape.max_size else lengths
-            )
+            if shape.max_size:  # a tree that got only its root says nothing of the drafter
+                lengths = [*compress(lengths, (size > 1 for size in sizes))]
+            self._acceptance.observe(shape, lengths)
 
 
-def _drafted(batches: Sequence[ScheduledBatch], results: Sequence[StepResult]) -> list[int]:
-    """The accept lengths of the trees to which a node budget gave more than their roots."""
-    return [
-        len(accepted)
-        for batch, result in zip(batches, results, strict=True)
-        for request, accepted, size in zip(
-            batch.decodes, result.accepted_tokens, result.tree_sizes, strict=False
-        )
-        if size > 1 and request.row not in batch.unmeasured_rows
-    ]
+def _measured(batch: ScheduledBatch, by_tree: Iterable[int]) -> Iterable[int]:
+    if not (batch.shape.depth and batch.unmeasured_rows):
+        return by_tree
+    trees = zip(batch.decodes, by_tree, strict=True)
+    return (value for request, value in trees if request.row not in batch.unmeasured_rows)

@@ -31,7 +31,7 @@ _KEYS_PER_TOKEN = 8192
 _BIASES_PER_TOKEN = 256  # a new request's logit biases go to the device with its first chunk
 _GRAMMARS_AHEAD = 128  # that the ranks keep compiled, beyond those of a full batch
 _NUM_OVERTAKERS = 64  # looked at in a step that waits for pages: a whole queue would take too long
-_USUAL_ANSWER_TOKENS = 512  # for a request with no lower limit, as many clients set none
+_USUAL_ANSWER_TOKENS = 512  # counted at most, since many clients set no limit
 
 
 class Scheduler:

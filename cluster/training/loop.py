@@ -56,7 +56,10 @@ class TrainLoop:
                     records, saved_at = [], output.seconds
         if records:
             self._save(records)
-        return self._evaluate()
+        return self.evaluate()
+
+    def evaluate(self) -> EvalResult:
+        return EvalResult.total(self._group.call(TrainingWorker.evaluate, self._held_out))
 
     @property
     def _fraction_done(self) -> float:
@@ -90,11 +93,8 @@ class TrainLoop:
                 "and the run goes on from its last checkpoint"
             )
 
-    def _evaluate(self) -> EvalResult:
-        return EvalResult.total(self._group.call(TrainingWorker.evaluate, self._held_out))
-
     def _save(self, records: list[dict[str, Any]]) -> None:
-        result, last = self._evaluate(), records[-1]
+        result, last = self.evaluate(), records[-1]
         self._check_not_diverged([result.mean_loss])  # a step's own loss is from before its update
         last["held_out_tokens_a_step"] = round(result.tokens_a_step, 3)
         logger.info("Step %d, loss %.3f. Held out: %s", last["step"], last["loss"], result)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from outrider.cluster.frontend.tokenizer import Tokenizer
-from outrider.cluster.training.checkpoint.corpus import Corpus
 from outrider.cluster.training.checkpoint.output_dir import DRAFTER_SETTINGS, OutputDir
 from outrider.cluster.training.data.generation import count_records, generate_corpus
 from outrider.cluster.training.loop import TrainLoop
@@ -22,8 +21,6 @@ from outrider.configs.speculative.resolve import Draft
 from outrider.configs.speculative.trainable import why_untrainable
 from outrider.configs.speculative.tree_shape import NO_SPECULATION, TreeShapeSet
 from outrider.configs.training import TrainingSettings
-from outrider.workers.training.data import batches_of
-from outrider.workers.training.loss import EvalResult
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +83,14 @@ class TrainingRun:
         )
         logger.info("%d conversations, %d answer tokens", len(corpus), corpus.num_answer_tokens)
 
+        loop = TrainLoop(group, settings, corpus, output)
+        if not progress.step:
+            progress.tokens_a_step_before = None
         if self.config.draft:
             group.call(TrainingWorker.load_saved_drafter)
-        if not progress.step:  # before its vocabulary changes
-            progress.tokens_a_step_before = self._evaluate_saved_drafter(group, corpus)
+            if not progress.step:  # before its vocabulary changes
+                logger.info("Before training. Held out: %s", first := loop.evaluate())
+                progress.tokens_a_step_before = first.tokens_a_step
         uses = corpus.token_uses(target.vocab_size)
         sample = next(corpus.batches(settings.batch_tokens, settings.seed, 0))
         group.call(TrainingWorker.init_trainer, settings, uses, sample, output.load_state())
@@ -99,7 +100,7 @@ class TrainingRun:
         if progress.training_began is None:
             progress.training_began = output.seconds
             output.save()
-        evaluation = TrainLoop(group, settings, corpus, output).run()
+        evaluation = loop.run()
 
         card = model_card(settings, self.config, corpus, output, evaluation)
         output.finish(group.call(TrainingWorker.export)[0] | {"README.md": card.encode()})
@@ -110,14 +111,6 @@ class TrainingRun:
                 "lower --learning-rate, or train on more data",
                 before,
             )
-
-    def _evaluate_saved_drafter(self, group: TrainingGroup, corpus: Corpus) -> float | None:
-        if not self.config.draft:
-            return None
-        held_out = batches_of(corpus.held_out(), self._settings.batch_tokens)
-        result = EvalResult.total(group.call(TrainingWorker.evaluate, held_out))
-        logger.info("Before training. Held out: %s", result)
-        return result.tokens_a_step
 
     def _check_time_is_left(self, seconds: float) -> None:
         minutes, output = self._settings.minutes, self._output

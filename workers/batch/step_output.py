@@ -53,6 +53,11 @@ class StepOutput:
         accepted_tokens = accepted_tokens.view(-1, inputs.size.shape.max_accept_length)
         return cls(inputs, old_lengths, accept_lengths, accepted_tokens, after_chunks)
 
+    def is_accepted(self) -> Tensor:
+        """[num_trees, max_accept_length]: false for the padding of an accepted path."""
+        depths = torch.arange(self.accepted_tokens.shape[1], device=self.accepted_tokens.device)
+        return depths < self.accept_lengths[:, None]
+
     def next_tokens(self) -> Tensor:
         """[num_entries]: the token after each entry."""
         chunk_ends = self.inputs.chunk_ends.long()

@@ -55,7 +55,7 @@ class HostSampler:
         finished = step.finish()
 
         self._penalties.count_output(finished.output, plan)
-        logprobs = self._logprobs.compute(plan, logits, finished)
+        logprobs = self._logprobs.compute(plan, logits, finished, self._penalties.active_rows)
         output = Readback.start(finished.packed)
         launched = LaunchedStep(plan, size, output, logprobs.read if logprobs else None)
         if grammars and masks:

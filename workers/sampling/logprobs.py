@@ -7,7 +7,7 @@ memory than a short one. With `--logprobs-mode processed_logprobs`, an output to
 the sampler saw.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -97,7 +97,6 @@ class LogprobsComputer:
         self._of_shards = LogSoftmax(lm_head.group, lm_head.vocab_size, lm_head.batch_invariant)
         self._of_whole = replace(self._of_shards, group=Group())
         self._params: dict[int, LogprobParams] = {}  # by row
-        self._changed_rows: set[int] = set()  # whose logits get penalties, biases or masks
 
     @property
     def num_bytes(self) -> int:
@@ -115,16 +114,14 @@ class LogprobsComputer:
 
     def add_request(self, request: NewRequest) -> None:
         self._params.pop(request.row, None)
-        self._changed_rows.discard(request.row)
         if request.logprob_params:
             self._params[request.row] = request.logprob_params
-        if request.logits_params:
-            self._changed_rows.add(request.row)
 
     def compute(
-        self, plan: StepPlan, logits: Logits, finished: FinishedStep
+        self, plan: StepPlan, logits: Logits, finished: FinishedStep, changed_rows: Container[int]
     ) -> PendingLogprobs | None:
-        spans = [*self._spans(plan, finished.output.accepted_tokens.numel())]
+        """The logits of `changed_rows` have had penalties, biases or masks."""
+        spans = [*self._spans(plan, finished.output.accepted_tokens.numel(), changed_rows)]
         spans.sort(key=lambda span: not span.has_logits)
         if not (entries := [entry for span in spans for entry in span.entries]):
             return None
@@ -160,11 +157,13 @@ class LogprobsComputer:
         )
         return PendingLogprobs(spans, token_ids, logprobs, top, extras)
 
-    def _spans(self, plan: StepPlan, first_of_chunks: int) -> Iterator[_Span]:
+    def _spans(
+        self, plan: StepPlan, first_of_chunks: int, changed_rows: Container[int]
+    ) -> Iterator[_Span]:
         size, first = plan.shape.max_accept_length, first_of_chunks
         for index, row in enumerate(plan.tree_rows):
             if params := self._params.get(row):
-                has_logits = self._is_processed or row not in self._changed_rows
+                has_logits = self._is_processed or row not in changed_rows
                 yield _Span(row, params, range(index * size, (index + 1) * size), has_logits)
         for chunk in plan.chunks:
             if params := self._params.get(chunk.row):
@@ -210,9 +209,8 @@ def _blocks(start: int, stop: int) -> list[slice]:
 
 def _is_committed(output: StepOutput) -> Tensor:
     """[num_entries]: false for the padding of an accepted path."""
-    depths = torch.arange(output.accepted_tokens.shape[1], device=output.accepted_tokens.device)
     in_chunks = torch.ones_like(output.inputs.chunk_next_tokens, dtype=torch.bool)
-    return concat((depths < output.accept_lengths[:, None]).flatten(), in_chunks)
+    return concat(output.is_accepted().flatten(), in_chunks)
 
 
 def _sampled_logits(finished: FinishedStep) -> Tensor:

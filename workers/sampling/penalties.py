@@ -33,17 +33,17 @@ class LogitsProcessor:
             min_lengths=column(torch.int32),
         )
         self._no_masks = torch.empty(1, dtype=torch.int32, device=requests.device)
-        self._active_rows: set[int] = set()  # whose requests have `LogitsParams`
+        self.active_rows: set[int] = set()  # whose requests have `LogitsParams`
 
     @property
     def num_bytes(self) -> int:
         return sum(column.nbytes for column in self._table)
 
     def add_request(self, request: NewRequest) -> None:
-        self._active_rows.discard(request.row)
+        self.active_rows.discard(request.row)
         if (params := request.logits_params) is None:
             return
-        self._active_rows.add(request.row)
+        self.active_rows.add(request.row)
         upload = self._requests.upload
         marks, biases, penalties, min_length = (column[request.row] for column in self._table)
         prompt = set(request.prompt)
@@ -70,7 +70,7 @@ class LogitsProcessor:
         # A row, the index of its first logits, and how many it has.
         spans = [(row, index * tree_size, tree_size) for index, row in enumerate(plan.tree_rows)]
         spans += ((chunk.row, num_nodes + index, 1) for index, chunk in enumerate(plan.chunks))
-        jobs = [(*s, root_masks.get(s[0], NO_MASK)) for s in spans if s[0] in self._active_rows]
+        jobs = [(*s, root_masks.get(s[0], NO_MASK)) for s in spans if s[0] in self.active_rows]
         if jobs:
             apply_penalties(
                 logits.values,
@@ -86,14 +86,13 @@ class LogitsProcessor:
     def count_output(self, output: StepOutput, plan: StepPlan) -> None:
         """Adds the step's new tokens to the counts that the penalties read."""
         marks, upload = self._table.marks, self._requests.upload
-        trees = [(n, row) for n, row in enumerate(plan.tree_rows) if row in self._active_rows]
+        trees = [(n, row) for n, row in enumerate(plan.tree_rows) if row in self.active_rows]
         if trees:
             indices, rows = upload(trees, torch.int64).unbind(1)
-            depths = torch.arange(output.accepted_tokens.shape[1], device=marks.device)
-            is_new = depths < output.accept_lengths[indices, None]  # [num_trees, max_accept_length]
+            is_new = output.is_accepted()[indices]  # [num_trees, max_accept_length]
             cells = rows[:, None] * marks.shape[1] + output.accepted_tokens[indices]
             marks.view(-1).index_add_(0, cells.flatten(), is_new.flatten().int() * ONE_OUTPUT.value)
         for index, chunk in enumerate(plan.chunks):
-            if chunk.row in self._active_rows and chunk.is_last:
+            if chunk.row in self.active_rows and chunk.is_last:
                 token = output.after_chunks[index : index + 1]
                 marks[chunk.row].index_add_(0, token, torch.full_like(token, ONE_OUTPUT.value))
