@@ -23,7 +23,7 @@ from outrider.configs.sampling_params import ReturnParams, SamplingParams
 from outrider.configs.settings import DEFAULT_MODEL, Settings
 from outrider.workers.model_loader import detect_hardware
 
-NUM_ROWS, PROMPT_LENGTH, NUM_WARM_STEPS, NUM_STEPS, NUM_PASSES = 64, 128, 16, 96, 3
+NUM_ROWS, PROMPT_LENGTH, NUM_WARM_STEPS, NUM_STEPS, NUM_PASSES = 64, 128, 16, 48, 3
 RECORD = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 12}, "is_new": {"type": "boolean"}},
