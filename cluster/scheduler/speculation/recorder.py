@@ -48,12 +48,15 @@ class Recorder:
         if not request.speculates:
             return None
         self._num_started += 1
-        answer_start, spans = self._choose_stretch(running)
-        if spans[1].stop < answer_start + 2:  # a draft follows the first output token
-            return None
         # By the prompt, or one sample of `n` would be tested on what its twins had taught.
         is_held_out = hash(tuple(request.prompt)) % _HELD_OUT_EVERY == 0
         pool = self.held_out if is_held_out else self.trained_on
+        stale_before = max(self._first_of_these_weights, number - _STALE_AFTER)
+        if pool.is_full(stale_before):
+            return None
+        answer_start, spans = self._choose_stretch(running)
+        if spans[1].stop < answer_start + 2:  # a draft follows the first output token
+            return None
         first = range(-(-spans[0].stop // size))
         rest = range(max(spans[1].start // size, first.stop), -(-spans[1].stop // size))
         columns, num_hit = [*first, *rest], running.length_bound // size
@@ -61,7 +64,6 @@ class Recorder:
         # The store has a hit's pages if the request that computed them was recorded too.
         keys = {column: _key(running, column, group) for column in columns if column < num_hit}
         found = {column: key for column, key in keys.items() if self.store.is_cached(key)}
-        stale_before = max(self._first_of_these_weights, number - _STALE_AFTER)
         if not pool.reserve(len(found) + len(own), stale_before):
             return None
         shared = dict(zip(found, self.store.acquire([*found.values()]), strict=True))

@@ -26,6 +26,7 @@ class TextPool:
         self._unused: dict[PooledText, None] = {}
         self._used: dict[PooledText, None] = {}
         self._num_pages = 0  # of those texts, without the reservations
+        self._has_refused = False  # a text, since room was last freed
         self.num_added = 0
         self.is_pinned = False  # no text is evicted, because queued commands name them
 
@@ -39,13 +40,15 @@ class TextPool:
     def is_half_full(self) -> bool:
         return 2 * self._num_pages >= self._max_pages
 
+    def is_full(self, stale_before: int) -> bool:
+        """A quick check, since a busy server's pool is full for nearly every request."""
+        return self._has_refused and not self._next_evicted(stale_before)
+
     def reserve(self, num_pages: int, stale_before: int) -> bool:
         """Makes room for a text, at the cost of stale ones and then of used ones."""
         while num_pages > self._free_pages or not self._free_places:
-            victim = next(iter(self._unused), None)
-            if not victim or victim.number >= stale_before:
-                victim = next(iter(self._used), None)
-            if not victim or self.is_pinned:
+            if not (victim := self._next_evicted(stale_before)):
+                self._has_refused = True
                 return False
             self.remove(victim)
         self._take_room(num_pages, 1)
@@ -72,6 +75,13 @@ class TextPool:
         self._num_pages -= len(pooled.pages)
         self._store.release(pooled.pages)
 
+    def _next_evicted(self, stale_before: int) -> PooledText | None:
+        if self.is_pinned:
+            return None
+        oldest = next(iter(self._unused), None)
+        return oldest if oldest and oldest.number < stale_before else next(iter(self._used), None)
+
     def _take_room(self, num_pages: int, num_texts: int) -> None:
+        self._has_refused = False
         self._free_pages -= num_pages
         self._free_places -= num_texts
