@@ -8,7 +8,7 @@ weights into the engine in place.
 
 With --train-draft, the draft head follows the policy. It needs a few hundred rollouts to start:
 
-    python examples/grpo.py --steps 24 --prompts 12 --words 30 --learning-rate 2e-5 --train-draft
+    python examples/grpo.py --steps 42 --prompts 12 --words 30 --learning-rate 2e-5 --train-draft
 """
 
 import argparse
@@ -31,7 +31,7 @@ TOPICS = [
 QUESTIONS = ["What is {}?", "Describe {}.", "Explain {} to a child.", "Why does {} matter?"]
 ENGINE: dict[str, Any] = {
     "seed": 0,
-    "dtype": "float32",  # as the policy is. A run then has the same rollouts with any draft
+    "dtype": "float32",  # as the policy is. Then a draft can change only a rare near-tie
     "max_total_tokens": 16384,  # which leaves the device's memory to the trainer
     "max_running_requests": 64,
 }
