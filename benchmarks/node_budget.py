@@ -1,6 +1,7 @@
 """Self-tuning with and without the node budget, on predictable, unpredictable and mixed traffic.
 
-From the repository root: python benchmarks/node_budget.py [STREAMS [MODEL DRAFT]]
+From the repository root: python benchmarks/node_budget.py [STREAMS [MODEL DRAFT [ANSWERS]]]
+Each stream is timed for ANSWERS answers. The default of 3 lasts only a second or two on a GPU.
 """
 
 import sys
@@ -26,7 +27,7 @@ TRAFFIC = {
 }
 ANSWER_TOKENS = 160
 # In answers for each stream. The warm-up lets self-tuning settle, and puts the streams out of step.
-WARM_UP, MEASURED = 1, 3
+WARM_UP = 1
 # A GPU runs one step of each turn in the other engine's time, so its turns are long.
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 16}
 
@@ -78,7 +79,9 @@ def take_turns(runs: list[Run], num_tokens: int) -> None:
         behind.take_turn()
 
 
-def main(streams: str = "8", model: str | None = None, draft: str | None = None) -> None:
+def main(
+    streams: str = "8", model: str | None = None, draft: str | None = None, answers: str = "3"
+) -> None:
     round_tokens = ANSWER_TOKENS * int(streams)
     flags = {"max_running_requests": int(streams), "max_total_tokens": 4 * round_tokens}
     if model:
@@ -91,7 +94,7 @@ def main(streams: str = "8", model: str | None = None, draft: str | None = None)
         budgeted.reset()
         even.core.coordinator.tuner = TreeShapeTuner(TreeShapeSet(shapes), even.executor.step_costs)
         old, new = runs = [Run(client, kinds) for client in clients]
-        for num_rounds in (WARM_UP, MEASURED):
+        for num_rounds in (WARM_UP, int(answers)):
             take_turns(runs, num_rounds * round_tokens)
         speeds = [run.num_tokens / run.seconds for run in runs]
         rows.append(
