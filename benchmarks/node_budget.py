@@ -20,10 +20,33 @@ FLAGS: dict[str, object] = {"speculative_node_budget": True}
 TOPICS = ("tides", "bread", "chess", "rivers", "glass", "bees", "trains", "maps", "salt", "kites")
 PREDICTABLE = ("List ten facts about {}. Start each with its number.", 0.0)
 UNPREDICTABLE = ("Write a strange poem about {}.", 1.3)
+# Most of the answer is in the prompt, as when an agent edits a file.
+EDIT = (
+    """Rename `items` to `{}` in this code, and give all of the code again.
+
+```python
+def summarize(path, limit=10):
+    with open(path, encoding="utf-8") as file:
+        items = [json.loads(line) for line in file if line.strip()]
+    if not items:
+        raise ValueError("the file holds no records")
+    totals = collections.Counter()
+    for record in items:
+        totals[record["region"]] += record["price"] * record["quantity"]
+    report = []
+    for region, total in totals.most_common(limit):
+        share = round(100 * total / sum(totals.values()), 1)
+        report.append((region, total, share))
+    logging.info("Read %d records from %s", len(items), path)
+    return sorted(report, key=lambda row: row[0].lower())
+```""",
+    0.0,
+)
 TRAFFIC = {
     "mixed": (PREDICTABLE, UNPREDICTABLE),
     "predictable": (PREDICTABLE,),
     "unpredictable": (UNPREDICTABLE,),
+    "mixed, with edits": (EDIT, UNPREDICTABLE),
 }
 ANSWER_TOKENS = 160
 # In answers for each stream. The warm-up lets self-tuning settle, and puts the streams out of step.
