@@ -4,6 +4,7 @@ From the repository root: python benchmarks/node_budget.py [STREAMS [MODEL DRAFT
 Each stream is timed for ANSWERS answers. The default of 3 lasts only a second or two on a GPU.
 """
 
+import json
 import sys
 import time
 
@@ -130,6 +131,7 @@ def main(
                 "with it": new.num_tokens / new.num_trees,
             }
         )
+        print(json.dumps(rows[-1]), file=sys.stderr, flush=True)  # in case the run is cut short
     print(table(rows))
 
 
