@@ -1,6 +1,11 @@
 """Errors that are shown to the user as one line, without a traceback."""
 
+import re
+
 from pydantic import ValidationError
+
+# A location also names the branch of a union that was tried: a type, or one of our classes.
+_UNION_BRANCH = re.compile(r"(constrained-)?(str|int|float|bool)|.*\[.*|([A-Z][a-z]+)+")
 
 
 class OutriderError(Exception):
@@ -29,12 +34,14 @@ def explain(error: ValidationError) -> str:
     """Formats a validation error as one line."""
     causes = []
     for problem in error.errors():
-        # A location also names the branch of a union that was tried, as in `list[int]`.
-        name = ".".join(
-            str(p) for p in problem["loc"] if p not in ("str", "int") and "[" not in str(p)
-        )
+        *parents, last = map(str, problem["loc"] or [""])
+        path = [part for part in parents if not _UNION_BRANCH.fullmatch(part)]
+        is_unknown = problem["type"] == "extra_forbidden"  # then it is the user's own word
+        if is_unknown or not _UNION_BRANCH.fullmatch(last):
+            path.append(last)
+        name = ".".join(path)
         message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
+        if is_unknown:
             message = "unknown or not supported"
         causes.append(f"{name}: {message}" if name else message)
     return "; ".join(list(dict.fromkeys(causes))[:4])
