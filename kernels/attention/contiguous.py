@@ -45,8 +45,10 @@ def masked_attention(
         k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
         mask = F.pad(torch.where(visible, 0.0, -torch.inf), (0, 1)).repeat(1, q.shape[1], 1, 1)
         mask[..., -1] = options.sinks[:, None]
+    if len(queries) == 1 and q.is_cpu and q.dtype == torch.bfloat16:
+        q = q.expand(-1, -1, 2, -1)  # torch takes 2 to 3 times as long for one query as for two
     out = F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale, enable_gqa=True)
-    return out[0].transpose(0, 1)
+    return out[0, :, : len(queries)].transpose(0, 1)
 
 
 def _contiguous_attention_torch(
