@@ -172,6 +172,8 @@ def test_long_context(load, shape, capsys):
 def test_node_budget(load, target, head, capsys):
     script = load("node_budget", ANSWER_TOKENS=4)
     script.FLAGS |= SMALL | {"max_running_requests": 8}
+    for name, kinds in script.TRAFFIC.items():  # to fit the tiny model's context
+        script.TRAFFIC[name] = tuple((form[:200], temperature) for form, temperature in kinds)
     script.run(8, target, head)
     assert len(re.findall(r"\d\.\d+ \|$", capsys.readouterr().out, re.M)) == len(script.TRAFFIC)
 
