@@ -268,7 +268,8 @@ def _with_overrides(draft: Draft, settings: Settings) -> Draft:
         draft = replace(draft, config=replace(draft.config, model=model))
     if window := settings.speculative_draft_window_size:
         if model is None or model.mla:
-            raise ConfigError("--speculative-draft-window-size needs a draft model without MLA")
+            drafter = "a draft model with MLA" if model else draft.algorithm
+            raise ConfigError(f"--speculative-draft-window-size does not apply to {drafter}")
         draft = replace(draft, window=window)
     if token_map := settings.speculative_token_map:
         if model is None or draft.algorithm in ("EAGLE3", *BLOCK_ALGORITHMS):
