@@ -49,8 +49,9 @@ def _likely_causes(draft: Draft) -> str:
     if draft.algorithm == "NGRAM":
         return "NGRAM helps only where the output repeats text"
     causes = (
-        "The draft may be for another model or fine-tune, or for other text than this; the prompts "
-        "may lack the chat template, or be longer than those it was trained on"
+        "The draft may be for another model or fine-tune, or for other text than this; the "
+        "temperature may be high; the prompts may lack the chat template, or be longer than those "
+        "it was trained on"
     )
     if draft.algorithm == "STANDALONE":
         return causes
